@@ -1,0 +1,236 @@
+"""`Builder.build`: any rows of a plan, as a batch."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyloader.collate import Allocate, Collator, Mismatch
+from anyloader.dataset import Dataset
+from anyloader.errors import BadSampleError, PipelineError
+from anyloader.failures import RETRY_PAUSES, Failure, OnError, is_passing, is_samples_fault
+from anyloader.randomness import Rng, preserved_globals, seed_globals
+from anyloader.sampler.batching import Rows
+from anyloader.sampler.plan import Plan
+from anyloader.samples import Sample, for_user
+from anyloader.sources.wrapped import Wrapped
+from anyloader.transforms.base import BatchStage
+
+NO_SAMPLE = -1
+_SUBSTITUTES = 100
+
+# Told which sample is about to be loaded, and NO_SAMPLE after the last. It may raise.
+Watch = Callable[[int], None]
+
+
+class Built(NamedTuple):
+    batch: Any
+    failures: list[Failure]
+
+
+@dataclass(frozen=True)
+class Builder:
+    """All that a worker needs to make batches. `build` is a pure function of plan and rows."""
+
+    data: Dataset
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    on_error: OnError = "raise"
+    with_valid: bool = False
+    defer_normalize: bool = False
+
+    def build(
+        self,
+        plan: Plan,
+        rows: Rows,
+        allocate: Allocate = np.empty,
+        watch: Watch = lambda index: None,
+    ) -> Built:
+        """The batch of `rows`, with its large arrays in memory from `allocate`."""
+        if isinstance(rows, range):
+            rows = np.arange(rows.start, rows.stop)
+        step = _Step(self, plan, rows, watch, self.data.batch_stages)
+        if self.collate_fn is None:
+            with self.data.keep_globals():
+                batch = step.collate(allocate, self.defers)
+        else:
+            with preserved_globals():
+                samples = step.samples()
+                seed_globals(Rng(step.keys[step.model_rows[0]]).bits())
+                batch = self.collate_fn(samples)
+        return Built(batch, step.failures)
+
+    @cached_property
+    def defers(self) -> bool:
+        return self.defer_normalize and not any(s.reads_pixels for s in self.data.batch_stages)
+
+    @cached_property
+    def keeps_items(self) -> bool:
+        """Whether `collate_fn` gets the tuples of a wrapped dataset as that dataset made them."""
+        return self.collate_fn is not None and all(
+            not each.pipeline.transforms and (each.parts or isinstance(each.source, Wrapped))
+            for each in self.data.walk()
+        )
+
+
+class _Step:
+    """The making of some rows of one plan. Batch stages see it as a `StepView`."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        plan: Plan,
+        rows: np.ndarray,
+        watch: Watch,
+        stages: Sequence[BatchStage],
+    ) -> None:
+        self.builder, self.data, self.plan, self.rows = builder, builder.data, plan, rows
+        self.watch, self.stages = watch, stages
+        self.failures: list[Failure] = []
+        self.index = plan.indices[rows]
+        self.valid = rows < plan.samples
+        # Filler repeats the step's first sample: that is safe for any model, on any rank.
+        self.model_rows = rows if plan.samples == len(plan.indices) else rows * self.valid
+
+    @cached_property
+    def keys(self) -> list[int]:
+        return self.plan.keys.tolist()
+
+    def collate(self, allocate: Allocate, defer: bool) -> Sample:
+        batch = self._whole_columns(allocate) if self.data.columnar else None
+        if batch is None:
+            batch = self._row_by_row(Collator(len(self.rows), allocate, defer))
+        batch = self._labelled(batch, slice(None))
+        stages = self.stages
+        for number, stage in enumerate(stages):
+            self.stages = stages[:number]
+            batch = stage.finish(batch, self)
+        return batch
+
+    def samples(self) -> list[Any]:
+        """Finished samples, for a user's `collate_fn`."""
+        made: list[Any] = [None] * len(self.rows)
+        self._fill(lambda place, sample: made.__setitem__(place, _finished(sample)))
+        if self.builder.with_valid and any(isinstance(each, _Item) for each in made):
+            raise PipelineError(
+                'A collate_fn that gets tuples cannot tell which rows last_batch="pad" or '
+                'on_error="mask" made invalid. Add .map(lambda sample: sample), and read '
+                'sample["valid"] from the dicts that it then gets.'
+            )
+        return [
+            each.value if isinstance(each, _Item) else self._labelled(each, place)
+            for place, each in enumerate(made)
+        ]
+
+    def sample(self, row: int) -> Sample:
+        other = _Step(self.builder, self.plan, np.array([row]), self.watch, ())
+        found: list[Sample] = []
+        # Only decoding shows whether the row's owner had to replace it.
+        prepare = (lambda sample: sample) if self.builder.on_error == "raise" else for_user
+        other._fill(lambda _, sample: found.append(prepare(sample)))
+        return found[0]
+
+    def batch(self, rows: np.ndarray) -> Sample:
+        return _Step(self.builder, self.plan, rows, self.watch, self.stages).collate(
+            np.empty, False
+        )
+
+    def _whole_columns(self, allocate: Allocate) -> Sample | None:
+        try:
+            return self.data.load_columns(self.plan.indices[self.model_rows], allocate)
+        except Exception as error:
+            if not is_passing(error) and not is_samples_fault(error):
+                raise
+            return None  # Sample by sample, the fault is retried or the bad one is found.
+
+    def _row_by_row(self, collator: Collator) -> Sample:
+        try:
+            self._fill(collator.put)
+            return collator.finish()
+        except Mismatch as mismatch:
+            places = mismatch.rows or (0, self._place)
+            indices = np.where(self.index < len(self.data), self.index, self.plan.indices[0])
+            first, second = (self.data.describe(int(indices[place])) for place in places)
+            raise mismatch.explain(first, second) from None
+
+    def _fill(self, put: Callable[[int, Any], None]) -> None:
+        """Load each row and hand it to `put`, which decodes it, under the `on_error` policy."""
+        indices = self.plan.indices[self.model_rows].tolist()
+        self.data.prefetch(indices)
+        for place, row in enumerate(self.model_rows.tolist()):
+            self._place = place
+            key = self.keys[row]
+            if (error := self._attempt(put, indices[place], key)) is None:
+                continue
+            if self.valid[place]:
+                reason = f"{self.data.describe(indices[place])}: {type(error).__name__}: {error}"
+                self.failures.append(Failure(indices[place], reason))
+            substitute = self._substitute(put, key, error)
+            if self.builder.on_error == "mask":
+                self.valid[place] = False
+            elif self.valid[place]:
+                self.index[place] = substitute
+        self.watch(NO_SAMPLE)
+
+    def _substitute(self, put: Callable[[int, Any], None], key: int, error: Exception) -> int:
+        rng = Rng(key ^ 1)
+        for _ in range(_SUBSTITUTES):
+            index = rng.below(len(self.data))
+            if self._attempt(put, index, rng.bits()) is None:
+                return index
+        raise BadSampleError(
+            f"A sample failed, and so did {_SUBSTITUTES} others tried in its place: {error}"
+        ) from error
+
+    def _attempt(self, put: Callable[[int, Any], None], index: int, key: int) -> Exception | None:
+        """Put one sample, and return the error if it is one that `on_error` covers."""
+        attempts = 0
+        while True:
+            try:
+                self.watch(index)
+                put(self._place, self._load(index, key))
+                return None
+            except Mismatch:
+                raise
+            except Exception as error:
+                if is_passing(error) and attempts < len(RETRY_PAUSES):
+                    time.sleep(RETRY_PAUSES[attempts])
+                    attempts += 1
+                elif self.builder.on_error != "raise" and is_samples_fault(error):
+                    return error
+                else:
+                    error.add_note(f"While loading {self.data.describe(index)}.")
+                    raise
+
+    def _load(self, index: int, key: int) -> Any:
+        if not self.builder.keeps_items:
+            return self.data.load(index, key, self.plan.params)
+        wrapped, index = self.data.origin(index)
+        seed_globals(key)
+        item = wrapped.source[index]
+        return wrapped.adopt(item) if hasattr(item, "keys") else _Item(item)
+
+    def _labelled(self, fields: Sample, places: Any) -> Sample:
+        for name in ("index", "valid"):
+            if name in fields:
+                raise PipelineError(
+                    f"The loader writes the field {name!r} itself. Give yours another name: "
+                    f'data.rename({name}="my_{name}").'
+                )
+        fields["index"] = self.index[places]
+        if self.builder.with_valid:
+            fields["valid"] = self.valid[places]
+        return fields
+
+
+@dataclass(frozen=True)
+class _Item:
+    """A wrapped dataset's own item, on its way to a `collate_fn`."""
+
+    value: Any
+
+
+def _finished(sample: Any) -> Any:
+    return sample if isinstance(sample, _Item) else for_user(sample)

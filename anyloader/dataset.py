@@ -1,0 +1,311 @@
+"""A dataset: an immutable source, plus transforms."""
+
+import operator
+import sys
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, reduce
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from anyloader.collate import Allocate, join_columns
+from anyloader.options import override
+from anyloader.randomness import NO_PARAMS, Rng, preserved_globals, seed_globals
+from anyloader.sampler.permutation import permute
+from anyloader.sampler.plan import draw_keys
+from anyloader.samples import Sample, for_user
+from anyloader.sources.source import Source, digest
+from anyloader.transforms.base import BatchStage, Transform
+from anyloader.transforms.compose import Compose, Step
+from anyloader.transforms.functions import Function, Rename, Select
+
+
+class Dataset:
+    """`data[i]` is one finished sample. Every method returns a new dataset."""
+
+    def __init__(
+        self,
+        source: "Source | View",
+        transforms: Iterable[Step] = (),
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.source = source
+        self.defaults = dict(defaults or {})
+        self.parts: Sequence[Dataset] = source.parts if isinstance(source, View) else ()
+        earlier: Counter[str] = reduce(
+            operator.or_, (p.pipeline.places for p in self.parts), Counter()
+        )
+        self.pipeline: Compose = Compose(transforms, earlier=earlier)
+        self._size = len(source)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> Sample:
+        """The sample as an unshuffled loader with seed 0 gives it in its first epoch."""
+        if not -self._size <= operator.index(index) < self._size:
+            raise IndexError(f"Index {index} is outside a dataset of {self._size} samples.")
+        index = operator.index(index) % self._size
+        with self.keep_globals():
+            return for_user(self.load(index, int(draw_keys(0, 0, index, index + 1)[0])))
+
+    def __repr__(self) -> str:
+        steps = "".join(f"\n  {each!r}" for each in self.pipeline.transforms)
+        return f"Dataset({self.source!r}, {self._size:,} samples){steps}"
+
+    def map(self, *transforms: Step, field: str | None = None) -> "Dataset":
+        """Add transforms, or functions from a sample to a sample.
+
+        With `field`, the functions get and return that field alone, and images in other fields
+        stay undecoded.
+        """
+        if field is not None:
+            if own := [each for each in transforms if isinstance(each, Transform)]:
+                raise TypeError(f"Give field={field!r} to {own[0]} itself, not to map().")
+            transforms = tuple(Function(each, field) for each in transforms)
+        return Dataset(self.source, (self.pipeline, *transforms), self.defaults)
+
+    def random_map(
+        self, function: Callable[[Any, np.random.Generator], Any], field: str | None = None
+    ) -> "Dataset":
+        """Add `function(sample, rng)`, whose generator is keyed by seed, epoch and position."""
+        return self.map(Function(function, field, takes_rng=True))
+
+    def select(self, *fields: str | Iterable[str]) -> "Dataset":
+        """Keep only these fields. An image that is left out is never decoded."""
+        names = (name for each in fields for name in ([each] if isinstance(each, str) else each))
+        return self.map(Select(tuple(names)))
+
+    def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Dataset":
+        """Rename fields, old to new: `rename({"img": "image"})` or `rename(img="image")`."""
+        return self.map(Rename({**(names or {}), **more}))
+
+    def subset(
+        self, rows: Any = None, *, fraction: float | None = None, seed: int = 0
+    ) -> "Dataset":
+        """Some samples: by indices, a slice, a boolean mask, or a random `fraction` (floored)."""
+        if (rows is None) == (fraction is None):
+            raise ValueError("subset takes either rows or a fraction.")
+        if fraction is not None:
+            if not 0 <= fraction <= 1:
+                raise ValueError(f"fraction must be from 0 to 1, not {fraction!r}.")
+            count = int(round(fraction * self._size, 6))
+            rows = np.sort(permute(int(digest("subset", seed), 16), self._size, np.arange(count)))
+        return Dataset(Subset(self, rows), (), self.defaults)
+
+    def with_defaults(self, **options: Any) -> "Dataset":
+        """Carry loader arguments, such as a recipe's batch size. A loader's own arguments win."""
+        return Dataset(self.source, (self.pipeline,), override(self.defaults, options))
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each label, in order, where the source has them."""
+        if (classes := getattr(self.source, "classes", None)) is None:
+            raise AttributeError(f"{self.source!r} has no class names.")
+        return list(classes)
+
+    # The rest is for loaders and for sources made of other datasets.
+
+    def load(self, index: int, key: int, params: Mapping[str, Any] = NO_PARAMS) -> Sample:
+        """One transformed sample, with its pixels still undecoded. Call inside `keep_globals`."""
+        had_torch = "torch" in sys.modules
+        if isinstance(self.source, View):
+            sample = self.source.load(index, key, params)
+        else:
+            if self._source_is_users:
+                seed_globals(key)
+            sample = self.source[index]
+        sample = self.pipeline.transform(sample, Rng(key, params))
+        if not had_torch and "torch" in sys.modules and self.runs_user_code:
+            return self.load(index, key, params)  # Torch came too late to be seeded.
+        return sample
+
+    def load_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
+        """Whole columns of a `columnar` dataset."""
+        columns = self.source.read_batch(indices, allocate)  # type: ignore[union-attr]
+        for each in self.pipeline.transforms:
+            columns = each.transform(columns, Rng(0))
+        return columns
+
+    def prefetch(self, indices: Iterable[int]) -> None:
+        """Tell sources on slow storage which samples are about to be loaded, in that order."""
+        if not self._prefetches:
+            return
+        wanted: dict[int, tuple[Any, list[int]]] = {}
+        for source, there in map(self.origin, indices):
+            wanted.setdefault(id(source), (source, []))[1].append(there)
+        for source, there in wanted.values():
+            if hasattr(source, "prefetch"):
+                source.prefetch(there)
+
+    def origin(self, index: int) -> tuple[Any, int]:
+        """The source that holds a sample, and its index there."""
+        if isinstance(self.source, View):
+            part, index = self.source.find(index)
+            return part.origin(index)
+        return self.source, index
+
+    def describe(self, index: int) -> str:
+        """For messages: the sample's index, and its file or record where that is known."""
+        source, there = self.origin(index)
+        where = f" ({source.locate(there)})" if hasattr(source, "locate") else ""
+        return f"sample {index}{where}"
+
+    def walk(self) -> Iterator["Dataset"]:
+        """The datasets that this one is made of, then itself."""
+        for part in self.parts:
+            yield from part.walk()
+        yield self
+
+    def keep_globals(self) -> AbstractContextManager[None]:
+        return preserved_globals() if self.runs_user_code else nullcontext()
+
+    @cached_property
+    def identity(self) -> str:
+        """Tells saved state whether this is the same data. Transforms are not part of it."""
+        return self.source.identity() if hasattr(self.source, "identity") else "unnamed"
+
+    @cached_property
+    def columnar(self) -> bool:
+        """Whether batches can be read and transformed whole, with no work for each sample."""
+        return all(
+            getattr(each.source, "columnar", False)
+            and all(step.columnar for step in each.pipeline.transforms)
+            for each in self.walk()
+        )
+
+    @cached_property
+    def runs_user_code(self) -> bool:
+        return any(
+            each._source_is_users or any(step.runs_user_code for step in each.pipeline.walk())
+            for each in self.walk()
+        )
+
+    @cached_property
+    def batch_stages(self) -> list[BatchStage]:
+        stages: list[BatchStage] = []
+        for each in self.walk():
+            for step in each.pipeline.walk():
+                if (stage := step.batch_stage()) is not None and stage not in stages:
+                    stages.append(stage)
+        return stages
+
+    @cached_property
+    def _prefetches(self) -> bool:
+        return any(hasattr(each.source, "prefetch") for each in self.walk())
+
+    @cached_property
+    def _source_is_users(self) -> bool:
+        return getattr(self.source, "runs_user_code", False)
+
+
+class View(ABC):
+    """A source whose samples are those of other datasets, transforms included."""
+
+    parts: Sequence[Dataset]
+    columnar = True
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def find(self, index: int) -> tuple[Dataset, int]:
+        """The part that holds a sample, and its index there."""
+
+    def load(self, index: int, key: int, params: Mapping[str, Any]) -> Sample:
+        part, index = self.find(index)
+        return part.load(index, key, params)
+
+
+class Subset(View):
+    def __init__(self, data: Dataset, rows: Any) -> None:
+        self.parts = (data,)
+        self.classes = getattr(data, "classes", None)
+        self.rows = _row_numbers(rows, len(data))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"subset of {self.parts[0].source!r}"
+
+    def find(self, index: int) -> tuple[Dataset, int]:
+        return self.parts[0], int(self.rows[index])
+
+    def read_batch(self, indices: np.ndarray, allocate: Allocate) -> Sample:
+        rows = self.rows
+        found = rows.start + rows.step * indices if isinstance(rows, range) else rows[indices]
+        return self.parts[0].load_columns(found, allocate)
+
+    def identity(self) -> str:
+        return f"subset:{digest(self.parts[0].identity, len(self.parts[0]), self.rows)}"
+
+
+def _row_numbers(rows: Any, size: int) -> range | np.ndarray:
+    if isinstance(rows, slice):
+        return range(size)[rows]
+    if isinstance(rows, range) and rows and 0 <= rows[0] < size and 0 <= rows[-1] < size:
+        return rows
+    array = np.asarray(rows)
+    if array.dtype == bool and array.shape == (size,):
+        return np.flatnonzero(array)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise ValueError(
+            f"subset takes indices, a slice or a mask of {size} booleans, not {rows!r:.80}. "
+            "For the first n samples, write subset(range(n))."
+        )
+    array = array.astype(np.int64)
+    if (outside := array[(array < -size) | (array >= size)]).size:
+        raise IndexError(f"Index {outside[0]} is outside a dataset of {size} samples.")
+    return np.where(array < 0, array + size, array)
+
+
+class Concat(View):
+    def __init__(self, parts: Iterable[Dataset]) -> None:
+        self.parts = tuple(parts)
+        if not self.parts or not all(isinstance(part, Dataset) for part in self.parts):
+            raise TypeError("Expected a list of datasets. Turn other sources into one with wrap().")
+        self.starts = [0, *accumulate(map(len, self.parts))]
+        names = [getattr(part, "classes", None) for part in self.parts]
+        self.classes = names[0] if all(each == names[0] for each in names) else None
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __repr__(self) -> str:
+        return f"concat({[part.source for part in self.parts]})"
+
+    def find(self, index: int) -> tuple[Dataset, int]:
+        number = bisect_right(self.starts, index) - 1
+        return self.parts[number], index - self.starts[number]
+
+    def read_batch(self, indices: np.ndarray, allocate: Allocate) -> Sample:
+        numbers = np.searchsorted(self.starts, indices, side="right") - 1
+        pieces = []
+        for number in np.unique(numbers).tolist():
+            rows = np.flatnonzero(numbers == number)
+            columns = self.parts[number].load_columns(indices[rows] - self.starts[number], np.empty)
+            pieces.append((f"sample {indices[rows[0]]}", rows, columns))
+        return join_columns(pieces, allocate)
+
+    def identity(self) -> str:
+        return f"concat:{digest(*[(part.identity, len(part)) for part in self.parts])}"
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """The datasets one after another, each with its own transforms."""
+    source = Concat(datasets)
+    named = [part.classes for part in source.parts if hasattr(part, "classes")]
+    for other in named[1:]:
+        for label, (first, second) in enumerate(zip(named[0], other, strict=False)):
+            if first != second:
+                raise ValueError(
+                    f"Label {label} is {first!r} in one dataset and {second!r} in another. Open "
+                    "them all with one list of names, as in image_folder(root, classes=names)."
+                )
+    return Dataset(source)

@@ -1,0 +1,103 @@
+"""One loader's machinery, once it is known where the rows go: sampler, builder and workers."""
+
+import os
+import pickle
+import warnings
+from functools import cached_property
+from typing import Any
+
+from anyloader.build import Builder, Built
+from anyloader.dataset import Dataset
+from anyloader.options import Options
+from anyloader.sampler.batching import Batching, Placement, Rows
+from anyloader.sampler.orders import Plain, Setting
+from anyloader.sampler.plan import Cursor, Sampler
+from anyloader.workers.handle import Mapping
+from anyloader.workers.pool import Pool
+from anyloader.workers.process import Job
+from anyloader.workers.resources import default_prefetch_bytes, default_workers
+
+
+def choose_workers(data: Dataset, options: Options) -> int:
+    if options.num_workers is not None:
+        return options.num_workers
+    # Slicing whole columns is faster than telling another process to.
+    return 0 if data.columnar and options.collate_fn is None else default_workers()
+
+
+class Engine:
+    def __init__(
+        self, data: Dataset, options: Options, placement: Placement, defer_normalize: bool
+    ) -> None:
+        self.data, self.options, self.placement = data, options, placement
+        self.owner = os.getpid()
+        self.workers = choose_workers(data, options)
+        setting = Setting(len(data), bool(options.shuffle), options.seed, self._batching())
+        order = options.order or getattr(data.source, "order", None)
+        self.sampler = Sampler(order.schedule(data, setting) if order else Plain(setting))
+        self.builder = Builder(
+            data, options.collate_fn, options.on_error, options.with_valid, defer_normalize
+        )
+        self.pool: Pool | None = None
+
+    def _batching(self) -> Batching:
+        options, placement = self.options, self.placement
+        size = options.global_batch_size or (options.batch_size or 0) * placement.processes
+        for count, what in ((placement.least, "ranks"), (placement.multiple, "device shards")):
+            if size % count:
+                raise ValueError(
+                    f"A global batch of {size} rows does not divide over {count} {what}. "
+                    f"Use a multiple of {count}."
+                )
+        return Batching(size, options.last_batch_rule, placement.least, placement.multiple)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What saved state must agree on."""
+        data = {"dataset": self.data.identity, "samples": len(self.data)}
+        return {**data, "seed": self.options.seed, **self.sampler.schedule.identity()}
+
+    def locate(self, cursor: Cursor) -> tuple[Cursor, Rows, Cursor]:
+        """Where the next step starts, this process's rows of it, and the cursor after it."""
+        at, step = self.sampler.seek(cursor)
+        return at, self.placement.rows(step.width), self.sampler.after(at, step)
+
+    def build_here(self, at: Cursor) -> Built:
+        plan = self.sampler.plan(*at)
+        return self.builder.build(plan, self.placement.rows(len(plan.indices)))
+
+    def fetch(self, at: Cursor) -> tuple[Built, Mapping | None]:
+        """The step at `at`, from the workers if there are any."""
+        if self.workers and not (self.pool and self.pool.is_open):
+            self._start_pool()
+        return self.pool.get(at, self.locate) if self.pool else (self.build_here(at), None)
+
+    def is_ready(self, at: Cursor) -> bool:
+        """Whether `fetch` would return at once."""
+        return self.pool is not None and self.pool.is_ready(at)
+
+    def close(self) -> None:
+        if self.pool:
+            self.pool.close()
+        self.pool = None
+
+    def _start_pool(self) -> None:
+        options = self.options
+        budget = options.prefetch_bytes
+        try:
+            self.pool = Pool(
+                Job(self.sampler, self.builder, options.worker_init_fn),
+                self.workers,
+                prefetch_factor=options.prefetch_factor or 2,
+                prefetch_bytes=default_prefetch_bytes() if budget is None else budget,
+                timeout=options.timeout,
+            )
+        except (pickle.PickleError, TypeError, ValueError, NotImplementedError) as error:
+            problem = (
+                f"The pipeline cannot be sent to worker processes ({error}). Open files and "
+                "connections on first use, and not in __init__."
+            )
+            if options.num_workers is not None:
+                raise TypeError(f"{problem} Or pass num_workers=0.") from error
+            warnings.warn(f"{problem} Loading in this process, which is slower.", stacklevel=2)
+            self.workers = 0

@@ -1,0 +1,56 @@
+"""Exceptions, and the checks and hints that several modules share."""
+
+import difflib
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class BadSampleError(ValueError):
+    """One sample cannot be read. The message names the file, the record and the remedy."""
+
+
+class PipelineError(ValueError):
+    """The pipeline itself is wrong, so `on_error` never covers it up."""
+
+
+def bad_sample(origin: object, problem: object) -> BadSampleError:
+    """The error for an unreadable sample at `origin`, a file or a record of one."""
+    return BadSampleError(
+        f"{origin}: {str(problem).rstrip('.')}. Repair or remove it, or give the loader "
+        'on_error="replace" (training) or on_error="mask" (evaluation).'
+    )
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import inside the block into the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error}. It comes with anyloader's {extra!r} extra. In the anyloader checkout, run: "
+            f'pip install ".[{extra}]"',
+            name=error.name,
+        ) from error
+
+
+def suggest(name: object, known: Iterable[object]) -> str:
+    """A sentence that offers the nearest of the `known` names, and lists them."""
+    names = [str(each) for each in known]
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    listed = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
+    return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"There are: {listed}."
+
+
+def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
+    if value not in (choices := list(choices)):
+        raise ValueError(f"{name}={value!r} is unknown. {suggest(value, choices)}")
+
+
+def check_integer(name: str, value: Any, least: int = 0) -> int:
+    """`value` as a plain int, if it is a whole number from `least` up."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return operator.index(value)

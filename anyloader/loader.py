@@ -1,0 +1,226 @@
+"""The NumPy loader. The adapters are subclasses that say where rows go and how they get there."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self, Unpack
+
+from anyloader.build import Built
+from anyloader.engine import Engine, choose_workers
+from anyloader.errors import check_integer
+from anyloader.failures import Failure, FailureLog
+from anyloader.options import Keywords, Options, override
+from anyloader.sampler.batching import Placement, Ranks
+from anyloader.sampler.plan import Cursor
+from anyloader.sampler.progress import Pass, Progress, first_epoch, read_state, save_state
+from anyloader.sources.wrapped import wrap
+from anyloader.transforms.base import require_field
+from anyloader.workers import handle
+
+
+class _Sent(NamedTuple):
+    """A batch on its way to the device, or the error to raise when it is due."""
+
+    at: Cursor
+    batch: Any
+    failures: list[Failure]
+    error: Exception | None = None
+
+
+class Loader:
+    """Batches of NumPy arrays. `options.py` and docs/loaders.md describe the arguments."""
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        **options: Unpack[Keywords],
+    ) -> None:
+        self.data = wrap(data)
+        given = {"batch_size": batch_size, "shuffle": shuffle, **options}
+        self.options = Options(**override(self.data.defaults, given))
+        self.num_workers = choose_workers(self.data, self.options)
+        if (rank is None) != (world_size is None):
+            raise ValueError("Give both rank and world_size, or neither.")
+        self._ranks = None
+        if rank is not None:
+            self._ranks = Ranks(
+                check_integer("rank", rank), check_integer("world_size", world_size)
+            )
+        self._progress = Progress(self.options.num_epochs)
+        self._log = FailureLog(len(self.data), self.options.max_failure_rate)
+        self._engine: Engine | None = None
+        self._ahead: _Sent | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return Batches(self)
+
+    def __len__(self) -> int:
+        """The steps in a whole pass, which is the same on every rank."""
+        if self.options.num_epochs is None:
+            raise TypeError("With num_epochs=None a loader is endless. See steps_per_epoch.")
+        schedule = self._bind().sampler.schedule
+        first = max(first_epoch(self._progress.mark, self.options.num_epochs), 0)
+        schedule.check(first, 0)
+        return sum(map(schedule.steps, range(first, first + self.options.num_epochs)))
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._bind().sampler.schedule.steps(self._progress.mark.cursor.epoch)
+
+    @property
+    def failures(self) -> list[Failure]:
+        """The samples that `on_error` has replaced or masked in this process."""
+        return list(self._log.failures.values())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start the next pass at `epoch`. A position restored in that epoch is kept."""
+        self._progress.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A few JSON values, the same on every rank, that count the samples handed over."""
+        return save_state(self._progress.mark, self._bind().identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from `state`, which any of the loaders may have saved, on any world size."""
+        engine = self._bind()
+        self._progress.restore(read_state(state, engine.identity, engine.sampler))
+
+    def batch_at(self, step: int, epoch: int | None = None) -> Any:
+        """The batch `step` steps after the start of `epoch`, without moving the loader.
+
+        Steps run on through later epochs. `epoch` defaults to the last one given to `set_epoch`,
+        or 0: so in a loop that never calls it, `step` is the global training step.
+        """
+        engine = self._bind()
+        schedule = engine.sampler.schedule
+        epoch = self._progress.named_epoch if epoch is None else check_integer("epoch", epoch)
+        engine.sampler.seek(Cursor(epoch, 0))  # Refuses an epoch without steps.
+        schedule.check(epoch, 0)
+        epoch, step = schedule.locate(epoch, check_integer("step", step))
+        at = Cursor(epoch, schedule.position(epoch, step))
+        return self._finish(self._dispatch(engine, at, engine.build_here(at), None).batch)
+
+    def close(self) -> None:
+        """Stop the workers. Batches stay good, and iterating again starts new workers."""
+        self._ahead = None
+        if self._engine:
+            self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_engine": None, "_ahead": None}
+
+    # What an adapter overrides.
+
+    def _placement(self) -> Placement:
+        """Asked anew for each pass, since a loader may be made before its process group."""
+        return self._ranks if self._ranks and self.options.shard else Ranks(0, 1)
+
+    def _normalizes_on_device(self) -> bool:
+        return False
+
+    def _sends_ahead(self) -> bool:
+        """Whether to start the next batch's transfer while this one is in use."""
+        return False
+
+    def _send(self, batch: Any, width: int, memory: handle.Mapping | None) -> Any:
+        """Start moving this process's rows of a step of `width`, which may lie in `memory`."""
+        return batch
+
+    def _receive(self, sent: Any) -> Any:
+        """What `_send` returned, as the batch that the trainer may now use."""
+        return sent
+
+    # The machinery.
+
+    def _bind(self) -> Engine:
+        placement, engine = self._placement(), self._engine
+        if not engine or engine.placement != placement or engine.owner != os.getpid():
+            self.close()
+            engine = Engine(self.data, self.options, placement, self._normalizes_on_device())
+            self._engine = engine
+        return engine
+
+    def _dispatch(
+        self, engine: Engine, at: Cursor, built: Built, memory: handle.Mapping | None
+    ) -> _Sent:
+        batch = built.batch
+        if (names := self.options.as_tuple) is not None:  # The rest need not travel.
+            batch = {name: require_field(batch, name, "as_tuple") for name in names}
+        width = engine.sampler.seek(at)[1].width
+        return _Sent(at, self._send(batch, width, memory), built.failures)
+
+    def _finish(self, sent: Any) -> Any:
+        batch, names = self._receive(sent), self.options.as_tuple
+        return batch if names is None else tuple(batch[name] for name in names)
+
+    def _deliver(self, engine: Engine, at: Cursor, rows: int, following: Cursor) -> Any:
+        sent, self._ahead = self._ahead, None
+        if sent is None or sent.at != at:
+            sent = self._dispatch(engine, at, *engine.fetch(at))
+        if sent.error:
+            raise sent.error
+        self._log.record(rows, sent.failures)
+        if self._sends_ahead() and engine.is_ready(upcoming := engine.sampler.seek(following)[0]):
+            try:
+                self._ahead = self._dispatch(engine, upcoming, *engine.fetch(upcoming))
+            except Exception as error:
+                self._ahead = _Sent(upcoming, None, [], error)
+        return self._finish(sent.batch)
+
+
+class Batches:
+    """One pass over a loader. It takes its epoch at its first `next`, not when it is made."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._bound: tuple[Engine, Pass] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        engine, current = self._bound or self._begin()
+        at, rows, following = engine.locate(current.mark.cursor)
+        if current.stop and at.epoch >= current.stop:
+            raise StopIteration
+        batch = loader._deliver(engine, at, len(rows), following)
+        loader._progress.advance(current, following, engine.sampler)
+        return batch
+
+    def get_state(self) -> dict[str, Any]:
+        """Where this pass stands, in the form of the loader's `state_dict`."""
+        engine = self._loader._bind()
+        progress = self._loader._progress
+        mark = self._bound[1].mark if self._bound else progress.upcoming(engine.sampler)
+        return save_state(mark, engine.identity)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Move this pass to `state`. If that is the end of a pass, it has nothing more to give."""
+        self._begin(state)
+
+    def _begin(self, state: Mapping[str, Any] | None = None) -> tuple[Engine, Pass]:
+        engine, progress = self._loader._bind(), self._loader._progress
+        start = None if state is None else read_state(state, engine.identity, engine.sampler)
+        schedule, cursor = (
+            engine.sampler.schedule,
+            (start or progress.upcoming(engine.sampler)).cursor,
+        )
+        schedule.check(*cursor)
+        if cursor.position and progress.num_epochs != 1:
+            schedule.check(cursor.epoch + 1, 0)
+        self._bound = engine, progress.begin(engine.sampler, start)
+        return self._bound

@@ -1,0 +1,1 @@
+"""Images and clips that are decoded late, and the kernels that turn them into batch rows."""

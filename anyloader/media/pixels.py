@@ -1,0 +1,259 @@
+"""`Pixels`: an image or clip, plus the work still to be done on it.
+
+Transforms only note their crop, resize, flip, normalisation and layout here. `render` then
+decodes the region that is needed, resizes it and writes it out in one go. Work that cannot be
+merged without changing a pixel, such as a second resize, renders what is pending first.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from anyloader.errors import PipelineError
+
+FILTER_RADIUS = {"nearest": 0, "bilinear": 1, "bicubic": 2}
+_UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
+_IDENTITY = np.zeros((2, 0), np.float32)
+
+
+class Box(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def cut(self, array: np.ndarray) -> np.ndarray:
+        """This box of (..., H, W, C), as a view."""
+        top, left, height, width = self
+        return array[..., top : top + height, left : left + width, :]
+
+
+class PixelSource(Protocol):
+    """An upright image (H, W, C) or clip (T, H, W, C) whose shape is known before decoding."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def read(self, box: Box) -> np.ndarray:
+        """The pixels under `box`, with any strides. The caller does not write to them."""
+
+
+class Decoded:
+    """An array as a `PixelSource`."""
+
+    __slots__ = ("array", "dtype", "shape")
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.shape = array.shape
+        self.dtype = array.dtype
+
+    def read(self, box: Box) -> np.ndarray:
+        return box.cut(self.array)
+
+
+class _Resize(NamedTuple):
+    box: Box  # Of the source.
+    height: int
+    width: int
+    radius: int
+    antialias: bool
+
+
+@dataclass(slots=True, eq=False)
+class Pixels:
+    """Every method returns a new one. The pending work applies in the order of these fields."""
+
+    source: PixelSource
+    resized: _Resize | None
+    window: Box  # Of the resized image if there is one, else of the source.
+    flipped: bool = False
+    affine: np.ndarray | None = None  # float32 (2, C): each channel's factor and offset.
+    planar: bool = False
+    flat: bool = False  # A mask or grey image (H, W), whose source has one channel added.
+
+    @classmethod
+    def of(cls, source: PixelSource) -> "Pixels":
+        return cls(source, None, Box(0, 0, *source.shape[-3:-1]))
+
+    @classmethod
+    def from_array(cls, array: np.ndarray) -> "Pixels":
+        if array.ndim == 2:
+            return cls(Decoded(array[..., None]), None, Box(0, 0, *array.shape), flat=True)
+        return cls.of(Decoded(array))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Height and width."""
+        return self.window[2:]
+
+    @property
+    def channels(self) -> int:
+        return self.source.shape[-1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        whole = self.source.shape
+        if self.planar:
+            return (whole[-1], *whole[:-3], *self.window[2:])
+        return self.window[2:] if self.flat else (*whole[:-3], *self.window[2:], whole[-1])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.source.dtype if self.affine is None else _FLOAT32
+
+    def crop(self, box: Box) -> "Pixels":
+        """`box` must lie inside the image."""
+        top, left, _, width = self.window
+        left += width - box.left - box.width if self.flipped else box.left
+        new = self._copy()
+        new.window = Box(top + box.top, left, box.height, box.width)
+        return new
+
+    def flip(self) -> "Pixels":
+        """Mirror left and right."""
+        new = self._copy()
+        new.flipped = not self.flipped
+        return new
+
+    def resize(self, height: int, width: int, filter_: str, antialias: bool = True) -> "Pixels":
+        if (height, width) == self.size:
+            return self
+        if self.resized or self.flipped or self.affine is not None:
+            return Pixels.from_array(self.render()).resize(height, width, filter_, antialias)
+        new = self._copy()
+        new.resized = _Resize(self.window, height, width, FILTER_RADIUS[filter_], antialias)
+        new.window = Box(0, 0, height, width)
+        return new
+
+    def pad(self, sides: tuple[int, int, int, int], fill: Any, mode: str = "constant") -> "Pixels":
+        """Add (left, top, right, bottom) pixels, by one of `np.pad`'s modes."""
+        left, top, right, bottom = sides
+        height, width = self.size
+        frames = self.source.shape[:-3]
+        inner = self.render().reshape(*frames, height, width, self.channels)
+        if mode == "constant":  # np.pad takes ten times as long on a small image.
+            shape = (*frames, top + height + bottom, left + width + right, self.channels)
+            padded = np.full(shape, fill, inner.dtype)
+            Box(top, left, height, width).cut(padded)[...] = inner
+        else:
+            widths = [(0, 0)] * len(frames) + [(top, bottom), (left, right), (0, 0)]
+            padded = np.pad(inner, widths, mode)  # type: ignore[call-overload]
+        return Pixels.from_array(padded[..., 0] if self.flat else padded)
+
+    def normalize(self, affine: np.ndarray | None) -> "Pixels":
+        """Map uint8 channel c to the float32 value * affine[0, c] + affine[1, c]."""
+        new = self._copy()
+        new.affine = affine
+        return new
+
+    def channels_first(self) -> "Pixels":
+        new = self._copy()
+        new.planar = True
+        return new
+
+    def render(self, out: np.ndarray | None = None) -> np.ndarray:
+        """Do the pending work, into a new array or the contiguous `out`."""
+        from anyloader.media import kernels
+
+        if out is None:
+            out = np.empty(self.shape, self.dtype)
+        frames = self._frames()
+        if frames.dtype != _UINT8:
+            out[...] = (np.moveaxis(frames, -1, 0) if self.planar else frames).reshape(out.shape)
+        elif self.planar:
+            affine = _IDENTITY if self.affine is None else self.affine
+            kernels.write_planes(frames, affine, out.reshape(-1))
+        elif self.affine is None:
+            kernels.write_bytes(frames, out.reshape(-1))
+        else:
+            kernels.write_floats(frames, self.affine, out.reshape(-1))
+        return out
+
+    def _copy(self) -> "Pixels":
+        # Several times faster than dataclasses.replace, and called for each transform.
+        geometry = self.source, self.resized, self.window, self.flipped
+        return Pixels(*geometry, self.affine, self.planar, self.flat)
+
+    def _frames(self) -> np.ndarray:
+        """The window as (T, H, W, C), resized and flipped."""
+        from anyloader.media import kernels
+
+        if self.resized is None:
+            frames = self._read(self.window)
+            return frames[:, :, ::-1] if self.flipped else frames
+        box, height, width, radius, antialias = self.resized
+        down = _axis(box.height, height, self.window.top, self.window.height, radius)
+        across = _axis(box.width, width, self.window.left, self.window.width, radius)
+        frames = self._read(Box(box.top + down[4], box.left + across[4], down[5], across[5]))
+        # Bytes are clipped between the passes, so their order shows. This is Pillow 13's.
+        down_first = box.height - height > max(2 * (box.width - width), 0)
+        flip = self.flipped
+        for number, axis in ((1, down[:5]), (2, across[:5]))[:: 1 if down_first else -1]:
+            if not radius or frames.dtype != _UINT8 or (number == 2 and frames.shape[3] != 3):
+                frames = _resize_axis(frames, number, axis, radius, antialias)
+            elif number == 1:
+                frames = kernels.resize_down(frames, axis, radius, antialias)
+            else:
+                frames, flip = kernels.resize_across(frames, axis, radius, antialias, flip), False
+        return frames[:, :, ::-1] if flip else frames
+
+    def _read(self, box: Box) -> np.ndarray:
+        pixels = self.source.read(box)
+        return pixels[None] if pixels.ndim == 3 else pixels
+
+
+def _axis(length: int, resized: int, first: int, count: int, radius: int) -> tuple[int, ...]:
+    """A kernel's `axis` argument, followed by how many inputs the wanted outputs can reach."""
+    if count == resized:
+        return length, resized, 0, count, 0, length
+    scale = length / resized
+    reach = radius * max(scale, 1) + 1
+    low = max(int(first * scale - reach), 0)
+    high = min(int((first + count) * scale + reach) + 1, length)
+    return length, resized, first, count, low, high - low
+
+
+def _resize_axis(
+    frames: np.ndarray, number: int, axis: tuple[int, ...], radius: int, antialias: bool
+) -> np.ndarray:
+    """One pass of a resize that is not of uint8 RGB: masks, grey and float images."""
+    from anyloader.media import kernels
+
+    length, resized, first, count, origin = axis
+    if not radius:
+        centres = (2 * np.arange(first, first + count) + 1) * length // (2 * resized)
+        return frames.take(centres - origin, axis=number)
+    before, after = frames.shape[:number], frames.shape[number + 1 :]
+    lines = np.array(frames, np.result_type(frames.dtype, np.float32), order="C")
+    lines = lines.reshape(int(np.prod(before)), frames.shape[number], -1)
+    result = kernels.resize_lines(lines, axis, radius, antialias).reshape(*before, count, *after)
+    if frames.dtype.kind in "iu":
+        limits = np.iinfo(frames.dtype)
+        result = np.floor(result + 0.5).clip(limits.min, limits.max)
+    return result.astype(frames.dtype, copy=False)
+
+
+def lookup_table(affine: np.ndarray) -> np.ndarray:
+    """float32 (C, 256): what `render` makes of each byte, for a device to finish the job."""
+    ramp = np.repeat(np.arange(256, dtype=np.uint8)[None, :, None], affine.shape[1], axis=2)
+    return Pixels.from_array(ramp).normalize(affine).channels_first().render()[:, 0]
+
+
+def as_pixels(value: Any, where: object) -> Pixels:
+    """A sample's value as `Pixels`. `where` names the transform and field in an error."""
+    if isinstance(value, Pixels):
+        return value
+    if not isinstance(value, np.ndarray) or not 2 <= value.ndim <= 4:
+        found = f"shape {value.shape}" if isinstance(value, np.ndarray) else type(value).__name__
+        raise PipelineError(
+            f"{where}: expected an image (H, W, C) or a clip (T, H, W, C), found {found}."
+        )
+    if is_channels_first(value):  # Kept as it lies, but known for what it is.
+        return Pixels.from_array(np.moveaxis(value, 0, -1)).channels_first()
+    return Pixels.from_array(value)
+
+
+def is_channels_first(array: np.ndarray) -> bool:
+    return array.ndim > 2 and array.shape[-1] > 4 and array.shape[0] in (1, 3, 4)

@@ -1,0 +1,100 @@
+"""The arguments that all three loaders take, checked once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict, get_args
+
+from anyloader.errors import check_choice, check_integer, suggest
+from anyloader.failures import OnError
+from anyloader.sampler.batching import LastBatch
+from anyloader.sampler.orders import Order
+
+_ALTERNATIVES = ({"batch_size", "global_batch_size"}, {"last_batch", "drop_last"})
+_UNSAID_IF_NONE = ("batch_size", "global_batch_size", "last_batch", "shuffle")
+
+
+class Keywords(TypedDict, total=False):
+    """The keyword arguments of a loader, for type checkers. `Options` describes them."""
+
+    global_batch_size: int | None
+    seed: int
+    num_epochs: int | None
+    last_batch: LastBatch | None
+    drop_last: bool
+    order: Order | None
+    shard: bool
+    collate_fn: Callable[[list[Any]], Any] | None
+    as_tuple: Sequence[str] | None
+    on_error: OnError
+    max_failure_rate: float
+    num_workers: int | None
+    prefetch_factor: int | None
+    prefetch_bytes: int | None
+    timeout: float
+    worker_init_fn: Callable[[int], Any] | None
+
+
+def override(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` on top of `defaults`. One way of saying a thing replaces the other way, too."""
+    known = [each.name for each in fields(Options)]
+    for name in given.keys() - known:
+        raise TypeError(f"A loader has no argument {name!r}. {suggest(name, known)}")
+    given = {
+        n: value for n, value in given.items() if value is not None or n not in _UNSAID_IF_NONE
+    }
+    replaced = {name for pair in _ALTERNATIVES if pair & given.keys() for name in pair}
+    return {name: value for name, value in defaults.items() if name not in replaced} | given
+
+
+@dataclass(frozen=True)
+class Options:
+    batch_size: int | None = None  # For each process. Give this or `global_batch_size`.
+    shuffle: bool = False
+    global_batch_size: int | None = None
+    seed: int = 0
+    num_epochs: int | None = 1  # In one pass. None is endless.
+    last_batch: LastBatch | None = None  # "short", or "drop" with `drop_last`.
+    drop_last: bool = False
+    order: Order | None = None  # In place of the dataset's own, or the plain one.
+    shard: bool = True  # False gives every process every row.
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    as_tuple: Sequence[str] | None = None
+    on_error: OnError = "raise"
+    max_failure_rate: float = 0.05
+    num_workers: int | None = None  # None chooses; 0 works in the calling process.
+    prefetch_factor: int | None = None  # Batches in the making for each worker. Default 2.
+    prefetch_bytes: int | None = None  # The most that they may take together.
+    timeout: float = 600  # Seconds that a worker may spend on one sample. 0 is no limit.
+    worker_init_fn: Callable[[int], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.batch_size is None) == (self.global_batch_size is None):
+            raise ValueError("Give either batch_size, which is per process, or global_batch_size.")
+        object.__setattr__(self, "seed", check_integer("seed", self.seed))
+        for name in ("batch_size", "global_batch_size", "num_epochs", "prefetch_factor"):
+            self._check_optional(name, 1)
+        for name in ("num_workers", "prefetch_bytes"):
+            self._check_optional(name, 0)
+        if self.drop_last and self.last_batch not in (None, "drop"):
+            raise ValueError(f"drop_last=True contradicts last_batch={self.last_batch!r}.")
+        check_choice("last_batch", self.last_batch_rule, get_args(LastBatch))
+        check_choice("on_error", self.on_error, get_args(OnError))
+        if isinstance(self.as_tuple, str):
+            raise TypeError(f"as_tuple takes a sequence of names, such as ({self.as_tuple!r},).")
+        if self.as_tuple and self.with_valid and "valid" not in self.as_tuple:
+            raise ValueError(
+                'With last_batch="pad" or on_error="mask", some rows are not samples. Add "valid" '
+                "to as_tuple, and leave out the rows where it is false."
+            )
+
+    def _check_optional(self, name: str, least: int) -> None:
+        if (value := getattr(self, name)) is not None:
+            object.__setattr__(self, name, check_integer(name, value, least))
+
+    @property
+    def last_batch_rule(self) -> LastBatch:
+        return self.last_batch or ("drop" if self.drop_last else "short")
+
+    @property
+    def with_valid(self) -> bool:
+        return self.last_batch == "pad" or self.on_error == "mask"

@@ -1,0 +1,90 @@
+"""Keyed randomness: every draw is a pure function of a 64-bit key.
+
+Stored loader state refers to the orders that these hashes give, so they must never change.
+"""
+
+import hashlib
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import numpy as np
+
+_MASK = (1 << 64) - 1
+_STRIDE = 0x9E3779B97F4A7C15
+NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
+
+_Bits = TypeVar("_Bits", int, np.ndarray)
+
+
+def hash_at(key: int, counter: _Bits) -> _Bits:
+    """Value number `counter` (an int or a uint64 array) of the SplitMix64 stream `key`."""
+    z = (key + (counter + 1) * _STRIDE) & _MASK
+    z = ((z ^ (z >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    z = ((z ^ (z >> 27)) * 0x94D049BB133111EB) & _MASK
+    return z ^ (z >> 31)
+
+
+def make_key(*parts: int | str) -> int:
+    """One key for a tuple of plain ints and strings. Different tuples give unrelated keys."""
+    return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest(), "little")
+
+
+class Rng:
+    """The draws of one transform on one sample.
+
+    It is ten times cheaper to make than a NumPy generator, and its values do not depend on a
+    library's version. `params` holds what the sampler chose for the whole step, such as a
+    crop size.
+    """
+
+    __slots__ = ("_count", "key", "params")
+
+    def __init__(self, key: int, params: Mapping[str, Any] = NO_PARAMS) -> None:
+        self.key = key
+        self.params = params
+        self._count = -1
+
+    def bits(self) -> int:
+        """64 random bits, fit to be the key of another `Rng`."""
+        self._count += 1
+        return hash_at(self.key, self._count)
+
+    def random(self) -> float:
+        return (self.bits() >> 11) * 2.0**-53
+
+    def uniform(self, low: float, high: float) -> float:
+        return low + (high - low) * self.random()
+
+    def below(self, bound: int) -> int:
+        """A uniform integer from 0 to `bound` - 1."""
+        return (self.bits() * bound) >> 64
+
+    def generator(self) -> np.random.Generator:
+        return np.random.Generator(np.random.PCG64(self.bits()))
+
+
+def seed_globals(key: int) -> None:
+    """Seed the global CPU generators of Python, NumPy and, if it is loaded, torch."""
+    random.seed(hash_at(key, 1))
+    np.random.seed(hash_at(key, 2) >> 32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(hash_at(key, 3))
+
+
+@contextmanager
+def preserved_globals() -> Iterator[None]:
+    """Put the generators that `seed_globals` touches back as they were."""
+    torch = sys.modules.get("torch")
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_state = torch.get_rng_state() if torch else None
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if torch:
+            torch.set_rng_state(torch_state)

@@ -1,0 +1,37 @@
+"""What a recipe returns."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from anyloader.dataset import Dataset
+from anyloader.errors import suggest
+
+
+class Recipe(Mapping[str, Dataset]):
+    """Datasets by split, each carrying its loader arguments: `DataLoader(recipe.train)`.
+
+    Splits are items and attributes. `extras`, such as an evaluation's maps, are attributes only.
+    A split that is None, because its files were not given, is left out.
+    """
+
+    def __init__(self, splits: Mapping[str, Dataset | None], **extras: Any) -> None:
+        self._splits = {name: data for name, data in splits.items() if data is not None}
+        self.__dict__.update(self._splits, **extras)
+
+    def __getitem__(self, name: str) -> Dataset:
+        if name not in self._splits:
+            raise KeyError(f"This recipe has no split {name!r}. {suggest(name, self._splits)}")
+        return self._splits[name]
+
+    def __getattr__(self, name: str) -> Any:
+        known = [each for each in self.__dict__ if not each.startswith("_")]
+        raise AttributeError(f"This recipe has no {name!r}. {suggest(name, known)}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._splits)
+
+    def __len__(self) -> int:
+        return len(self._splits)
+
+    def __repr__(self) -> str:
+        return f"Recipe({', '.join(f'{n}: {len(data):,} samples' for n, data in self.items())})"

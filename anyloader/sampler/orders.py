@@ -1,0 +1,93 @@
+"""Orders: which sample stands at each position of an epoch, and where its steps end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from anyloader.randomness import NO_PARAMS, make_key
+from anyloader.sampler.batching import Batching
+from anyloader.sampler.permutation import permute_range
+
+
+class Step(NamedTuple):
+    """The shape of one global step."""
+
+    samples: int
+    width: int  # Rows: the samples, then any filler.
+    params: Mapping[str, Any] = NO_PARAMS
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a loader's arguments tell an order."""
+
+    size: int  # len(data)
+    shuffle: bool
+    seed: int
+    batching: Batching
+
+
+class Schedule(ABC):
+    """An order, bound to one setting. A position counts the samples of an epoch before it.
+
+    This base cuts the epoch into equal steps. An order whose steps differ overrides `steps`,
+    `position`, `step` and `check`, and names the global batch size in its `identity`.
+    """
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """Flat JSON values that saved state must match, with the order's name under "order"."""
+
+    @abstractmethod
+    def indices(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        """The dataset indices, as a new int64 array, of the step at positions start..stop-1."""
+
+    def samples(self, epoch: int) -> int:
+        """The position at which `epoch` ends."""
+        return self.setting.size
+
+    def steps(self, epoch: int) -> int:
+        return self.setting.batching.steps(self.samples(epoch))
+
+    def locate(self, epoch: int, step: int) -> tuple[int, int]:
+        """The epoch, and the step in it, that lie `step` steps after the start of `epoch`."""
+        ahead, step = divmod(step, self.steps(epoch))
+        return epoch + ahead, step
+
+    def position(self, epoch: int, step: int) -> int:
+        return self.setting.batching.offset(self.samples(epoch), step)
+
+    def step(self, epoch: int, position: int) -> Step | None:
+        """The step that starts at `position`, or None if the epoch has no more."""
+        batching = self.setting.batching
+        taken = batching.take(self.samples(epoch) - position)
+        return Step(taken, batching.width(taken)) if taken else None
+
+    def check(self, epoch: int, position: int) -> None:
+        """Refuse an epoch whose remainder cannot be dealt."""
+        self.setting.batching.check(self.samples(epoch) - position)
+
+
+class Order(Protocol):
+    """What a loader's `order=` takes: a description that is bound to a dataset later."""
+
+    def schedule(self, data: Any, setting: Setting) -> Schedule: ...
+
+
+class Plain(Schedule):
+    """Every sample once an epoch: in dataset order, or under a permutation keyed by the epoch."""
+
+    def identity(self) -> dict[str, Any]:
+        return {"order": "shuffled" if self.setting.shuffle else "sequential"}
+
+    def indices(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        if not self.setting.shuffle:
+            return np.arange(start, stop, dtype=np.int64)
+        key = make_key("shuffle", self.setting.seed, epoch)
+        return permute_range(key, self.setting.size, start, stop)

@@ -1,0 +1,79 @@
+"""`Sampler.plan`: one global step, as a pure function of the epoch and the position."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyloader.randomness import hash_at, make_key
+from anyloader.sampler.orders import Schedule, Step
+
+
+class Cursor(NamedTuple):
+    epoch: int
+    position: int
+
+
+def draw_keys(seed: int, epoch: int, start: int, stop: int) -> np.ndarray:
+    """The key of the random draws at each of the positions start..stop-1, as uint64."""
+    return hash_at(make_key("draws", seed, epoch), np.arange(start, stop, dtype=np.uint64))
+
+
+class Plan(NamedTuple):
+    """One global step. Rows from `samples` on are filler, with the index len(data)."""
+
+    seed: int
+    at: Cursor
+    indices: np.ndarray
+    samples: int
+    params: Mapping[str, Any]
+    following: Cursor
+
+    @property
+    def valid(self) -> np.ndarray:
+        return np.arange(len(self.indices)) < self.samples
+
+    @property
+    def keys(self) -> np.ndarray:
+        """The draw key of each sample."""
+        epoch, position = self.at
+        return draw_keys(self.seed, epoch, position, position + self.samples)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Walks a schedule. It holds no position of its own."""
+
+    schedule: Schedule
+
+    def plan(self, epoch: int, position: int) -> Plan:
+        at, step = self.seek(Cursor(epoch, position))
+        setting = self.schedule.setting
+        indices = self.schedule.indices(at.epoch, at.position, at.position + step.samples)
+        if filler := step.width - step.samples:
+            indices = np.concatenate([indices, np.full(filler, setting.size)])
+        return Plan(setting.seed, at, indices, step.samples, step.params, self.after(at, step))
+
+    def seek(self, cursor: Cursor) -> tuple[Cursor, Step]:
+        """The next step from `cursor` and its start: the next epoch's, if this one is over."""
+        while (step := self.schedule.step(*cursor)) is None:
+            if not cursor.position:
+                setting = self.schedule.setting
+                raise ValueError(
+                    f"There is no batch to give: the dataset has {setting.size} samples, the "
+                    f"global batch size is {setting.batching.size} and last_batch is "
+                    f"{setting.batching.last_batch!r}."
+                )
+            cursor = Cursor(cursor.epoch + 1, 0)
+        return cursor, step
+
+    def after(self, at: Cursor, step: Step) -> Cursor:
+        """Where `step` leaves off. After an epoch's last step, that is past any dropped tail."""
+        position = at.position + step.samples
+        if self.schedule.step(at.epoch, position) is None:
+            position = self.schedule.samples(at.epoch)
+        return Cursor(at.epoch, position)
+
+    def at_end(self, cursor: Cursor) -> bool:
+        return cursor.position > 0 and self.schedule.step(*cursor) is None

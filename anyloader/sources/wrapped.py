@@ -1,0 +1,80 @@
+"""A user's own class, or a torch, Hugging Face or Grain dataset, as a dataset."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from anyloader.collate import Allocate
+from anyloader.dataset import Dataset
+from anyloader.errors import PipelineError
+from anyloader.samples import Sample, from_user
+
+
+class Wrapped:
+    runs_user_code = True
+
+    def __init__(self, source: Any, fields: Sequence[str] | str | None) -> None:
+        if isinstance(source, Mapping) and 0 not in source:
+            raise TypeError(
+                f"Got a dict with the keys {list(source)[:5]}. Pick one split of it, or use "
+                "from_arrays() for a dict of columns."
+            )
+        if isinstance(source, str) or not all(
+            hasattr(source, n) for n in ("__len__", "__getitem__")
+        ):
+            raise TypeError(
+                f"A source needs __len__ and __getitem__, as a map-style dataset has. Got "
+                f"{type(source).__name__}."
+            )
+        self.source = source
+        self.fields = (fields,) if isinstance(fields, str) else fields and tuple(fields)
+        self.columnar = callable(getattr(source, "read_batch", None))
+        self.classes = _class_names(source)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __repr__(self) -> str:
+        return f"wrap({type(self.source).__name__})"
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.adopt(self.source[index])
+
+    def read_batch(self, indices: np.ndarray, allocate: Allocate) -> Sample:
+        return self.adopt(self.source.read_batch(indices))
+
+    def adopt(self, item: Any) -> Sample:
+        """One of the source's items as a sample."""
+        if isinstance(item, Mapping):
+            return from_user(dict(item))
+        names = self.fields or getattr(item, "_fields", ())
+        is_record = isinstance(item, tuple) or (isinstance(item, list) and len(names) != 1)
+        values = item if is_record else (item,)
+        if len(names) != len(values):
+            example = ("image", "label", *map("field{}".format, range(2, len(values))))
+            raise PipelineError(
+                f"{type(self.source).__name__} gives {len(values)} values for each sample, and "
+                f"{len(names)} are named. Write wrap(source, fields={example[: len(values)]})."
+            )
+        return from_user(dict(zip(names, values, strict=True)))
+
+    def identity(self) -> str:
+        # Nothing can be known about the content without running the user's code.
+        return f"wrap:{type(self.source).__name__}"
+
+
+def _class_names(source: Any) -> Sequence[str] | None:
+    features = getattr(source, "features", None)  # As Hugging Face keeps them.
+    label = features.get("label") if isinstance(features, Mapping) else None
+    names = getattr(label, "names", None) or getattr(source, "classes", None)
+    return names if isinstance(names, list | tuple) else None
+
+
+def wrap(source: Any, fields: Sequence[str] | str | None = None) -> Dataset:
+    """Anything with `__len__` and `__getitem__` as a dataset. `fields` names a tuple's values.
+
+    Pillow images and tensors become arrays. The global generators of Python, NumPy and torch are
+    seeded for each sample, which makes the source's own augmentations reproducible.
+    """
+    return source if isinstance(source, Dataset) else Dataset(Wrapped(source, fields))

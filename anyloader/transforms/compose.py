@@ -1,0 +1,52 @@
+"""Transforms in sequence, each with draws of its own."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from anyloader.randomness import Rng, make_key
+from anyloader.samples import Sample
+from anyloader.transforms.base import Transform
+from anyloader.transforms.functions import Function
+
+Step = Transform | Callable[..., Any]
+
+
+class Compose(Transform):
+    """Apply transforms, or functions of a sample, one after another.
+
+    A transform's draws are keyed by its place: its class, and how many of that class came
+    before it. So adding a different transform, or nesting in another `Compose`, changes no draw.
+    `earlier` counts the classes that already ran on the sample.
+    """
+
+    def __init__(self, transforms: Iterable[Step], *, earlier: Counter[str] | None = None) -> None:
+        self.transforms = tuple(_flatten(transforms))
+        self.places = Counter(earlier)
+        self._salted = []
+        for each in self.transforms:
+            name = type(each).__name__
+            self._salted.append((each, make_key(name, self.places[name])))
+            self.places[name] += 1
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        key, params = rng.bits(), rng.params
+        for each, salt in self._salted:
+            sample = each.transform(sample, Rng(key ^ salt, params))
+        return sample
+
+    def children(self) -> tuple[Transform, ...]:
+        return self.transforms
+
+    def __repr__(self) -> str:
+        return f"Compose({list(self.transforms)})"
+
+
+def _flatten(steps: Iterable[Step]) -> Iterator[Transform]:
+    for step in steps:
+        if isinstance(step, Compose):
+            yield from step.transforms
+        elif isinstance(step, list | tuple):
+            yield from _flatten(step)
+        else:
+            yield step if isinstance(step, Transform) else Function(step)

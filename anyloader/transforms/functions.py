@@ -1,0 +1,69 @@
+"""Users' functions, and the moving of fields, as transforms."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from anyloader.errors import PipelineError
+from anyloader.randomness import Rng, seed_globals
+from anyloader.samples import Sample, for_user, from_user
+from anyloader.transforms.base import Transform, require_field
+
+
+@dataclass(frozen=True, repr=False)
+class Function(Transform):
+    """Calls `function` on the sample, or on one `field` of it, as plain arrays."""
+
+    function: Callable[..., Any]
+    field: str | None = None
+    takes_rng: bool = False
+    runs_user_code = True
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"Expected a transform or a function, not {self.function!r}.")
+        if isinstance(self.function, type) and issubclass(self.function, Transform):
+            raise TypeError(f"Pass an instance, as in {self.function.__name__}(), not the class.")
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        given = for_user(sample if self.field is None else require_field(sample, self.field, self))
+        seed_globals(rng.bits())
+        result = self.function(given, rng.generator()) if self.takes_rng else self.function(given)
+        if self.field is not None:
+            sample[self.field] = from_user(result, (self.field,))
+            return sample
+        if not isinstance(result, Mapping):
+            raise PipelineError(
+                f"{self} returned {type(result).__name__}, not a sample. Return the dict, or "
+                'use map(function, field="image") for a function of one field.'
+            )
+        return from_user(dict(result))
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", None) or repr(self.function)
+
+
+@dataclass(frozen=True)
+class Select(Transform):
+    fields: tuple[str, ...]
+    columnar = True
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        return {name: require_field(sample, name, "select") for name in self.fields}
+
+
+@dataclass(frozen=True)
+class Rename(Transform):
+    names: dict[str, str]
+    columnar = True
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        for old in self.names:
+            require_field(sample, old, "rename")
+        renamed = {self.names.get(name, name): value for name, value in sample.items()}
+        if len(renamed) < len(sample):
+            raise PipelineError(
+                f"rename({self.names}) gives two of the fields {list(sample)} one name. "
+                "Choose another, or leave one of them out with select()."
+            )
+        return renamed

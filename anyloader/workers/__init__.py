@@ -1,0 +1,1 @@
+"""Supervised worker processes that write batches into memory shared with the trainer."""
