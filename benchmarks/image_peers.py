@@ -1,0 +1,154 @@
+"""The main job in other loaders, each set up as its documentation advises.
+
+All of them shuffle, take a RandomResizedCrop(224) with antialiasing, flip and, unless the batches
+are to be uint8, normalise. All give channels-first batches, and none waits at an epoch's end.
+"""
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anyloader.transforms import IMAGENET_MEAN, IMAGENET_STD
+
+SIZE = 224
+MEAN, STD = (255 * np.array(values, np.float32) for values in (IMAGENET_MEAN, IMAGENET_STD))
+
+
+@dataclass(frozen=True)
+class Job:
+    files: list[str]
+    labels: list[int]
+    batch_size: int
+    workers: int
+    uint8: bool = False
+    device: str = "cpu"
+
+
+class _Files:
+    def __init__(self, job: Job, load: Any) -> None:
+        self.job, self.load = job, load
+
+    def __len__(self) -> int:
+        return len(self.job.files)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.load(self.job.files[index]), self.job.labels[index]
+
+
+def _torch_loader(job: Job, load: Any, finish: Any = None) -> Iterator[int]:
+    import torch
+
+    files = _Files(job, load)
+    loader = torch.utils.data.DataLoader(
+        files,
+        job.batch_size,
+        sampler=torch.utils.data.RandomSampler(files, num_samples=10**9),
+        num_workers=job.workers,
+        pin_memory=job.device == "cuda",
+    )
+    for images, labels in loader:
+        if job.device == "cuda":
+            images = images.to("cuda", non_blocking=True)
+            images = finish(images) if finish else images
+            torch.cuda.synchronize()
+        yield len(labels)
+
+
+def stock_torch(job: Job) -> Iterator[int]:
+    from PIL import Image
+    from torchvision import transforms as tv
+
+    last = [tv.PILToTensor()] if job.uint8 else [tv.ToTensor(), tv.Normalize(MEAN / 255, STD / 255)]
+    transform = tv.Compose([tv.RandomResizedCrop(SIZE), tv.RandomHorizontalFlip(), *last])
+    return _torch_loader(job, lambda path: transform(Image.open(path).convert("RGB")))
+
+
+def tuned_torchvision(job: Job) -> Iterator[int]:
+    import torch
+    from torchvision.io import decode_image
+    from torchvision.transforms import v2
+
+    normalize = v2.Compose([v2.ToDtype(torch.float32), v2.Normalize([*MEAN], [*STD], inplace=True)])
+    steps = [v2.RandomResizedCrop(SIZE), v2.RandomHorizontalFlip()]
+    transform = v2.Compose(steps if job.uint8 or job.device == "cuda" else [*steps, normalize])
+    finish = None if job.uint8 else normalize
+    return _torch_loader(job, lambda path: transform(decode_image(path, mode="RGB")), finish)
+
+
+def _opencv_sample(path: str, uint8: bool) -> np.ndarray:
+    import cv2
+
+    cv2.setNumThreads(0)
+    image = cv2.imread(path, cv2.IMREAD_COLOR_RGB)
+    height, width = image.shape[:2]
+    for _ in range(10):
+        area, aspect = height * width * random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
+        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < rows <= height and 0 < columns <= width:
+            top, left = random.randint(0, height - rows), random.randint(0, width - columns)
+            image = image[top : top + rows, left : left + columns]
+            break
+    image = cv2.resize(image, (SIZE, SIZE), interpolation=cv2.INTER_AREA)
+    planes = np.stack(cv2.split(cv2.flip(image, 1) if random.random() < 0.5 else image))
+    if uint8:
+        return planes
+    values = planes.astype(np.float32)
+    values -= MEAN[:, None, None]
+    values *= 1 / STD[:, None, None]
+    return values
+
+
+def spdl(job: Job) -> Iterator[int]:
+    from spdl.pipeline import PipelineBuilder
+
+    def shuffled() -> Iterator[str]:
+        while True:
+            yield from random.sample(job.files, len(job.files))
+
+    pipeline = (
+        PipelineBuilder()
+        .add_source(shuffled())
+        .pipe(lambda path: _opencv_sample(path, job.uint8), concurrency=job.workers + 1)
+        .aggregate(job.batch_size)
+        .pipe(np.stack)
+        .add_sink(4)
+        .build(num_threads=job.workers + 1)
+    )
+    with pipeline.auto_stop():
+        yield from map(len, pipeline)
+
+
+def grain(job: Job, processes: bool) -> Iterator[int]:
+    import grain
+
+    samples = grain.MapDataset.source(job.files).shuffle(0).repeat()
+    samples = samples.map(lambda path: _opencv_sample(path, job.uint8))
+    reading = grain.ReadOptions(0, 0) if processes else grain.ReadOptions(job.workers, 500)
+    batches = samples.to_iter_dataset(reading).batch(job.batch_size)
+    if processes:
+        batches = batches.mp_prefetch(grain.MultiprocessingOptions(job.workers, 2))
+    return map(len, batches)
+
+
+def dali(job: Job) -> Iterator[int]:
+    from nvidia.dali import fn, pipeline_def, types
+
+    @pipeline_def(batch_size=job.batch_size, num_threads=job.workers, device_id=None)
+    def define() -> Any:
+        data, labels = fn.readers.file(files=job.files, labels=job.labels, random_shuffle=True)
+        images = fn.decoders.image_random_crop(
+            data, random_area=[0.08, 1], random_aspect_ratio=[3 / 4, 4 / 3], num_attempts=10
+        )
+        images = fn.resize(images, size=[SIZE, SIZE], interp_type=types.INTERP_LINEAR)
+        output = (
+            {"dtype": types.UINT8} if job.uint8 else {"mean": MEAN.tolist(), "std": STD.tolist()}
+        )
+        return fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), **output), labels
+
+    pipeline = define()
+    while True:
+        yield len(pipeline.run()[0])

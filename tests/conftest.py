@@ -1,0 +1,24 @@
+import os
+
+import pytest
+
+from tests.helpers import write_folder
+
+# Before any test imports JAX.
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=8"
+)
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["ANYLOADER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """An image folder of 42 small JPEGs of many sizes, in 3 classes."""
+    return write_folder(tmp_path_factory.mktemp("images") / "all", ["ant", "bee", "cat"], 14)
