@@ -139,9 +139,9 @@ class Dataset:
         wanted: dict[int, tuple[Any, list[int]]] = {}
         for source, there in map(self.origin, indices):
             wanted.setdefault(id(source), (source, []))[1].append(there)
-        for source, there in wanted.values():
+        for source, upcoming in wanted.values():
             if hasattr(source, "prefetch"):
-                source.prefetch(there)
+                source.prefetch(upcoming)
 
     def origin(self, index: int) -> tuple[Any, int]:
         """The source that holds a sample, and its index there."""

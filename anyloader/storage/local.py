@@ -18,7 +18,7 @@ Locations = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def expand(given: Locations, suffixes: tuple[str, ...] = ()) -> list[str]:
-    """The files that paths, globs and folders name, in order. Folders give those with `suffixes`."""
+    """The files that paths, globs and folders name. A folder gives those with `suffixes`."""
     if not isinstance(given, str | os.PathLike):
         return [location for each in given for location in expand(each, suffixes)]
     path = os.path.abspath(os.path.expanduser(given))
