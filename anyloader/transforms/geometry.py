@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from anyloader.transforms.base import ImageTransform
 
 Size = int | Sequence[int]
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+_ROUNDINGS = {"floor": math.floor, "round": round, "ceil": math.ceil}  # Halves go to even.
 
 
 class Geometry(NamedTuple):
@@ -96,14 +97,20 @@ class _Sized(Geometric):
 
 @dataclass(frozen=True)
 class Resize(_Sized):
-    """Resize to (height, width), or the short side to one number, the long one rounded down."""
+    """Resize to (height, width), or the short side to one number.
+
+    `rounding` makes the long side whole: "floor" as in torchvision, "round" or "ceil".
+    """
 
     interpolation: Any = "bilinear"
     max_size: int | None = None
     antialias: bool | None = True
+    _: KW_ONLY
+    rounding: str = "floor"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_choice("rounding", self.rounding, _ROUNDINGS)
         if self.max_size is not None and (self._exact or self.max_size <= self._size[0]):
             raise ValueError(f"max_size={self.max_size} needs a single, smaller size.")
 
@@ -115,7 +122,7 @@ class Resize(_Sized):
         if self._exact:
             return Geometry(size=self._size)
         short = self._size[0]
-        long = short * max(height, width) // min(height, width)
+        long = _ROUNDINGS[self.rounding](short * max(height, width) / min(height, width))
         if self.max_size is not None and long > self.max_size:
             short, long = max(self.max_size * short // long, 1), self.max_size
         return Geometry(size=(long, short) if width <= height else (short, long))
@@ -123,13 +130,24 @@ class Resize(_Sized):
 
 @dataclass(frozen=True)
 class CenterCrop(_Sized):
-    """Cut out the centre. A smaller image is first padded with zeros."""
+    """Cut out the centre. A smaller image is first padded with zeros.
+
+    `rounding` places the box when the margin is odd: "round" as in torchvision, "floor" or "ceil".
+    """
+
+    _: KW_ONLY
+    rounding: str = "round"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("rounding", self.rounding, _ROUNDINGS)
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         rows, columns = self._size
         down, across = max(rows - height, 0), max(columns - width, 0)
         pad = (across // 2, down // 2, (across + 1) // 2, (down + 1) // 2)
-        top, left = round((height + down - rows) / 2), round((width + across - columns) / 2)
+        whole = _ROUNDINGS[self.rounding]
+        top, left = whole((height + down - rows) / 2), whole((width + across - columns) / 2)
         return Geometry(pad if down or across else None, Box(top, left, rows, columns))
 
 
