@@ -1,0 +1,154 @@
+"""`Tokenizer`, and the libraries behind it.
+
+An encoder holds its model as bytes. So a worker needs neither the file nor the hub, and each
+process compiles a model once, however many datasets use it.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from anyloader.errors import needs_extra
+
+
+class Encoder(Protocol):
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """The ids of each text, with nothing added, cut or padded."""
+
+    def decode(self, ids: list[int]) -> str: ...
+
+    def find(self, token: str) -> int | None:
+        """The id of a token of the vocabulary."""
+
+    def size(self) -> int: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Tokenizer:
+    """Turns text into ids. `al.tokenizer` makes one, and `T.Tokenize` cuts and pads its ids."""
+
+    name: str
+    encoder: Encoder = field(repr=False)
+    start_ids: tuple[int, ...]  # What goes before every text, such as BERT's [CLS].
+    end_ids: tuple[int, ...]
+    pad_id: int
+
+    def __call__(self, text: str | Iterable[str]) -> Any:
+        """The ids of a text, start and end tokens included, or a list of them for several."""
+        rows = self.encoder.encode([text] if isinstance(text, str) else list(text))
+        rows = [[*self.start_ids, *row, *self.end_ids] for row in rows]
+        return rows[0] if isinstance(text, str) else rows
+
+    def decode(self, ids: Any) -> str:
+        """The text of a row of ids, without its special tokens."""
+        return self.encoder.decode(np.asarray(ids).tolist())
+
+    def token_id(self, token: str) -> int:
+        if (found := self.encoder.find(token)) is None:
+            raise ValueError(f"The tokenizer {self.name} has no token {token!r}.")
+        return found
+
+    @property
+    def vocab_size(self) -> int:
+        return self.encoder.size()
+
+
+@dataclass(frozen=True, repr=False)
+class SentencePiece:
+    model: bytes
+
+    @property
+    def native(self) -> Any:
+        return _sentencepiece(self.model)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        # Given a list, the library starts threads for each call, which costs more than captions do.
+        return list(map(self.native.encode, texts))
+
+    def decode(self, ids: list[int]) -> str:
+        return self.native.decode(ids)
+
+    def find(self, token: str) -> int | None:
+        found = self.native.piece_to_id(token)
+        return found if self.native.id_to_piece(found) == token else None
+
+    def size(self) -> int:
+        return self.native.get_piece_size()
+
+
+@lru_cache(maxsize=8)
+def _sentencepiece(model: bytes) -> Any:
+    with needs_extra("text"):
+        import sentencepiece
+
+    return sentencepiece.SentencePieceProcessor(model_proto=model)
+
+
+@dataclass(frozen=True, repr=False)
+class HuggingFace:
+    """A tokenizer.json, under version 0 or 1 of `tokenizers`."""
+
+    model: bytes
+
+    @property
+    def native(self) -> Any:
+        return _hugging_face(self.model)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        native = self.native
+        if len(texts) == 1:
+            return [native.encode(texts[0], add_special_tokens=False).ids]
+        encode = getattr(native, "encode_batch_fast", native.encode_batch)  # Without offsets.
+        return [each.ids for each in encode(texts, add_special_tokens=False)]
+
+    def decode(self, ids: list[int]) -> str:
+        return self.native.decode(ids)
+
+    def find(self, token: str) -> int | None:
+        return self.native.token_to_id(token)
+
+    def size(self) -> int:
+        return self.native.get_vocab_size()
+
+    def frame(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The ids that the post-processor puts before and after a text."""
+        added, whole = self.native.encode("").ids, self.native.encode("a").ids
+        bare = self.encode(["a"])[0]
+        before = next(n for n in range(len(added) + 1) if added[:n] + bare + added[n:] == whole)
+        return added[:before], added[before:]
+
+
+@lru_cache(maxsize=8)
+def _hugging_face(model: bytes) -> Any:
+    with needs_extra("text"):
+        import tokenizers
+
+    native: Any = tokenizers.Tokenizer.from_str(model.decode())
+    if hasattr(native, "compile"):
+        native.padding = native.truncation = None
+        return native.compile()
+    native.no_padding()
+    native.no_truncation()
+    return native
+
+
+@dataclass(frozen=True, repr=False)
+class NeMo:
+    """An object with the methods of NeMo's `TokenizerSpec`. Only `text_to_ids` is required."""
+
+    native: Any
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [list(self.native.text_to_ids(text)) for text in texts]
+
+    def decode(self, ids: list[int]) -> str:
+        return self.native.ids_to_text(ids)
+
+    def find(self, token: str) -> int | None:
+        return self.native.tokens_to_ids([token])[0]
+
+    def size(self) -> int:
+        return self.native.vocab_size

@@ -1,0 +1,199 @@
+"""`al.tokenizer`: from a file, a folder, a name on the Hugging Face hub or a library's object."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from anyloader.errors import check_integer, needs_extra
+from anyloader.text.encoders import Encoder, HuggingFace, NeMo, SentencePiece, Tokenizer
+
+_MODEL_FILES = (
+    *("tokenizer.json", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),
+    "vocab.txt",
+)
+_CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)(?<!\.model)(?<!\.txt)")
+_BERT_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+
+Token = str | int | None
+Find = Callable[[str], Path | None]  # The tokenizer's file of that name, if it has one.
+
+
+def tokenizer(
+    source: Any,
+    *,
+    start: Token = None,
+    end: Token = None,
+    pad: Token = None,
+    revision: str | None = None,
+) -> Tokenizer:
+    """Open a SentencePiece model, a tokenizer.json, a BERT vocab.txt or a folder that has one.
+
+    `source` may also be a name on the Hugging Face hub, at `revision`, or a tokenizer object of
+    NeMo, tokenizers, transformers or sentencepiece. `start`, `end` and `pad`, as tokens or ids,
+    replace the model's own.
+    """
+    is_name = isinstance(source, str | os.PathLike)
+    found = _from_name(source, revision) if is_name else _from_object(source)
+
+    def number(role: str, token: Token) -> int:
+        return found.token_id(token) if isinstance(token, str) else check_integer(role, token)
+
+    if start is not None:
+        found = replace(found, start_ids=(number("start", start),))
+    if end is not None:
+        found = replace(found, end_ids=(number("end", end),))
+    return found if pad is None else replace(found, pad_id=number("pad", pad))
+
+
+def _from_name(source: str | os.PathLike[str], revision: str | None) -> Tokenizer:
+    name, path = os.fspath(source), Path(source).expanduser()
+    if path.is_file():
+        return _from_file(name, path, partial(_in_folder, path.parent))
+    if path.is_dir():
+        find: Find = partial(_in_folder, path)
+        problem = f"The folder {name} has none of the files"
+    elif isinstance(source, str) and _HUB_NAME.fullmatch(name):
+        find = partial(_on_hub, name, revision)
+        problem = f"{name!r} is not a path, and the hub is out of reach or has for it none of"
+    else:
+        raise FileNotFoundError(f"There is no tokenizer file or folder {name}.")
+    if model := next(filter(None, map(find, _MODEL_FILES)), None):
+        return _from_file(name, model, find)
+    raise FileNotFoundError(
+        f"{problem} {', '.join(_MODEL_FILES)}. Check the name, or give the tokenizer's own file."
+    )
+
+
+def _in_folder(folder: Path, file: str) -> Path | None:
+    return folder / file if (folder / file).is_file() else None
+
+
+def _on_hub(name: str, revision: str | None, file: str) -> Path | None:
+    with needs_extra("text"):
+        from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file, revision=revision))
+    except errors.EntryNotFoundError:
+        return None
+    except errors.RepositoryNotFoundError as error:
+        raise FileNotFoundError(
+            f"{name!r} is neither a path nor a model that the Hugging Face hub lets you read. "
+            "Check the name, or set HF_TOKEN for a private or gated model."
+        ) from error
+
+
+def _from_file(name: str, path: Path, find: Find) -> Tokenizer:
+    model = path.read_bytes()
+    try:
+        if path.suffix.lower() not in (".json", ".txt"):
+            return _sentencepiece(name, model)
+        config = next(filter(None, map(find, _CONFIG_FILES)), None)
+        settings = json.loads(config.read_bytes()) if config else {}
+        text = model.decode("utf-8-sig")
+        if path.suffix.lower() == ".txt":
+            text = _wordpiece(text, settings)
+        return _hugging_face(name, text, settings.get("pad_token"))
+    except ImportError:
+        raise
+    except Exception as error:  # `tokenizers` raises plain exceptions.
+        raise ValueError(
+            f"{path} cannot be read as a tokenizer: {str(error).strip(' .')}. Give a "
+            "SentencePiece model, a tokenizer.json or a BERT vocab.txt."
+        ) from error
+
+
+def _from_object(source: Any) -> Tokenizer:
+    name = type(source).__name__
+    if isinstance(source, Tokenizer):
+        return source
+    if hasattr(source, "text_to_ids"):
+        ids = (getattr(source, f"{role}_id", None) for role in ("bos", "eos", "pad"))
+        return _framed(name, NeMo(source), *ids)
+    if hasattr(source, "serialized_model_proto"):
+        return _sentencepiece(name, source.serialized_model_proto())
+    if hasattr(backend := getattr(source, "backend_tokenizer", source), "to_str"):
+        return _hugging_face(name, backend.to_str(), getattr(source, "pad_token", None))
+    raise TypeError(
+        "Expected a path, a hub name, a tokenizer of tokenizers, transformers or sentencepiece, "
+        f"or an object with text_to_ids, bos_id, eos_id and pad_id. Got {name}."
+    )
+
+
+def _framed(name: str, encoder: Encoder, *ids: int | None) -> Tokenizer:
+    """From the start, end and pad ids. Libraries mark a missing one as None or -1."""
+    start, end, pad = (() if each is None or each < 0 else (int(each),) for each in ids)
+    return Tokenizer(name, encoder, start, end, pad[0] if pad else 0)
+
+
+def _sentencepiece(name: str, model: bytes) -> Tokenizer:
+    if not model:
+        raise ValueError("it is empty")
+    encoder = SentencePiece(model)
+    native = encoder.native
+    # VirTex's models have these as control symbols, and no start or end id.
+    named = {"[SOS]": native.bos_id(), "[EOS]": native.eos_id(), "[PAD]": native.pad_id()}
+    return _framed(name, encoder, *(encoder.find(t) if i < 0 else i for t, i in named.items()))
+
+
+def _hugging_face(name: str, text: str, pad_token: Any) -> Tokenizer:
+    encoder, spec = HuggingFace(text.encode()), json.loads(text)
+    start, end = encoder.frame()
+    if spec["model"].get("dropout"):
+        raise ValueError("BPE dropout draws outside the loader's seed. Set it to null.")
+    if isinstance(pad_token, Mapping):
+        pad_token = pad_token.get("content")
+    candidates: Iterable[int | None] = (
+        (spec.get("padding") or {}).get("pad_id"),
+        *(encoder.find(token) for token in (pad_token, "[PAD]", "<pad>") if token),
+        *end[-1:],
+    )
+    pad = next((each for each in candidates if each is not None), 0)
+    return Tokenizer(name, encoder, tuple(start), tuple(end), pad)
+
+
+def _wordpiece(vocabulary: str, settings: Mapping[str, Any]) -> str:
+    """The tokenizer.json that BERT's vocab.txt stands for."""
+    lines = re.split(r"\r?\n", vocabulary.rstrip("\r\n"))
+    ids = {token: number for number, token in enumerate(lines)}
+    if missing := [token for token in _BERT_TOKENS[1:4] if token not in ids]:
+        raise ValueError(f"it lacks the tokens {missing}")
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    is_cased = any(re.match("[A-Z]", token) for token in ids)
+    return json.dumps(
+        {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": ids[token], "content": token, "special": True, **flags}
+                for token in _BERT_TOKENS
+                if token in ids
+            ],
+            "normalizer": {
+                "type": "BertNormalizer",
+                "clean_text": True,
+                "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
+                "strip_accents": settings.get("strip_accents"),
+                "lowercase": settings.get("do_lower_case", not is_cased),
+            },
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "post_processor": {
+                "type": "BertProcessing",
+                "cls": ["[CLS]", ids["[CLS]"]],
+                "sep": ["[SEP]", ids["[SEP]"]],
+            },
+            "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+            "model": {
+                "type": "WordPiece",
+                "unk_token": "[UNK]",
+                "continuing_subword_prefix": "##",
+                "max_input_chars_per_word": 100,
+                "vocab": ids,
+            },
+        }
+    )
