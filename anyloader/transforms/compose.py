@@ -6,10 +6,13 @@ from typing import Any
 
 from anyloader.randomness import Rng, make_key
 from anyloader.samples import Sample
+from anyloader.transforms.after_mixing import check_after_mixing, mixed_fields
 from anyloader.transforms.base import Transform
 from anyloader.transforms.functions import Function
 
 Step = Transform | Callable[..., Any]
+
+_MIXED = "mixed "  # In `places`, this and the name of a field that MixUp or CutMix works on.
 
 
 class Compose(Transform):
@@ -28,6 +31,9 @@ class Compose(Transform):
             name = type(each).__name__
             self._salted.append((each, make_key(name, self.places[name])))
             self.places[name] += 1
+            if mixed := [p.removeprefix(_MIXED) for p in self.places if p.startswith(_MIXED)]:
+                check_after_mixing(each, mixed)
+            self.places.update(_MIXED + field for field in mixed_fields(each))
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         key, params = rng.bits(), rng.params

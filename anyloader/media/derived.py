@@ -1,0 +1,96 @@
+"""Pixel sources made from other pixels, so that augmentation too waits until it is needed."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from anyloader.media.pixels import Box, Pixels
+
+# Takes frames (T, H, W, C), which it may change in place, and gives frames of the same kind.
+Edit = Callable[[np.ndarray], np.ndarray]
+
+
+class Derived:
+    """A `PixelSource` with the size and dtype of `image`."""
+
+    __slots__ = ("dtype", "image", "shape")
+
+    def __init__(self, image: Pixels) -> None:
+        self.image = image
+        self.shape: tuple[int, ...] = (*image.source.shape[:-3], *image.size, image.channels)
+        self.dtype = image.dtype
+
+    def read(self, box: Box) -> np.ndarray:
+        """The pixels of `image` under `box`, in a new array. Bytes are contiguous."""
+        part = self.image.crop(box)
+        if part.planar and self.dtype != np.uint8:  # Or they would be transposed twice more.
+            return np.moveaxis(part.render(), 0, -1)
+        part.planar = part.flat = False
+        return part.render()
+
+    def pixels(self, affine: np.ndarray | None = None) -> Pixels:
+        """This source, laid out like `image`."""
+        image = self.image
+        return Pixels(self, None, Box(0, 0, *image.size), False, affine, image.planar, image.flat)
+
+
+class _Edited(Derived):
+    __slots__ = ("edit",)
+
+    def __init__(self, image: Pixels, edit: Edit) -> None:
+        super().__init__(image)
+        self.edit = edit
+
+    def read(self, box: Box) -> np.ndarray:
+        whole = super().read(Box(0, 0, *self.image.size))
+        return box.cut(self.edit(whole[None])[0] if whole.ndim == 3 else self.edit(whole))
+
+
+class _UpsideDown(Derived):
+    __slots__ = ()
+
+    def read(self, box: Box) -> np.ndarray:
+        mirrored = box._replace(top=self.shape[-3] - box.top - box.height)
+        return super().read(mirrored)[..., ::-1, :, :]
+
+
+class Shared(Derived):
+    """Makes `image` once for several readers, and only as much of it as they need."""
+
+    __slots__ = ("_held", "_needed")
+
+    def __init__(self, image: Pixels) -> None:
+        super().__init__(image)
+        self._needed = Box(0, 0, *image.size)
+        self._held: np.ndarray | None = None
+
+    def narrow_to(self, readers: list[Pixels]) -> None:
+        """Promise that nothing but `readers` will read from now on."""
+        boxes = [self._reach(reader) for reader in readers]
+        if boxes and self._held is None:
+            top, left = min(box.top for box in boxes), min(box.left for box in boxes)
+            bottom = max(box.top + box.height for box in boxes)
+            right = max(box.left + box.width for box in boxes)
+            self._needed = Box(top, left, bottom - top, right - left)
+
+    def read(self, box: Box) -> np.ndarray:
+        top, left, _, _ = self._needed
+        if self._held is None:
+            self._held = super().read(self._needed)
+        return Box(box.top - top, box.left - left, box.height, box.width).cut(self._held)
+
+    def _reach(self, reader: Pixels) -> Box:
+        while reader.source is not self:
+            if not isinstance(reader.source, Derived):
+                return self._needed
+            reader = reader.source.image
+        return reader.resized.box if reader.resized else reader.window
+
+
+def edited(image: Pixels, edit: Edit) -> Pixels:
+    return _Edited(image, edit).pixels()
+
+
+def upside_down(image: Pixels) -> Pixels:
+    return _UpsideDown(replace(image, affine=None)).pixels(image.affine)

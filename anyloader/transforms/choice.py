@@ -1,0 +1,109 @@
+"""Transforms that apply, or not, by chance."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from anyloader.media.derived import upside_down
+from anyloader.media.pixels import Pixels
+from anyloader.randomness import Rng
+from anyloader.samples import Sample
+from anyloader.transforms.base import ImageTransform, Transform
+from anyloader.transforms.compose import Compose, Step
+from anyloader.transforms.geometry import check_probability
+from anyloader.transforms.mixup import Mix, Mixing
+
+__all__ = ["RandomApply", "RandomChoice", "RandomVerticalFlip"]
+
+
+class _Branching(Transform):
+    """Takes at most one of its branches: for each sample or, if they mix, for each batch."""
+
+    def __init__(self, branches: Sequence[Compose], chances: Sequence[float]) -> None:
+        if not any(branch.transforms for branch in branches):
+            raise ValueError(f"{type(self).__name__} needs at least one transform.")
+        self.branches, self.chances = tuple(branches), tuple(chances)
+        self._bounds = list(accumulate(chances))
+        self._mixing = self._merged_mixing()
+        self.columnar = self._mixing is not None  # type: ignore[misc]
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        number = bisect_right(self._bounds, rng.random())
+        if number == len(self.branches):
+            return sample
+        return self.branches[number].transform(sample, rng)
+
+    def children(self) -> tuple[Transform, ...]:
+        return () if self._mixing else self.branches
+
+    def batch_stage(self) -> Mixing | None:
+        return self._mixing
+
+    def _merged_mixing(self) -> Mixing | None:
+        options: list[tuple[float, Mix]] = []
+        for chance, branch in zip(self.chances, self.branches, strict=True):
+            for step in branch.transforms:
+                if isinstance(stage := step.batch_stage(), Mixing):
+                    options += [(chance * share, mix) for share, mix in stage.options]
+        if options and any(
+            len(branch.transforms) > 1 or not isinstance(step.batch_stage(), Mixing)
+            for branch in self.branches
+            for step in branch.transforms
+        ):
+            raise ValueError(
+                f"{self} would choose for whole batches, because it holds MixUp or CutMix. So "
+                "each choice must be one of those and nothing else. Put the rest before it."
+            )
+        return Mixing(tuple(options)) if options else None
+
+
+class RandomApply(_Branching):
+    """With probability `p`, apply all of `transforms` in order."""
+
+    def __init__(self, transforms: Iterable[Step], p: float = 0.5) -> None:
+        check_probability(p)
+        super().__init__([Compose(_listed(transforms))], [p])
+
+    def __repr__(self) -> str:
+        return f"RandomApply({list(self.branches[0].transforms)}, p={self.chances[0]})"
+
+
+class RandomChoice(_Branching):
+    """Apply one of `transforms`, with chances in proportion to `p`. A choice may be a list."""
+
+    def __init__(self, transforms: Iterable[Step], p: Sequence[float] | None = None) -> None:
+        branches = [Compose([each]) for each in _listed(transforms)]
+        weights = [1.0] * len(branches) if p is None else list(p)
+        total = sum(weights)
+        if p is not None and not (len(p) == len(branches) and min(p, default=0) >= 0 < total):
+            raise ValueError(f"p must be {len(branches)} weights from 0 up, not all 0, but is {p}.")
+        super().__init__(branches, [weight / total for weight in weights])
+
+    def __repr__(self) -> str:
+        return f"RandomChoice({[list(b.transforms) for b in self.branches]}, p={self.chances})"
+
+
+def _listed(transforms: Iterable[Step]) -> list[Step]:
+    if not isinstance(transforms, Iterable):
+        raise TypeError(f"Expected a list of transforms: write [{transforms!r}].")
+    return list(transforms)
+
+
+@dataclass(frozen=True)
+class RandomVerticalFlip(ImageTransform):
+    """Mirror top and bottom with probability `p`."""
+
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        check_probability(self.p)
+
+    def draw(self, rng: Rng, height: int, width: int) -> bool:
+        return rng.random() < self.p
+
+    def apply(self, image: Pixels, drawn: bool) -> Pixels:
+        return upside_down(image) if drawn else image
+
+    def apply_to_mask(self, mask: Pixels, drawn: bool) -> Pixels:
+        return self.apply(mask, drawn)

@@ -1,0 +1,200 @@
+"""MixUp and CutMix: each row of a global batch is mixed with the row before it."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyloader.errors import PipelineError, check_integer
+from anyloader.media.pixels import Box, as_pixels
+from anyloader.randomness import Rng, make_key
+from anyloader.samples import Sample
+from anyloader.transforms.base import Field, StepView, Transform, require_field
+
+__all__ = ["CutMix", "MixUp"]
+
+
+class Blend(NamedTuple):
+    own: float  # The share of its own label that a row keeps.
+    box: Box | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mix(Transform):
+    """Leaves samples alone, and mixes the batch that they end up in.
+
+    `labels_getter` names the field of the labels: "default" is "label", and None mixes none.
+    """
+
+    alpha: float = 1.0
+    num_classes: int | None = None
+    labels_getter: str | None = "default"
+    field: Field = None
+    columnar = True
+
+    def __post_init__(self) -> None:
+        if not 0 < self.alpha < math.inf:
+            raise ValueError(f"alpha must be above 0, not {self.alpha!r}.")
+        if self.num_classes is not None:
+            check_integer("num_classes", self.num_classes, 1)
+        if not isinstance(self.labels_getter, str | None):
+            raise TypeError('labels_getter is the name of a field, as in labels_getter="target".')
+
+    @abstractmethod
+    def draw(self, rng: Rng, image: np.ndarray) -> Blend:
+        """The parameters for a batch of images like this one."""
+
+    @abstractmethod
+    def apply(self, name: str, image: np.ndarray, partner: np.ndarray, drawn: Blend) -> None:
+        """Mix `partner` into `image`, a row of the field `name`, in place."""
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        return sample
+
+    def batch_stage(self) -> "Mixing":
+        return Mixing(((1.0, self),))
+
+    def __call__(self, value: Any, rng: np.random.Generator | int | None = None) -> Any:
+        raise TypeError(f"{type(self).__name__} runs in a loader. Give it to data.map(...).")
+
+    @property
+    def label_field(self) -> str | None:
+        return "label" if self.labels_getter == "default" else self.labels_getter
+
+    def image_fields(self, batch: Sample) -> Sequence[str]:
+        names = self.field or ("video" if "image" not in batch and "video" in batch else "image")
+        return (names,) if isinstance(names, str) else names
+
+    def soft_labels(self, batch: Sample, name: str) -> np.ndarray:
+        """float32 (rows, classes), from class numbers or from probabilities."""
+        labels, classes = self.column(batch, name), self.num_classes
+        if labels.ndim == 2 and classes in (None, labels.shape[1]):
+            return labels.astype(np.float32, copy=False)
+        if labels.ndim != 1 or labels.dtype.kind not in "iu" or classes is None:
+            raise PipelineError(
+                f"{self} needs {name!r} to hold class numbers, with num_classes given, or rows of "
+                f"num_classes probabilities. It holds {labels.dtype} of shape {labels.shape}."
+            )
+        if (outside := labels[(labels < 0) | (labels >= classes)]).size:
+            raise PipelineError(f"{self} met the label {outside[0]}. Check num_classes.")
+        soft = np.zeros((len(labels), classes), np.float32)
+        soft[np.arange(len(labels)), labels] = 1
+        return soft
+
+    def column(self, batch: Sample, name: str) -> np.ndarray:
+        column = require_field(batch, name, type(self).__name__)
+        if not isinstance(column, np.ndarray):
+            raise PipelineError(f"{type(self).__name__} needs numbers in the field {name!r}.")
+        return column
+
+    def _share(self, rng: Rng) -> float:
+        # Rounded, because the last bit of a float64 differs between maths libraries.
+        return float(np.float32(rng.generator().beta(self.alpha, self.alpha)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixUp(Mix):
+    """Average images and labels with their partners', by a weight from Beta(alpha, alpha)."""
+
+    def draw(self, rng: Rng, image: np.ndarray) -> Blend:
+        return Blend(self._share(rng))
+
+    def apply(self, name: str, image: np.ndarray, partner: np.ndarray, drawn: Blend) -> None:
+        from anyloader.media.color_kernels import mix
+
+        if image.dtype not in (np.uint8, np.float32, np.float64) or "mask" in name:
+            raise PipelineError(
+                f"MixUp cannot average {name!r} ({image.dtype}). It takes uint8, float32 or "
+                "float64 images, and no masks."
+            )
+        real = np.float64 if image.dtype == np.float64 else np.float32
+        weights = real(drawn.own), real(1 - drawn.own), real(0.5 * (image.dtype == np.uint8))
+        mix(image.reshape(-1), partner.reshape(-1), *weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CutMix(Mix):
+    """Paste one box of their partners into the images, and mix the labels by its area."""
+
+    def draw(self, rng: Rng, image: np.ndarray) -> Blend:
+        height, width = as_pixels(image, "CutMix").size
+        reach = math.sqrt(1 - self._share(rng)) / 2
+        y, x, down, across = rng.below(height), rng.below(width), reach * height, reach * width
+        top, left = max(y - int(down), 0), max(x - int(across), 0)
+        rows, columns = min(y + int(down), height) - top, min(x + int(across), width) - left
+        return Blend(1 - rows * columns / (height * width), Box(top, left, rows, columns))
+
+    def apply(self, name: str, image: np.ndarray, partner: np.ndarray, drawn: Blend) -> None:
+        assert drawn.box is not None
+        target, source = (as_pixels(each, f"CutMix on {name!r}") for each in (image, partner))
+        target.source.read(drawn.box)[...] = source.source.read(drawn.box)
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """The batch stage: one of the `options`, or none, by its probability, for a whole step."""
+
+    options: tuple[tuple[float, Mix], ...]
+    reads_pixels = True
+
+    def finish(self, batch: Sample, step: StepView) -> Sample:
+        kinds = (type(mix).__name__ for _, mix in self.options)
+        rng = Rng(make_key("mixing", step.plan.seed, *map(int, step.plan.at), *kinds))
+        for _, mix in self.options:  # Also in steps that are not mixed, so that shapes stay.
+            if (name := mix.label_field) is not None:
+                batch[name] = mix.soft_labels(batch, name)
+        left = rng.random()
+        for probability, mix in self.options:
+            if (left := left - probability) < 0:
+                return _mixed(mix, batch, step, rng)
+        return batch
+
+    def fields(self) -> Iterator[str]:
+        """Every field that it may change."""
+        for _, mix in self.options:
+            yield from mix.image_fields({}) if mix.field else ("image", "video")
+            if mix.label_field is not None:
+                yield mix.label_field
+
+
+def _mixed(mix: Mix, batch: Sample, step: StepView, rng: Rng) -> Sample:
+    """Mix in place. Filler is no row's partner, and stays a copy of the step's first row."""
+    rows, samples = step.rows, step.plan.samples
+    partners = (np.where(rows < samples, rows, 0) - 1) % samples
+    foreign = np.setdiff1d(partners, rows)
+    theirs = step.batch(foreign) if len(foreign) else {}
+    known = {row: place for place, row in enumerate([*rows.tolist(), *foreign.tolist()])}
+    places = [known[row] for row in partners.tolist()]
+
+    names = mix.image_fields(batch)
+    drawn = mix.draw(rng, mix.column(batch, names[0])[0])
+    for name in names:
+        images = batch[name] = np.ascontiguousarray(mix.column(batch, name))
+        _check_alike(mix, name, images, batch[names[0]], theirs.get(name, images))
+        pool = [*images, *theirs.get(name, ())]
+        # Going backwards, a partner is still unmixed unless it lies further on.
+        sources = [pool[at] if at < place else pool[at].copy() for place, at in enumerate(places)]
+        for image, partner in zip(images[::-1], sources[::-1], strict=True):
+            mix.apply(name, image, partner, drawn)
+    if (label := mix.label_field) is not None:
+        own = batch[label]
+        labels = np.concatenate([own, mix.soft_labels(theirs, label)]) if theirs else own
+        batch[label] = own * np.float32(drawn.own) + labels[places] * np.float32(1 - drawn.own)
+    return batch
+
+
+def _check_alike(
+    mix: Mix, name: str, images: np.ndarray, first: np.ndarray, theirs: np.ndarray
+) -> None:
+    if images.ndim < 2:
+        problem = "holds single numbers"
+    elif (images.shape[1:], images.dtype) != (theirs.shape[1:], theirs.dtype):
+        problem = f"differs between ranks: {images.shape[1:]} and {theirs.shape[1:]}"
+    elif isinstance(mix, CutMix) and len({as_pixels(e[0], mix).size for e in (images, first)}) > 1:
+        problem = "has another size than the first field"
+    else:
+        return
+    raise PipelineError(f"{type(mix).__name__} needs images of one size, but {name!r} {problem}.")
