@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
 from anyloader.errors import bad_sample
-from anyloader.media import jpeg
+from anyloader.media import jpeg, jpeg_header
 from anyloader.media.pixels import Box, Pixels
 
 MAX_PIXELS = 1 << 27  # 134 million, or 400 MB as RGB.
@@ -42,10 +42,10 @@ class EncodedImage:
     def __init__(self, data: bytes, origin: object, exif: bool = True) -> None:
         self.data = data
         self.origin = origin
-        self._header = jpeg.read_header(data)
+        self._header = jpeg_header.read_header(data)
         height, width, orientation = self._header[:3] if self._header else self._inspect()
         self._check_size(height, width)
-        if self._header and not jpeg.is_whole(data, self._header):
+        if self._header and not jpeg_header.is_whole(data, self._header):
             raise bad_sample(origin, "the JPEG is truncated: it has no end marker")
         self._turn = _TURNS[orientation if exif and orientation in _TURNS else 1]
         self.shape: tuple[int, ...] = (width, height, 3) if self._turn[2] else (height, width, 3)
