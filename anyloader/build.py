@@ -17,7 +17,7 @@ from anyloader.sampler.batching import Rows
 from anyloader.sampler.plan import Plan
 from anyloader.samples import Sample, for_user
 from anyloader.sources.wrapped import Wrapped
-from anyloader.transforms.base import BatchStage
+from anyloader.transforms.base import SKIP_PIXELS, BatchStage
 
 NO_SAMPLE = -1
 _SUBSTITUTES = 100
@@ -40,6 +40,7 @@ class Builder:
     on_error: OnError = "raise"
     with_valid: bool = False
     defer_normalize: bool = False
+    joined: bool = False
 
     def build(
         self,
@@ -87,7 +88,7 @@ class _Step:
         stages: Sequence[BatchStage],
     ) -> None:
         self.builder, self.data, self.plan, self.rows = builder, builder.data, plan, rows
-        self.watch, self.stages = watch, stages
+        self.watch, self.stages, self.joined = watch, stages, builder.joined
         self.failures: list[Failure] = []
         self.index = plan.indices[rows]
         self.valid = rows < plan.samples
@@ -124,8 +125,11 @@ class _Step:
             for place, each in enumerate(made)
         ]
 
-    def sample(self, row: int) -> Sample:
-        other = _Step(self.builder, self.plan, np.array([row]), self.watch, ())
+    def sample(self, row: int, pixels: bool = True) -> Sample:
+        plan = self.plan
+        if not pixels and self.builder.on_error == "raise" and not self.data.runs_user_code:
+            plan = plan._replace(params={**plan.params, SKIP_PIXELS: True})
+        other = _Step(self.builder, plan, np.array([row]), self.watch, ())
         found: list[Sample] = []
         # Only decoding shows whether the row's owner had to replace it.
         prepare = (lambda sample: sample) if self.builder.on_error == "raise" else for_user

@@ -188,12 +188,13 @@ class Dataset:
 
     @cached_property
     def batch_stages(self) -> list[BatchStage]:
-        stages: list[BatchStage] = []
-        for each in self.walk():
-            for step in each.pipeline.walk():
-                if (stage := step.batch_stage()) is not None and stage not in stages:
-                    stages.append(stage)
-        return stages
+        stages: list[Any] = [stage for part in self.parts for stage in part.batch_stages]
+        for step in self.pipeline.walk():
+            if isinstance(step, Rename):
+                stages = [s.renamed(step.names) if hasattr(s, "renamed") else s for s in stages]
+            elif (stage := step.batch_stage()) is not None:
+                stages.append(stage)
+        return [stage for number, stage in enumerate(stages) if stage not in stages[:number]]
 
     @cached_property
     def _prefetches(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from anyloader.build import Builder, Built
 from anyloader.dataset import Dataset
 from anyloader.options import Options
-from anyloader.sampler.batching import Batching, Placement, Rows
+from anyloader.sampler.batching import Batching, Placement, Ranks, Rows
 from anyloader.sampler.orders import Plain, Setting
 from anyloader.sampler.plan import Cursor, Sampler
 from anyloader.workers.handle import Mapping
@@ -35,8 +35,9 @@ class Engine:
         setting = Setting(len(data), bool(options.shuffle), options.seed, self._batching())
         order = options.order or getattr(data.source, "order", None)
         self.sampler = Sampler(order.schedule(data, setting) if order else Plain(setting))
+        joined = not isinstance(placement, Ranks)
         self.builder = Builder(
-            data, options.collate_fn, options.on_error, options.with_valid, defer_normalize
+            data, options.collate_fn, options.on_error, options.with_valid, defer_normalize, joined
         )
         self.pool: Pool | None = None
 

@@ -51,6 +51,7 @@ class Loader:
                 check_integer("rank", rank), check_integer("world_size", world_size)
             )
         self._progress = Progress(self.options.num_epochs)
+        self._to_skip = self.options.consumed_samples
         self._log = FailureLog(len(self.data), self.options.max_failure_rate)
         self._engine: Engine | None = None
         self._ahead: _Sent | None = None
@@ -85,7 +86,8 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """A few JSON values, the same on every rank, that count the samples handed over."""
-        return save_state(self._progress.mark, self._bind().identity)
+        identity = self._bind().identity
+        return save_state(self._progress.mark, identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`, which any of the loaders may have saved, on any world size."""
@@ -151,6 +153,9 @@ class Loader:
             self.close()
             engine = Engine(self.data, self.options, placement, self._normalizes_on_device())
             self._engine = engine
+        if self._to_skip:
+            self._progress.start_at(engine.sampler.skip(self._to_skip))
+            self._to_skip = 0
         return engine
 
     def _dispatch(

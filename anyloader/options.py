@@ -19,6 +19,7 @@ class Keywords(TypedDict, total=False):
     global_batch_size: int | None
     seed: int
     num_epochs: int | None
+    consumed_samples: int
     last_batch: LastBatch | None
     drop_last: bool
     order: Order | None
@@ -53,6 +54,7 @@ class Options:
     global_batch_size: int | None = None
     seed: int = 0
     num_epochs: int | None = 1  # In one pass. None is endless.
+    consumed_samples: int = 0  # Start where a run stood after handing over this many, on all ranks.
     last_batch: LastBatch | None = None  # "short", or "drop" with `drop_last`.
     drop_last: bool = False
     order: Order | None = None  # In place of the dataset's own, or the plain one.
@@ -73,7 +75,7 @@ class Options:
         object.__setattr__(self, "seed", check_integer("seed", self.seed))
         for name in ("batch_size", "global_batch_size", "num_epochs", "prefetch_factor"):
             self._check_optional(name, 1)
-        for name in ("num_workers", "prefetch_bytes"):
+        for name in ("num_workers", "prefetch_bytes", "consumed_samples"):
             self._check_optional(name, 0)
         if self.drop_last and self.last_batch not in (None, "drop"):
             raise ValueError(f"drop_last=True contradicts last_batch={self.last_batch!r}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +75,16 @@ class Sampler:
         if self.schedule.step(at.epoch, position) is None:
             position = self.schedule.samples(at.epoch)
         return Cursor(at.epoch, position)
+
+    def skip(self, samples: int) -> Cursor:
+        """Where a run stands once it has handed over `samples`. Dropped tails do not count."""
+        for epoch in count():
+            self.seek(Cursor(epoch, 0))  # Refuses an epoch without steps.
+            last = self.schedule.position(epoch, self.schedule.steps(epoch) - 1)
+            if samples < (served := last + self.seek(Cursor(epoch, last))[1].samples):
+                break
+            samples -= served
+        return Cursor(epoch, samples)
 
     def at_end(self, cursor: Cursor) -> bool:
         return cursor.position > 0 and self.schedule.step(*cursor) is None

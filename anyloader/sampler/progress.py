@@ -55,6 +55,13 @@ class Progress:
         self.mark = self._restored = mark
         self._requested = self._newest = None
 
+    def start_at(self, cursor: Cursor) -> None:
+        """As if `cursor` had been restored before anything else, `set_epoch` included."""
+        requested = self._requested
+        self.restore(Mark(cursor))
+        if requested:
+            self.set_epoch(requested.cursor.epoch)
+
     def upcoming(self, sampler: Sampler) -> Mark:
         """Where a pass that began now would start."""
         if self._requested:

@@ -17,6 +17,8 @@ from anyloader.sampler.plan import Plan
 from anyloader.samples import Sample, for_user, from_user
 
 Field = str | tuple[str, ...] | None
+# Among the `params` of a sample whose images nobody will look at.
+SKIP_PIXELS = "skip_pixels"
 
 
 class StepView(Protocol):
@@ -29,15 +31,25 @@ class StepView(Protocol):
     def rows(self) -> np.ndarray:
         """The rows of the plan that the batch holds."""
 
-    def sample(self, row: int) -> Sample:
-        """Any row of the plan after its transforms, with its pixels not yet decoded."""
+    @property
+    def joined(self) -> bool:
+        """Whether all processes' rows become one array, as in JAX, so that shapes must agree."""
+
+    def sample(self, row: int, pixels: bool = True) -> Sample:
+        """Any row of the plan after its transforms, with its pixels not yet decoded.
+
+        Without `pixels`, images may be left untransformed, which is much quicker.
+        """
 
     def batch(self, rows: np.ndarray) -> Sample:
         """Any rows of the plan, collated and taken through the stages before this one."""
 
 
 class BatchStage(Protocol):
-    """Work that needs a whole batch. Equal stages, as in two parts of a concat, run once."""
+    """Work that needs a whole batch. Equal stages, as in two parts of a concat, run once.
+
+    A stage that has `renamed(names)` is replaced by its result at each later `rename`.
+    """
 
     @property
     def reads_pixels(self) -> bool:
@@ -117,6 +129,8 @@ class ImageTransform(Transform):
         return mask
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
+        if SKIP_PIXELS in rng.params:
+            return sample
         names = self.field or ("video" if "image" not in sample and "video" in sample else "image")
         drawn = size = None
         for name in (names,) if isinstance(names, str) else names:

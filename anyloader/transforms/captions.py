@@ -124,7 +124,6 @@ class RandomHorizontalFlipWithText(RandomHorizontalFlip):
     """Mirror the image with probability `p`, and swap the words left and right in its `text`."""
 
     text: str = dataclasses.field(default="text", kw_only=True)
-    pixels_only = False
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         require_field(sample, self.text, type(self).__name__)

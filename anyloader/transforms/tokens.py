@@ -134,11 +134,11 @@ class Narrow:
         if not present:
             return batch
         width, widest = self.width(batch), batch[present[0]].shape[-1]
-        if len(step.rows) < len(step.plan.indices):
+        if (self.widths or step.joined) and len(step.rows) < len(step.plan.indices):
             for row in np.setdiff1d(np.arange(step.plan.samples), step.rows).tolist():
                 if width == widest:
                     break
-                width = max(width, self.width(step.sample(row)))
+                width = max(width, self.width(step.sample(row, pixels=False)))
         return self.cut(batch, width)
 
     def width(self, fields: Sample) -> int:
