@@ -1,6 +1,7 @@
 """A dataset: an immutable source, plus transforms."""
 
 import operator
+import os
 import sys
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from anyloader.collate import Allocate, join_columns
+from anyloader.media.image_cache import ACTIVE, ImageCache
 from anyloader.options import override
 from anyloader.randomness import NO_PARAMS, Rng, preserved_globals, seed_globals
 from anyloader.sampler.permutation import permute
@@ -33,9 +35,11 @@ class Dataset:
         source: "Source | View",
         transforms: Iterable[Step] = (),
         defaults: Mapping[str, Any] | None = None,
+        image_cache: ImageCache | None = None,
     ) -> None:
         self.source = source
         self.defaults = dict(defaults or {})
+        self.image_cache = image_cache
         self.parts: Sequence[Dataset] = source.parts if isinstance(source, View) else ()
         earlier: Counter[str] = reduce(
             operator.or_, (p.pipeline.places for p in self.parts), Counter()
@@ -68,7 +72,7 @@ class Dataset:
             if own := [each for each in transforms if isinstance(each, Transform)]:
                 raise TypeError(f"Give field={field!r} to {own[0]} itself, not to map().")
             transforms = tuple(Function(each, field) for each in transforms)
-        return Dataset(self.source, (self.pipeline, *transforms), self.defaults)
+        return Dataset(self.source, (self.pipeline, *transforms), self.defaults, self.image_cache)
 
     def random_map(
         self, function: Callable[[Any, np.random.Generator], Any], field: str | None = None
@@ -78,8 +82,11 @@ class Dataset:
 
     def select(self, *fields: str | Iterable[str]) -> "Dataset":
         """Keep only these fields. An image that is left out is never decoded."""
-        names = (name for each in fields for name in ([each] if isinstance(each, str) else each))
-        return self.map(Select(tuple(names)))
+        names = tuple(n for each in fields for n in ([each] if isinstance(each, str) else each))
+        source = self.source
+        if not self.pipeline.transforms and hasattr(source, "narrow"):
+            source = source.narrow(names)
+        return Dataset(source, (self.pipeline, Select(names)), self.defaults, self.image_cache)
 
     def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Dataset":
         """Rename fields, old to new: `rename({"img": "image"})` or `rename(img="image")`."""
@@ -100,7 +107,16 @@ class Dataset:
 
     def with_defaults(self, **options: Any) -> "Dataset":
         """Carry loader arguments, such as a recipe's batch size. A loader's own arguments win."""
-        return Dataset(self.source, (self.pipeline,), override(self.defaults, options))
+        defaults = override(self.defaults, options)
+        return Dataset(self.source, (self.pipeline,), defaults, self.image_cache)
+
+    def cache(self, folder: str | os.PathLike[str], max_bytes: int | None = None) -> "Dataset":
+        """Keep tiled copies of the images in `folder` as they are read. No batch changes.
+
+        Later epochs, other ranks and other runs then decode only the tiles under each crop. The
+        cache stops growing at `max_bytes`, or by default when a tenth of the disk is left.
+        """
+        return Dataset(self.source, (self.pipeline,), self.defaults, ImageCache(folder, max_bytes))
 
     @property
     def classes(self) -> list[str]:
@@ -114,12 +130,17 @@ class Dataset:
     def load(self, index: int, key: int, params: Mapping[str, Any] = NO_PARAMS) -> Sample:
         """One transformed sample, with its pixels still undecoded. Call inside `keep_globals`."""
         had_torch = "torch" in sys.modules
-        if isinstance(self.source, View):
-            sample = self.source.load(index, key, params)
-        else:
-            if self._source_is_users:
-                seed_globals(key)
-            sample = self.source[index]
+        outer = self.image_cache and ACTIVE.set(self.image_cache)
+        try:
+            if isinstance(self.source, View):
+                sample = self.source.load(index, key, params)
+            else:
+                if self._source_is_users:
+                    seed_globals(key)
+                sample = self.source[index]
+        finally:
+            if outer:
+                ACTIVE.reset(outer)
         sample = self.pipeline.transform(sample, Rng(key, params))
         if not had_torch and "torch" in sys.modules and self.runs_user_code:
             return self.load(index, key, params)  # Torch came too late to be seeded.

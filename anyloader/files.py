@@ -2,10 +2,19 @@
 
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
+
+# A file changed twice within one tick of its filesystem's clock can keep its date.
+TICK_SECONDS = 2.0
+
+
+def is_settled(date_ns: int) -> bool:
+    """Whether a file of this date is sure to get another when it is next changed."""
+    return abs(time.time() - date_ns / 1e9) > TICK_SECONDS
 
 
 def cache_dir() -> Path:

@@ -76,7 +76,10 @@ def assert_parity(
             _compare(expected, run(name, workers), checked[-1], narrowed=name == "jax")
     for world in (each for each in world_sizes if each > 1 and _can_deal(data, each, options)):
         ranks = [run("numpy", rank=rank, world_size=world) for rank in range(world)]
-        if options.get("collate_fn") is None:  # One that only sees its own rows may do anything.
+        if not options.get("shard", True):
+            for batches in ranks:
+                _compare(expected, batches, f"numpy on {world} ranks")
+        elif options.get("collate_fn") is None:  # One that only sees its own rows may do anything.
             checked.append(f"numpy on {world} ranks")
             _compare_rows(expected, ranks, checked[-1])
         if "torch" in loaders:

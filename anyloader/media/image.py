@@ -11,10 +11,12 @@ import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
 from anyloader.errors import bad_sample
+from anyloader.limits import MAX_PIXELS
 from anyloader.media import jpeg, jpeg_header
+from anyloader.media.image_cache import ACTIVE
 from anyloader.media.pixels import Box, Pixels
+from anyloader.storage import read_file
 
-MAX_PIXELS = 1 << 27  # 134 million, or 400 MB as RGB.
 # Only these are tried: some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
 _PILLOW_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
@@ -49,6 +51,11 @@ class EncodedImage:
             raise bad_sample(origin, "the JPEG is truncated: it has no end marker")
         self._turn = _TURNS[orientation if exif and orientation in _TURNS else 1]
         self.shape: tuple[int, ...] = (width, height, 3) if self._turn[2] else (height, width, 3)
+
+    @property
+    def ignores_orientation(self) -> bool:
+        """Whether its file says that it should be turned, and it is not."""
+        return not any(self._turn) and any(EncodedImage(self.data, self.origin)._turn)
 
     def read(self, box: Box) -> np.ndarray:
         upside_down, mirrored, transposed = self._turn
@@ -120,8 +127,16 @@ def _strict_pillow() -> Iterator[None]:
 
 
 def open_image(data: bytes, origin: object, exif: bool = True) -> Pixels:
-    """What a source puts in a sample for an image file. `exif=False` ignores its orientation."""
-    return Pixels.of(EncodedImage(data, origin, exif))
+    """What a sample holds for an image's bytes. `exif=False` ignores its orientation."""
+    cache = ACTIVE.get()
+    return Pixels.of(EncodedImage(cache.of_bytes(data) if cache else data, origin, exif))
+
+
+def open_image_file(location: str, exif: bool = True) -> Pixels:
+    """As `open_image`, for an image that is a file of its own."""
+    cache = ACTIVE.get()
+    data = cache.of_file(location) if cache else read_file(location)
+    return Pixels.of(EncodedImage(data, location, exif))
 
 
 def to_rgb(image: Image.Image) -> np.ndarray:

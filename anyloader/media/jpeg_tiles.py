@@ -3,6 +3,10 @@
 import shutil
 import subprocess
 
+import numpy as np
+import simplejpeg
+
+from anyloader.limits import MAX_PIXELS
 from anyloader.media.jpeg_header import Header, is_whole, read_header
 from anyloader.media.jpeg_scan import Scan, unit_size
 
@@ -28,14 +32,25 @@ def tiled(data: bytes, spare_bytes: float, jpegtran: str | None = None) -> bytes
     codes and takes progressive files. Without it this is ten times as fast, but does neither.
     """
     header = read_header(data)
-    if not header or not is_whole(data, header) or not (interval := _interval(header, spare_bytes)):
+    if not header or header.height * header.width > MAX_PIXELS or not is_whole(data, header):
+        return data
+    if not (interval := _interval(header, spare_bytes)):
         return data
     if jpegtran:
         command = [jpegtran, "-copy", "all", "-optimize", "-restart", f"{interval}B"]
         done = subprocess.run(command, input=data, capture_output=True, timeout=_TIMEOUT_SECONDS)
-        return data if done.returncode else done.stdout
+        return done.stdout if not done.returncode and _same_picture(data, done.stdout) else data
     scan = Scan.of(data, header)
     return (scan and scan.interval != interval and scan.with_restarts(interval)) or data
+
+
+def _same_picture(first: bytes, second: bytes) -> bool:
+    """Decoders smooth a progressive file that lacks its last scans, but not its recoded copy."""
+    try:
+        pictures = [simplejpeg.decode_jpeg(each) for each in (first, second)]
+    except ValueError:
+        return False
+    return np.array_equal(*pictures)
 
 
 def _interval(header: Header, spare_bytes: float) -> int:

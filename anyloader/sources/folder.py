@@ -8,11 +8,10 @@ from functools import partial
 import numpy as np
 
 from anyloader.dataset import Dataset
-from anyloader.media.image import open_image
+from anyloader.media.image import open_image_file
 from anyloader.samples import Sample
 from anyloader.sources.index import Index, Strings, Watch, cached_index
 from anyloader.sources.source import digest
-from anyloader.storage import read_file
 
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
@@ -51,8 +50,7 @@ class ImageFolder:
         return f"image_folder({self.root!r})"
 
     def __getitem__(self, index: int) -> Sample:
-        path = self.locate(index)
-        image = open_image(read_file(path), path, self.exif)
+        image = open_image_file(self.locate(index), self.exif)
         return (
             {"image": image}
             if self.labels is None

@@ -18,6 +18,8 @@ class Source(Protocol):
     - `classes`: the name of each label.
     - `columnar = True` and `read_batch(indices, allocate)`, which gives whole columns.
     - `prefetch(indices)`: called before those samples are read, in that order. It never raises.
+    - `narrow(fields)`: the same source, reading only those fields.
+    - `column(name)`: one field of every sample, as an array or a list, without reading images.
     - `order`: the `Order` that loaders use for it by default.
     - `runs_user_code = True`, to have the global generators seeded before each read.
     """

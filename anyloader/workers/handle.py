@@ -36,6 +36,8 @@ _ENVIRONMENT = {
 }
 # By default glibc gives each image's buffers back to the kernel, and faults them in again.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+# Allowed on top of the timeout, for importing the pipeline.
+_START_UP_SECONDS = 60
 
 
 class Mapping(mmap.mmap):
@@ -99,9 +101,10 @@ class Worker:
 
     def still_for(self) -> float:
         """For how many seconds it has been seen not to move on to another sample."""
-        if self.cells[HEARTBEAT] != self._pulse[0]:
-            self._pulse = (self.cells[HEARTBEAT], time.monotonic())
-        return time.monotonic() - self._pulse[1]
+        beat = self.cells[HEARTBEAT]
+        if beat != self._pulse[0]:
+            self._pulse = (beat, time.monotonic())
+        return time.monotonic() - self._pulse[1] - (0 if beat else _START_UP_SECONDS)
 
     def reset_watch(self) -> None:
         self._pulse = (-1, 0.0)
