@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.interpreters import pxla
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from anyloader.collate import Unnormalized
@@ -16,8 +17,11 @@ from anyloader.samples import Path, field_name, from_user, map_leaves
 
 Shardings = NamedSharding | Mapping[str, NamedSharding] | None
 
-# For each local device, its part of a field as an index into this process's rows.
-_Layout = tuple[NamedSharding, list[jax.Device], list[tuple[slice, ...]]]
+# Fields of free shape, such as text padded to the longest row, would add layouts without end.
+_MAX_LAYOUTS = 4096
+# What JAX's public calls end in, after checks that cost more than loading a batch of arrays.
+# The first batch of each shape and dtype takes the public way.
+_put_unchecked = getattr(pxla, "batched_device_put", None)
 
 
 class DevicePlacement:
@@ -40,7 +44,13 @@ class DevicePlacement:
         self._shard = shard
         devices = [device for each in self._all for device in each.mesh.devices.flat]
         self.platform = devices[0].platform
-        self.processes = len({device.process_index for device in devices}) if shard else 1
+        self.members = sorted({device.process_index for device in devices})
+        if jax.process_index() not in self.members:
+            raise ValueError(
+                f"The sharding has devices of the processes {self.members} and none of this one, "
+                f"{jax.process_index()}. Use the loader only there, or a mesh of jax.devices()."
+            )
+        self.processes = len(self.members) if shard else 1
         self.multiple = math.lcm(*map(_row_shards, self._all))
         self._rows: dict[int, Rows] = {}
         self._layouts: dict[tuple[Any, ...], _Layout] = {}
@@ -64,48 +74,79 @@ class DevicePlacement:
         return map_leaves(partial(self._put_leaf, width), batch)
 
     def _put_leaf(self, width: int, path: Path, leaf: Any) -> Any:
-        unfinished = leaf if isinstance(leaf, Unnormalized) else None
-        array = unfinished.images if unfinished else from_user(leaf)
-        if not isinstance(array, np.ndarray) or array.dtype.kind in "OSUT":
+        if isinstance(leaf, Unnormalized):
+            return self._layout(width, path, leaf.images).normalized(leaf)
+        array = leaf if isinstance(leaf, np.ndarray) else from_user(leaf)
+        if not isinstance(array, np.ndarray) or array.dtype.kind in "OSUTMm":
             return leaf
         array = _narrowed(array, path)
-        has_rows = array.shape[:1] == (len(self.rows(width)),)
-        shape = (width, *array.shape[1:]) if has_rows else array.shape
-        key = (path, shape, has_rows)
-        if key not in self._layouts:
-            self._layouts[key] = self._layout(*key)
-        sharding, devices, indices = self._layouts[key]
-        if sharding.is_fully_addressable and shape == array.shape and not unfinished:
-            return jax.device_put(array, sharding)
-        # Device by device: no process waits for another, and the mesh's axis types do not matter.
-        pieces = jax.device_put([array[index] for index in indices], devices)
-        if unfinished:
-            axis = unfinished.channel_axis
-            tables = (unfinished.table[index[axis]] for index in indices)
-            pieces = [_look_up(*pair, axis) for pair in zip(pieces, tables, strict=True)]
-        return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
+        return self._layout(width, path, array).put(array)
 
-    def _layout(self, path: Path, shape: tuple[int, ...], has_rows: bool) -> _Layout:
-        if not has_rows and self.processes > 1:
+    def _layout(self, width: int, path: Path, array: np.ndarray) -> "_Layout":
+        key = (width, path, array.shape, array.dtype)
+        if (layout := self._layouts.get(key)) is None:
+            if len(self._layouts) >= _MAX_LAYOUTS:
+                self._layouts.clear()
+            layout = self._layouts[key] = self._new_layout(width, path, array.shape)
+        return layout
+
+    def _new_layout(self, width: int, path: Path, shape: tuple[int, ...]) -> "_Layout":
+        held = self.rows(width)
+        has_rows = shape[:1] == (len(held),)
+        if not has_rows and len(held) < width:
             raise ValueError(
                 f"{field_name(path)} has the shape {shape}, which is not one row for each sample, "
                 "so it cannot be joined across processes. Pad it to a fixed shape."
             )
+        shape = (width, *shape[1:]) if has_rows else shape
         sharding = self._by_field.get(path[0], self._default) if path else self._default
         sharding = _trimmed(sharding, len(shape) if has_rows else 0)
         try:
-            by_device = sharding.addressable_devices_indices_map(shape)
+            return _Layout(sharding, shape, held if has_rows else None)
         except ValueError as error:
             raise ValueError(
                 f"{field_name(path)} has the shape {shape}, which does not divide by "
                 f"{sharding.spec}. To shard fields differently, pass a dict of shardings."
             ) from error
-        indices: list[Any] = list(by_device.values())
-        if has_rows:
-            held = np.asarray(self.rows(shape[0]))
-            bounds = (np.searchsorted(held, index[0].indices(shape[0])[:2]) for index in indices)
-            indices = [(slice(*each), *i[1:]) for each, i in zip(bounds, indices, strict=True)]
-        return sharding, list(by_device), indices
+
+
+class _Layout:
+    """Cuts the rows that this process holds of one field into its devices' pieces.
+
+    Pieces go device by device, so no process waits for another.
+    """
+
+    def __init__(self, sharding: NamedSharding, shape: tuple[int, ...], held: Rows | None) -> None:
+        self._sharding, self._shape, self._held = sharding, shape, held
+        by_device: Any = sharding.addressable_devices_indices_map(shape)
+        self._devices = list(by_device)
+        self._indices = [self._locally(index) for index in by_device.values()]
+        self._type: Any = None
+
+    def _locally(self, index: Any) -> Any:
+        """An index into the global array as one into this process's rows."""
+        if self._held is None:
+            return ...
+        bounds = np.searchsorted(self._held, index[0].indices(self._shape[0])[:2])
+        return (slice(*bounds.tolist()), *index[1:])
+
+    def put(self, array: np.ndarray) -> jax.Array:
+        if self._type is not None and _put_unchecked:
+            pieces = [array[index] for index in self._indices]
+            return _put_unchecked(self._type, self._sharding, pieces, self._devices)
+        result = jax.make_array_from_callback(
+            self._shape, self._sharding, lambda index: array[self._locally(index)]
+        )
+        self._type = result.aval
+        return result
+
+    def normalized(self, field: Unnormalized) -> jax.Array:
+        """Finished on each device by itself, so the mesh's axis types do not matter."""
+        axis = field.channel_axis
+        pieces = jax.device_put([field.images[index] for index in self._indices], self._devices)
+        tables = (field.table[index[axis]] for index in self._indices)
+        pieces = [_look_up(*pair, axis) for pair in zip(pieces, tables, strict=True)]
+        return jax.make_array_from_single_device_arrays(self._shape, self._sharding, pieces)
 
 
 def _trimmed(sharding: NamedSharding, rank: int) -> NamedSharding:
@@ -125,10 +166,12 @@ def _narrowed(array: np.ndarray, path: Path) -> np.ndarray:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if dtype == array.dtype:
         return array
-    with np.errstate(over="ignore"):
-        narrow = array.astype(dtype)
-    lost = narrow != array if array.dtype.kind in "iu" else np.isinf(narrow) != np.isinf(array)
-    if lost.any():
+    if array.dtype.kind in "iu":
+        lost = (narrow := array.astype(dtype)) != array
+    else:
+        with np.errstate(over="ignore"):
+            lost = np.isinf(narrow := array.astype(dtype)) != np.isinf(array)
+    if np.count_nonzero(lost):
         raise OverflowError(
             f"{field_name(path)} holds {array[lost][0]}, which does not fit in JAX's {dtype}. "
             "Enable jax_enable_x64, or leave the field out with select()."

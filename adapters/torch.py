@@ -74,6 +74,8 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
     def _send(self, batch: Any, width: int, memory: Mapping | None) -> Any:
         if self.device.type == "cuda":
             return self._cuda.send(batch, memory)
+        if self.device.type == "cpu":
+            return to_device(batch, lambda tensor: tensor)
         return to_device(batch, lambda tensor: tensor.to(self.device))
 
     def _receive(self, sent: Any) -> Any:

@@ -107,7 +107,8 @@ class Loader:
         schedule.check(epoch, 0)
         epoch, step = schedule.locate(epoch, check_integer("step", step))
         at = Cursor(epoch, schedule.position(epoch, step))
-        return self._finish(self._dispatch(engine, at, engine.build_here(at), None).batch)
+        width = engine.sampler.seek(at)[1].width
+        return self._finish(self._dispatch(at, width, engine.build_here(at), None).batch)
 
     def close(self) -> None:
         """Stop the workers. Batches stay good, and iterating again starts new workers."""
@@ -159,31 +160,35 @@ class Loader:
         return engine
 
     def _dispatch(
-        self, engine: Engine, at: Cursor, built: Built, memory: handle.Mapping | None
+        self, at: Cursor, width: int, built: Built, memory: handle.Mapping | None
     ) -> _Sent:
         batch = built.batch
         if (names := self.options.as_tuple) is not None:  # The rest need not travel.
             batch = {name: require_field(batch, name, "as_tuple") for name in names}
-        width = engine.sampler.seek(at)[1].width
         return _Sent(at, self._send(batch, width, memory), built.failures)
 
     def _finish(self, sent: Any) -> Any:
         batch, names = self._receive(sent), self.options.as_tuple
         return batch if names is None else tuple(batch[name] for name in names)
 
-    def _deliver(self, engine: Engine, at: Cursor, rows: int, following: Cursor) -> Any:
+    def _deliver(self, engine: Engine, at: Cursor, width: int, following: Cursor) -> Any:
         sent, self._ahead = self._ahead, None
         if sent is None or sent.at != at:
-            sent = self._dispatch(engine, at, *engine.fetch(at))
+            sent = self._dispatch(at, width, *engine.fetch(at))
         if sent.error:
             raise sent.error
-        self._log.record(rows, sent.failures)
-        if self._sends_ahead() and engine.is_ready(upcoming := engine.sampler.seek(following)[0]):
-            try:
-                self._ahead = self._dispatch(engine, upcoming, *engine.fetch(upcoming))
-            except Exception as error:
-                self._ahead = _Sent(upcoming, None, [], error)
+        self._log.record(len(engine.placement.rows(width)), sent.failures)
+        if engine.pool and self._sends_ahead():
+            self._send_ahead(engine, following)
         return self._finish(sent.batch)
+
+    def _send_ahead(self, engine: Engine, cursor: Cursor) -> None:
+        at, step = engine.sampler.seek(cursor)
+        if engine.is_ready(at):
+            try:
+                self._ahead = self._dispatch(at, step.width, *engine.fetch(at))
+            except Exception as error:
+                self._ahead = _Sent(at, None, [], error)
 
 
 class Batches:
@@ -199,10 +204,11 @@ class Batches:
     def __next__(self) -> Any:
         loader = self._loader
         engine, current = self._bound or self._begin()
-        at, rows, following = engine.locate(current.mark.cursor)
+        at, step = engine.sampler.seek(current.mark.cursor)
         if current.stop and at.epoch >= current.stop:
             raise StopIteration
-        batch = loader._deliver(engine, at, len(rows), following)
+        following = engine.sampler.after(at, step)
+        batch = loader._deliver(engine, at, step.width, following)
         loader._progress.advance(current, following, engine.sampler)
         return batch
 
