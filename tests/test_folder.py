@@ -81,7 +81,7 @@ def test_state_follows_a_moved_folder_but_not_a_changed_one(folder, tmp_path):
 @pytest.fixture
 def scans(monkeypatch, tmp_path):
     """Caches every index, in tmp_path/cache, and counts the scans."""
-    monkeypatch.setattr(index, "_TICK_SECONDS", -1)
+    monkeypatch.setattr("anyloader.files.TICK_SECONDS", -1)
     monkeypatch.setattr(index, "_WORTH_SECONDS", -1)
     monkeypatch.setenv("ANYLOADER_CACHE", str(tmp_path / "cache"))
     calls, scan = [], folder_module._scan

@@ -1,21 +1,38 @@
-"""The bytes of data files, wherever they lie. A location is a path or a URL, as a string."""
+"""The bytes of data files, wherever they lie. A location is a path or a URL, as a string.
 
-from anyloader.storage.local import (
-    MAX_RECORD_BYTES,
-    Locations,
+Locations come from `resolve`, `expand`, `join` and `parent`. These give URLs that show no
+credentials, in a message or anywhere else, and that still carry them to a worker.
+"""
+
+from anyloader.storage.access import (
+    Range,
+    exists,
     expand,
     open_file,
+    prefetch_ranges,
     read_file,
     read_range,
     stamp,
+    stamps,
 )
+from anyloader.storage.local import MAX_RECORD_BYTES
+from anyloader.storage.locations import Locations, Stamp, is_remote, join, parent, resolve
 
 __all__ = [
     "MAX_RECORD_BYTES",
     "Locations",
+    "Range",
+    "Stamp",
+    "exists",
     "expand",
+    "is_remote",
+    "join",
     "open_file",
+    "parent",
+    "prefetch_ranges",
     "read_file",
     "read_range",
+    "resolve",
     "stamp",
+    "stamps",
 ]

@@ -1,0 +1,71 @@
+"""Which field each member of a tar sample becomes, and how its bytes are decoded."""
+
+import io
+import json
+import zipfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from anyloader.sources.folder import IMAGE_EXTENSIONS
+from anyloader.storage import MAX_RECORD_BYTES
+
+Decoder = Callable[[bytes], Any]
+
+IMAGES = tuple(each[1:] for each in IMAGE_EXTENSIONS)
+# The first of these extensions that a sample has becomes the field.
+NAMED = {"image": IMAGES, "text": ("txt", "text"), "label": ("cls", "class")}
+# What Python's parsers raise for a damaged member.
+DECODING_ERRORS = (ValueError, OverflowError, RecursionError, EOFError, zipfile.BadZipFile)
+
+
+def field_names(extensions: Sequence[str]) -> dict[str, str]:
+    """The extension that holds each field, in a sample with these members."""
+    named = {}
+    for field, choices in NAMED.items():
+        if chosen := next((each for each in (*choices, field) if each in extensions), None):
+            named[field] = chosen
+    others = (each for each in extensions if each not in named and each not in named.values())
+    # The loader writes these two fields itself.
+    return named | {f"{e}_" if e in ("index", "valid") else e: e for e in others}
+
+
+def is_image(extension: str) -> bool:
+    return extension.rpartition(".")[2] in (*IMAGES, "image")
+
+
+def decoder(extension: str) -> Decoder:
+    """Anything unknown stays bytes. So do pickles, which may hold code."""
+    return _DECODERS.get(extension.rpartition(".")[2], bytes)
+
+
+def _text(data: bytes) -> str:
+    """Without the byte-order mark and the last line end that an editor or `echo` adds."""
+    return data.decode().removeprefix("\ufeff").rstrip("\r\n")
+
+
+def _integer(data: bytes) -> int:
+    if abs(value := int(_text(data))) >> 63:
+        raise OverflowError("it does not fit in int64")
+    return value
+
+
+def _array(data: bytes) -> np.ndarray:
+    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+
+
+def _arrays(data: bytes) -> dict[str, np.ndarray]:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if sum(each.file_size for each in archive.infolist()) > MAX_RECORD_BYTES:
+            raise ValueError(f"its arrays are over the limit of {MAX_RECORD_BYTES:,} bytes")
+        return {n.removesuffix(".npy"): _array(archive.read(n)) for n in archive.namelist()}
+
+
+_DECODERS: dict[str, Decoder] = {
+    **dict.fromkeys(("txt", "text", "transcript", "caption"), _text),
+    **dict.fromkeys(("cls", "cls2", "class", "label", "index", "inx"), _integer),
+    **dict.fromkeys(("json", "jsn"), json.loads),
+    "npy": _array,
+    "npz": _arrays,
+}

@@ -1,0 +1,112 @@
+"""Paths and URLs. A URL's credentials are kept apart from the string that stands for it."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any, NamedTuple
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+MAX_FILES = 2_000_000  # That one pattern of braces may name.
+
+Locations = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
+_WEB = re.compile(r"(https?://)([^/]*@)?([^?#]*)(\?[^#]*)?", re.IGNORECASE)
+# A key in a URL may hold a slash, so this looks for the colon of "key:secret@".
+_STORE = re.compile(r"([^/]*//)([^/:@]*:[^@]*@)?(.*)()", re.DOTALL)
+# Parameters that say who asks, and not for what. They change while the file stays the same.
+_SIGNING = re.compile(
+    r"(x-amz-.*|x-goog-.*|.*(token|signature|accesskeyid|accessid|api_?key)|expires|policy"
+    r"|key-pair-id|sig|s[eprtv]|spr|sk[a-z]{1,3})=",
+    re.IGNORECASE,
+)
+
+_whole_urls: dict[str, str] = {}
+
+
+class Stamp(NamedTuple):
+    """Numbers that change when a file or folder does."""
+
+    date: int  # In ns.
+    version: int
+    size: int
+
+
+class _Url(str):
+    """A URL without its credentials. Unpickling it makes them known to the other process."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return resolve, (reveal(self),)
+
+
+def is_remote(location: str) -> bool:
+    return location[:1] != "/" and _SCHEME.match(location) is not None
+
+
+def resolve(given: str | os.PathLike[str]) -> str:
+    """One location: an absolute path, or a URL that is safe to show."""
+    text = os.fspath(given).removeprefix("file://")
+    if not is_remote(text):
+        return os.path.abspath(os.path.expanduser(text))
+    if text in _whole_urls:
+        return _Url(text)
+    scheme, user, path, query = _split(text)
+    if not user and not query:
+        return text
+    # Any parameter may be a secret, so those that may name the file show only as a hash.
+    naming = "&".join(each for each in query[1:].split("&") if not _SIGNING.match(each))
+    mark = f"#{hashlib.sha256(naming.encode()).hexdigest()[:12]}" if naming else ""
+    _whole_urls[shown := f"{scheme}{path}{mark}"] = text
+    return _Url(shown)
+
+
+def reveal(location: str) -> str:
+    """The URL to request."""
+    return _whole_urls.get(location, location)
+
+
+def join(folder: str, name: str) -> str:
+    """The location of `name` in a folder or under a URL prefix, with the same credentials."""
+    if not is_remote(folder):
+        return os.path.join(folder, name)
+    scheme, user, path, query = _split(reveal(folder))
+    return resolve(f"{scheme}{user}{path.rstrip('/')}/{name}{query}")
+
+
+def parent(location: str) -> str:
+    """The folder or URL prefix that holds `location`. That of a root or bucket is itself."""
+    if not is_remote(location):
+        return os.path.dirname(location)
+    scheme, user, path, query = _split(reveal(location))
+    return resolve(f"{scheme}{user}{path.rstrip('/').rsplit('/', 1)[0]}{query}")
+
+
+def bare(location: str) -> str:
+    """A location without the mark that stands for a URL's parameters, for matching names."""
+    return location.partition("#")[0] if location in _whole_urls else location
+
+
+def expand_braces(given: str | os.PathLike[str]) -> list[str]:
+    """The locations that `a-{000..002}.tar` or `{a,b}.tar` stands for, in that order."""
+    text = reveal(os.fspath(given))
+    if "{" not in text or (not is_remote(text) and os.path.exists(resolve(text))):
+        return [resolve(text)]
+    try:
+        found = list(islice(braceexpand(text, escape=False), MAX_FILES + 1))
+    except UnbalancedBracesError:
+        raise ValueError(f"The braces in {resolve(text)} do not pair up.") from None
+    if len(found) > MAX_FILES:
+        raise ValueError(f"{resolve(text)} names more than the limit of {MAX_FILES:,} files.")
+    return [resolve(each) for each in found]
+
+
+def _split(url: str) -> tuple[str, ...]:
+    """The scheme, the user with any password, the host with the path, and the query."""
+    match = _WEB.match(url) or _STORE.match(url)
+    assert match
+    return match.groups("")
