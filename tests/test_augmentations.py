@@ -171,8 +171,9 @@ def test_policies_reach_the_magnitudes_of_torchvisions(name):
     found = {op for each in policies for ops in draws(each, count, (100, 300)) for op in ops}
     for operation, (table, signed) in getattr(v2, name)._AUGMENTATION_SPACE.items():
         if (levels := table(31, 100, 300)) is not None:
+            # In float32, a shift of 16 pixels comes out just under, and would be cut to 15.
+            levels = (levels + 1e-5).trunc() if "Translate" in operation else levels.double()
             levels = torch.cat([levels, -levels]) if signed else levels
-            levels = levels.trunc() if "Translate" in operation else levels.double()
             levels = levels * (255 if operation == "Solarize" else 1)
             levels = levels + (signed and operation not in WARPS)
             amounts = sorted(op.amount for op in found if op.name == operation)

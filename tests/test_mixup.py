@@ -132,7 +132,7 @@ def test_every_framework_gets_the_same_mixed_batches(folder):
         lambda data: data.map(lambda label: label + 1, field="label"),
         lambda data: data.map(T.RandomApply([FINISH[0]])),
         lambda data: data.map(T.Views({"a": []})),
-        lambda data: data.rename(image="pixels"),
+        lambda data: data.rename(image="pixels").map(T.CenterCrop(4, field="pixels")),
         lambda data: data.subset(range(4)).map(T.CenterCrop(4)),
         lambda data: data.map(EITHER),
     ],
@@ -140,6 +140,13 @@ def test_every_framework_gets_the_same_mixed_batches(folder):
 def test_what_cannot_follow_the_mixing_is_refused(follow):
     with pytest.raises(PipelineError, match=r"cannot follow MixUp or CutMix|twice"):
         follow(DATA.map(EITHER))
+
+
+def test_the_mixing_follows_its_fields_through_a_rename():
+    names, data = {"image": "x", "label": "y"}, DATA.map(EITHER)
+    expected = load(data, rank=1, world_size=2)
+    found = load(data.rename(names).subset(range(22)), rank=1, world_size=2)
+    assert_same(found, [{names.get(k, k): v for k, v in batch.items()} for batch in expected])
 
 
 def test_what_does_not_depend_on_the_mixing_may_follow_it():

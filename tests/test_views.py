@@ -30,7 +30,9 @@ def view(size, scale=(0.08, 1)):
 def reads(monkeypatch):
     """The box of each decode."""
     boxes, read = [], EncodedImage.read
-    monkeypatch.setattr(EncodedImage, "read", lambda self, box: boxes.append(box) or read(self, box))
+    monkeypatch.setattr(
+        EncodedImage, "read", lambda self, box: boxes.append(box) or read(self, box)
+    )
     return boxes
 
 

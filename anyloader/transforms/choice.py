@@ -55,7 +55,7 @@ class _Branching(Transform):
                 f"{self} would choose for whole batches, because it holds MixUp or CutMix. So "
                 "each choice must be one of those and nothing else. Put the rest before it."
             )
-        return Mixing(tuple(options)) if options else None
+        return Mixing.of(options) if options else None
 
 
 class RandomApply(_Branching):

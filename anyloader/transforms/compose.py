@@ -6,13 +6,11 @@ from typing import Any
 
 from anyloader.randomness import Rng, make_key
 from anyloader.samples import Sample
-from anyloader.transforms.after_mixing import check_after_mixing, mixed_fields
+from anyloader.transforms.after_mixing import note_mixing
 from anyloader.transforms.base import Transform
 from anyloader.transforms.functions import Function
 
 Step = Transform | Callable[..., Any]
-
-_MIXED = "mixed "  # In `places`, this and the name of a field that MixUp or CutMix works on.
 
 
 class Compose(Transform):
@@ -20,7 +18,7 @@ class Compose(Transform):
 
     A transform's draws are keyed by its place: its class, and how many of that class came
     before it. So adding a different transform, or nesting in another `Compose`, changes no draw.
-    `earlier` counts the classes that already ran on the sample.
+    `earlier` counts the classes that already ran on the sample, and records any mixing.
     """
 
     def __init__(self, transforms: Iterable[Step], *, earlier: Counter[str] | None = None) -> None:
@@ -31,9 +29,7 @@ class Compose(Transform):
             name = type(each).__name__
             self._salted.append((each, make_key(name, self.places[name])))
             self.places[name] += 1
-            if mixed := [p.removeprefix(_MIXED) for p in self.places if p.startswith(_MIXED)]:
-                check_after_mixing(each, mixed)
-            self.places.update(_MIXED + field for field in mixed_fields(each))
+            note_mixing(each, self.places)
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         key, params = rng.bits(), rng.params

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,7 +55,7 @@ class Mix(Transform):
         return sample
 
     def batch_stage(self) -> "Mixing":
-        return Mixing(((1.0, self),))
+        return Mixing.of([(1.0, self)])
 
     def __call__(self, value: Any, rng: np.random.Generator | int | None = None) -> Any:
         raise TypeError(f"{type(self).__name__} runs in a loader. Give it to data.map(...).")
@@ -135,55 +135,69 @@ class CutMix(Mix):
 
 @dataclass(frozen=True)
 class Mixing:
-    """The batch stage: one of the `options`, or none, by its probability, for a whole step."""
+    """The batch stage: one of the `options`, or none, by its probability, for a whole step.
+
+    `names` has every field that it may change, and what later renames have made of it.
+    """
 
     options: tuple[tuple[float, Mix], ...]
+    names: Mapping[str, str]
     reads_pixels = True
 
+    @classmethod
+    def of(cls, options: Sequence[tuple[float, Mix]]) -> "Mixing":
+        names: list[str | None] = []
+        for _, mix in options:
+            names += mix.image_fields({}) if mix.field else ("image", "video")
+            names.append(mix.label_field)
+        return cls(tuple(options), {name: name for name in names if name is not None})
+
+    def renamed(self, names: Mapping[str, str]) -> "Mixing":
+        return Mixing(self.options, {old: names.get(now, now) for old, now in self.names.items()})
+
     def finish(self, batch: Sample, step: StepView) -> Sample:
-        kinds = (type(mix).__name__ for _, mix in self.options)
+        kinds = (f"{type(mix).__name__} {float(mix.alpha)}" for _, mix in self.options)
         rng = Rng(make_key("mixing", step.plan.seed, *map(int, step.plan.at), *kinds))
+        fields = self._fields(batch)
         for _, mix in self.options:  # Also in steps that are not mixed, so that shapes stay.
             if (name := mix.label_field) is not None:
-                batch[name] = mix.soft_labels(batch, name)
+                fields[name] = batch[self.names[name]] = mix.soft_labels(fields, name)
         left = rng.random()
         for probability, mix in self.options:
             if (left := left - probability) < 0:
-                return _mixed(mix, batch, step, rng)
+                mixed = self._mixed(mix, fields, step, rng)
+                return batch | {self.names[name]: column for name, column in mixed.items()}
         return batch
 
-    def fields(self) -> Iterator[str]:
-        """Every field that it may change."""
-        for _, mix in self.options:
-            yield from mix.image_fields({}) if mix.field else ("image", "video")
-            if mix.label_field is not None:
-                yield mix.label_field
+    def _fields(self, batch: Sample) -> Sample:
+        """The batch under the names that its fields had when the mixing was asked for."""
+        others = {name: column for name, column in batch.items() if name not in self.names}
+        return others | {old: batch[now] for old, now in self.names.items() if now in batch}
 
+    def _mixed(self, mix: Mix, ours: Sample, step: StepView, rng: Rng) -> Sample:
+        """The mixed columns. Filler is no row's partner, and stays a copy of the first row."""
+        rows, samples = step.rows, step.plan.samples
+        partners = (np.where(rows < samples, rows, 0) - 1) % samples
+        foreign = np.setdiff1d(partners, rows)
+        theirs = self._fields(step.batch(foreign)) if len(foreign) else {}
+        known = {row: place for place, row in enumerate([*rows.tolist(), *foreign.tolist()])}
+        places = [known[row] for row in partners.tolist()]
 
-def _mixed(mix: Mix, batch: Sample, step: StepView, rng: Rng) -> Sample:
-    """Mix in place. Filler is no row's partner, and stays a copy of the step's first row."""
-    rows, samples = step.rows, step.plan.samples
-    partners = (np.where(rows < samples, rows, 0) - 1) % samples
-    foreign = np.setdiff1d(partners, rows)
-    theirs = step.batch(foreign) if len(foreign) else {}
-    known = {row: place for place, row in enumerate([*rows.tolist(), *foreign.tolist()])}
-    places = [known[row] for row in partners.tolist()]
-
-    names = mix.image_fields(batch)
-    drawn = mix.draw(rng, mix.column(batch, names[0])[0])
-    for name in names:
-        images = batch[name] = np.ascontiguousarray(mix.column(batch, name))
-        _check_alike(mix, name, images, batch[names[0]], theirs.get(name, images))
-        pool = [*images, *theirs.get(name, ())]
-        # Going backwards, a partner is still unmixed unless it lies further on.
-        sources = [pool[at] if at < place else pool[at].copy() for place, at in enumerate(places)]
-        for image, partner in zip(images[::-1], sources[::-1], strict=True):
-            mix.apply(name, image, partner, drawn)
-    if (label := mix.label_field) is not None:
-        own = batch[label]
-        labels = np.concatenate([own, mix.soft_labels(theirs, label)]) if theirs else own
-        batch[label] = own * np.float32(drawn.own) + labels[places] * np.float32(1 - drawn.own)
-    return batch
+        mixed = {n: np.ascontiguousarray(mix.column(ours, n)) for n in mix.image_fields(ours)}
+        first = next(iter(mixed.values()))
+        drawn = mix.draw(rng, first[0])
+        for name, images in mixed.items():
+            _check_alike(mix, name, images, first, theirs.get(name, images))
+            pool = [*images, *theirs.get(name, ())]
+            # Going backwards in place, a partner is still unmixed unless it lies further on.
+            sources = [pool[at] if at < own else pool[at].copy() for own, at in enumerate(places)]
+            for image, partner in zip(images[::-1], sources[::-1], strict=True):
+                mix.apply(name, image, partner, drawn)
+        if (label := mix.label_field) is not None:
+            own = ours[label]
+            labels = np.concatenate([own, mix.soft_labels(theirs, label)]) if theirs else own
+            mixed[label] = own * np.float32(drawn.own) + labels[places] * np.float32(1 - drawn.own)
+        return mixed
 
 
 def _check_alike(
