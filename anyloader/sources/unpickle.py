@@ -56,7 +56,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "numpy.core.multiarray._reconstruct": lambda *_: _Array(),
     "numpy.core.multiarray.scalar": lambda dtype, data: _from_buffer(data, dtype, (), "C")[()],
     "numpy.core.numeric._frombuffer": _from_buffer,
-    "collections.OrderedDict": lambda: {},
+    "collections.OrderedDict": dict,
     # How protocols 0 to 2 write bytes.
     "_codecs.encode": lambda text, _: str.encode(text, "latin-1"),
     "__builtin__.bytes": lambda: b"",

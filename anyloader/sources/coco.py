@@ -1,0 +1,126 @@
+"""COCO's caption annotations, and the folder of images that they describe."""
+
+import json
+import os
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anyloader.dataset import Dataset
+from anyloader.errors import check_choice
+from anyloader.samples import Sample
+from anyloader.sources.image_paths import as_root, open_image_at
+from anyloader.sources.index import Index, Strings, Watch, cached_index
+from anyloader.sources.source import digest
+from anyloader.storage import MAX_RECORD_BYTES, expand, open_file, stamp
+
+__all__ = ["coco_captions"]
+
+_FIELDS = ("image", "image_id", "captions")
+
+
+class CocoCaptions:
+    def __init__(self, annotations: str, image_root: str, exif: bool) -> None:
+        self.annotations, self.image_root, self.exif = annotations, image_root, exif
+        index = cached_index("coco1", annotations, partial(_scan, annotations))
+        self._files, self._captions = Strings(index, "files"), Strings(index, "captions")
+        self._ids, self._starts = index.arrays["ids"], index.arrays["starts"]
+        self._digest = index.notes["digest"]
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __repr__(self) -> str:
+        return f"coco_captions({self.annotations!r})"
+
+    def __getitem__(self, index: int) -> Sample:
+        image = open_image_at(self.image_root, self._files[index], self.locate(index), self.exif)
+        return {"image": image, "image_id": int(self._ids[index]), "captions": self._texts(index)}
+
+    def column(self, name: str) -> Any:
+        """One field of every sample. Images give their paths."""
+        check_choice("name", name, _FIELDS)
+        if name == "image_id":
+            return self._ids.copy()
+        return list(self._files if name == "image" else map(self._texts, range(len(self))))
+
+    def locate(self, index: int) -> str:
+        return f"{self.annotations}, image {self._ids[index]}"
+
+    def identity(self) -> str:
+        return f"coco_captions:{self._digest}"
+
+    def _texts(self, index: int) -> list[str]:
+        return [self._captions[n] for n in range(*self._starts[index : index + 2].tolist())]
+
+
+def _parse(location: str) -> dict[str, Any]:
+    if stamp(location)[-1] > MAX_RECORD_BYTES:
+        raise ValueError(
+            f"{location} is over the limit of {MAX_RECORD_BYTES:,} bytes. Split it, or save it as "
+            "JSON Lines and open that with table()."
+        )
+    with open_file(location) as file:
+        try:
+            content = json.load(file)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{location} is not valid JSON: {error}. Correct it.") from None
+    if not isinstance(content, dict) or not isinstance(content.get("annotations"), list):
+        raise ValueError(
+            f'{location} has no "annotations" list, as COCO\'s captions_train2017.json has. For a '
+            "plain list of rows, use table()."
+        )
+    return content
+
+
+def _member(location: str, section: str, number: int, entry: Any, name: str, kind: type) -> Any:
+    value = entry.get(name) if isinstance(entry, dict) else None
+    if type(value) is kind and (kind is str or abs(value) < 2**63):
+        return value
+    raise ValueError(
+        f"{location}, {section}[{number}]: expected {'text' if kind is str else 'an integer'} in "
+        f"{name!r}, and found {entry!r:.200}. Correct that entry, or check that these are captions."
+    )
+
+
+def _scan(location: str, watch: Watch) -> Index:
+    watch(location)
+    content = _parse(location)
+    files: dict[int, str] = {}
+    for number, entry in enumerate(content.get("images") or ()):
+        member = partial(_member, location, "images", number, entry)
+        image_id, name = member("id", int), member("file_name", str)
+        if files.setdefault(image_id, name) != name:
+            raise ValueError(
+                f"{location}, images[{number}]: {name} has the id {image_id}, and so has "
+                f"{files[image_id]}. Give each its own."
+            )
+    captions: dict[int, list[str]] = {image_id: [] for image_id in files}
+    for number, entry in enumerate(content["annotations"]):
+        member = partial(_member, location, "annotations", number, entry)
+        if (image_id := member("image_id", int)) not in files and files:
+            raise ValueError(
+                f"{location}, annotations[{number}]: there is no image with the id {image_id}. "
+                'Add it to "images", or remove this caption.'
+            )
+        captions.setdefault(image_id, []).append(member("caption", str))
+    if not (ids := sorted(captions)):
+        raise ValueError(f"{location} has no images and no captions.")
+    arrays = {
+        "ids": np.array(ids, np.int64),
+        "starts": np.cumsum([0, *(len(captions[each]) for each in ids)]),
+        **Strings.pack("files", (files.get(each) or f"{each:012}.jpg" for each in ids)),
+        **Strings.pack("captions", (caption for each in ids for caption in captions[each])),
+    }
+    return Index(arrays, {"digest": digest(*arrays.values())})
+
+
+def coco_captions(
+    annotations: str | os.PathLike[str], image_root: str | os.PathLike[str], *, exif: bool = True
+) -> Dataset:
+    """`image`, `image_id` and the list of `captions` for each image, in the order of the ids."""
+    location, *others = expand(annotations, (".json",))
+    if others:
+        raise ValueError(f"{annotations} names several files. Open each, and concat() them.")
+    return Dataset(CocoCaptions(location, as_root(image_root), exif))
