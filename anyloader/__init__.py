@@ -20,5 +20,5 @@ __all__ = [
 __getattr__ = from_modules(
     __name__,
     *("sources.tables", "sources.coco", "sources.lmdb", "sources.tfds", "sources.webdataset"),
-    *("sources.videos", "text", "mixing", "builders"),
+    *("sources.videos", "text", "mixing", "builders", "sampler.shard_local", "packing.writer"),
 )

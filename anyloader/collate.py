@@ -78,10 +78,10 @@ class Collator:
         return self._root.finish()
 
     def column(self, first: Any) -> Column:
-        if _is_numeric_array(first):
-            return _Stack(first, self)
         if hasattr(first, "make_column"):
             return first.make_column(self.rows, self.allocate)
+        if _is_numeric_array(first):
+            return _Stack(first, self)
         if isinstance(first, Mapping):
             return _Branch(first, {key: self.column(value) for key, value in first.items()})
         if isinstance(first, list | tuple) and any(_is_numeric_array(v) for _, v in leaves(first)):

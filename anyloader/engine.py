@@ -13,6 +13,7 @@ from anyloader.sampler.batching import Batching, Placement, Ranks, Rows
 from anyloader.sampler.orders import Plain, Setting
 from anyloader.sampler.plan import Cursor, Sampler
 from anyloader.workers.handle import Mapping
+from anyloader.workers.memory import aligned_empty
 from anyloader.workers.pool import Pool
 from anyloader.workers.process import Job
 from anyloader.workers.resources import default_prefetch_bytes, default_workers
@@ -65,7 +66,9 @@ class Engine:
 
     def build_here(self, at: Cursor) -> Built:
         plan = self.sampler.plan(*at)
-        return self.builder.build(plan, self.placement.rows(len(plan.indices)))
+        rows = self.placement.rows(len(plan.indices))
+        self.sampler.schedule.read_ahead(*at, rows)
+        return self.builder.build(plan, rows, aligned_empty)
 
     def fetch(self, at: Cursor) -> tuple[Built, Mapping | None]:
         """The step at `at`, from the workers if there are any."""

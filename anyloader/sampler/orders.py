@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from anyloader.randomness import NO_PARAMS, make_key
-from anyloader.sampler.batching import Batching
+from anyloader.sampler.batching import Batching, Rows
 from anyloader.sampler.permutation import permute_range
 
 
@@ -68,6 +68,9 @@ class Schedule(ABC):
         batching = self.setting.batching
         taken = batching.take(self.samples(epoch) - position)
         return Step(taken, batching.width(taken)) if taken else None
+
+    def read_ahead(self, epoch: int, position: int, rows: Rows) -> None:  # noqa: B027
+        """Told that this process is about to build `rows` of the step at `position`."""
 
     def check(self, epoch: int, position: int) -> None:
         """Refuse an epoch whose remainder cannot be dealt."""

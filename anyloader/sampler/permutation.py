@@ -45,12 +45,28 @@ def _small_permutation(key: int, size: int) -> np.ndarray:
 
 def _feistel(key: int, size: int, values: np.ndarray) -> np.ndarray:
     columns = math.isqrt(size - 1) + 1
-    rows = -(-size // columns)
+    moduli = (-(-size // columns), columns)
+    tables = _round_tables(key, moduli) if columns <= _BLOCK else None
     left = values // columns
     right = values - left * columns
     for round_ in range(_ROUNDS):
-        modulus = columns if round_ % 2 else rows
-        total = left + ((hash_at(hash_at(key, round_), right) >> 32) * modulus >> 32)
+        modulus = moduli[round_ % 2]
+        if tables:
+            total = tables[round_].take(right.view(np.int64))
+        else:
+            total = _round(key, round_, right, modulus)
+        total += left
         # Unsigned subtraction wraps, so the smaller of the two is the remainder.
-        left, right = right, np.minimum(total, total - modulus)
+        left, right = right, np.minimum(total, total - modulus, out=total)
     return left * columns + right
+
+
+def _round(key: int, number: int, values: np.ndarray, modulus: int) -> np.ndarray:
+    return (hash_at(hash_at(key, number), values) >> 32) * modulus >> 32
+
+
+@lru_cache(maxsize=64)
+def _round_tables(key: int, moduli: tuple[int, int]) -> list[np.ndarray]:
+    """Each round's value for every input. Looking one up is far cheaper than hashing."""
+    inputs = np.arange(max(moduli), dtype=np.uint64)
+    return [_round(key, number, inputs, moduli[number % 2]) for number in range(_ROUNDS)]

@@ -8,6 +8,7 @@ import tempfile
 import numpy as np
 
 _ALIGNMENT = 64  # At which JAX uses a host buffer without copying it.
+_ALIGN_FROM_BYTES = 1 << 14
 
 
 def anonymous_file() -> int:
@@ -20,6 +21,15 @@ def anonymous_file() -> int:
 
 def address(buffer: np.ndarray) -> int:
     return buffer.__array_interface__["data"][0]
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """`np.empty`, with a large array placed where JAX can use it without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALIGN_FROM_BYTES or dtype.hasobject:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -address(memory) % _ALIGNMENT)
 
 
 class Arena:

@@ -93,6 +93,7 @@ def _run(job: Job | Raised, task: Task, arena: Arena, cells: Any) -> Reply:
         return Reply(transport.dump(job, arena))
     try:
         watch(NO_SAMPLE)
+        job.sampler.schedule.read_ahead(*task.at, task.rows)
         built = job.builder.build(job.sampler.plan(*task.at), task.rows, arena.empty, watch)
         return Reply(transport.dump(built, arena))
     except _Cancelled:
