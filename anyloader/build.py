@@ -18,6 +18,7 @@ from anyloader.sampler.plan import Plan
 from anyloader.samples import Sample, for_user
 from anyloader.sources.wrapped import Wrapped
 from anyloader.transforms.base import SKIP_PIXELS, BatchStage
+from anyloader.transforms.mixup import mixings
 
 NO_SAMPLE = -1
 _SUBSTITUTES = 100
@@ -41,6 +42,13 @@ class Builder:
     with_valid: bool = False
     defer_normalize: bool = False
     joined: bool = False
+
+    def __post_init__(self) -> None:
+        if mixings(self.data.batch_stages) and self.collate_fn is not None:
+            raise PipelineError(
+                "MixUp and CutMix work on the loader's own batches, which collate_fn replaces. "
+                "Leave out collate_fn, or mix inside it."
+            )
 
     def build(
         self,

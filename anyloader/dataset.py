@@ -9,12 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, reduce
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from anyloader.collate import Allocate, join_columns
+from anyloader.errors import PipelineError
 from anyloader.media.image_cache import ACTIVE, ImageCache
 from anyloader.options import override
 from anyloader.randomness import NO_PARAMS, Rng, preserved_globals, seed_globals
@@ -25,6 +26,7 @@ from anyloader.sources.source import Source, digest
 from anyloader.transforms.base import BatchStage, Transform
 from anyloader.transforms.compose import Compose, Step
 from anyloader.transforms.functions import Function, Rename, Select
+from anyloader.transforms.mixup import mixings
 
 
 class Dataset:
@@ -210,6 +212,11 @@ class Dataset:
     @cached_property
     def batch_stages(self) -> list[BatchStage]:
         stages: list[Any] = [stage for part in self.parts for stage in part.batch_stages]
+        if any(mixings(a.batch_stages) != mixings(b.batch_stages) for a, b in pairwise(self.parts)):
+            raise PipelineError(
+                "MixUp and CutMix mix the rows of a batch whichever dataset they come from, but "
+                "these datasets do not all have the same. Map them over the joined dataset."
+            )
         for step in self.pipeline.walk():
             if isinstance(step, Rename):
                 stages = [s.renamed(step.names) if hasattr(s, "renamed") else s for s in stages]

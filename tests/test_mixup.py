@@ -164,6 +164,8 @@ def test_what_does_not_depend_on_the_mixing_may_follow_it():
         (lambda: load(DATA.map(T.MixUp(num_classes=5))), "met the label 5"),
         (lambda: load(DATA.select("image").map(CUTMIX)), "needs the field 'label'"),
         (lambda: T.RandomChoice([MIXUP, T.RandomVerticalFlip()]), "nothing else"),
+        (lambda: load(DATA.map(MIXUP), collate_fn=list), "Leave out collate_fn"),
+        (lambda: load(al.concat([DATA.map(MIXUP), DATA])), "over the joined dataset"),
         (lambda: T.MixUp(alpha=0), "alpha"),
         (lambda: MIXUP(IMAGES[0]), "runs in a loader"),
     ],

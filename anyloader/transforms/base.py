@@ -107,6 +107,12 @@ def require_field(sample: Sample, name: str, user: object) -> Any:
     return sample[name]
 
 
+def image_fields(field: Field, sample: Sample) -> tuple[str, ...]:
+    """The fields that `field` stands for: by default "image", or "video" where there is none."""
+    names = field or ("video" if "image" not in sample and "video" in sample else "image")
+    return (names,) if isinstance(names, str) else names
+
+
 @dataclass(frozen=True)
 class ImageTransform(Transform):
     """Draws once, then applies the draw to an image, or to every frame of a clip.
@@ -131,9 +137,9 @@ class ImageTransform(Transform):
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         if SKIP_PIXELS in rng.params:
             return sample
-        names = self.field or ("video" if "image" not in sample and "video" in sample else "image")
+        names = image_fields(self.field, sample)
         drawn = size = None
-        for name in (names,) if isinstance(names, str) else names:
+        for name in names:
             image = self._pixels(sample, name)
             if size is None:
                 size, is_mask = image.size, "mask" in name

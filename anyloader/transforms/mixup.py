@@ -12,7 +12,7 @@ from anyloader.errors import PipelineError, check_integer
 from anyloader.media.pixels import Box, as_pixels
 from anyloader.randomness import Rng, make_key
 from anyloader.samples import Sample
-from anyloader.transforms.base import Field, StepView, Transform, require_field
+from anyloader.transforms.base import Field, StepView, Transform, image_fields, require_field
 
 __all__ = ["CutMix", "MixUp"]
 
@@ -63,10 +63,6 @@ class Mix(Transform):
     @property
     def label_field(self) -> str | None:
         return "label" if self.labels_getter == "default" else self.labels_getter
-
-    def image_fields(self, batch: Sample) -> Sequence[str]:
-        names = self.field or ("video" if "image" not in batch and "video" in batch else "image")
-        return (names,) if isinstance(names, str) else names
 
     def soft_labels(self, batch: Sample, name: str) -> np.ndarray:
         """float32 (rows, classes), from class numbers or from probabilities."""
@@ -148,7 +144,7 @@ class Mixing:
     def of(cls, options: Sequence[tuple[float, Mix]]) -> "Mixing":
         names: list[str | None] = []
         for _, mix in options:
-            names += mix.image_fields({}) if mix.field else ("image", "video")
+            names += image_fields(mix.field, {}) if mix.field else ("image", "video")
             names.append(mix.label_field)
         return cls(tuple(options), {name: name for name in names if name is not None})
 
@@ -183,7 +179,9 @@ class Mixing:
         known = {row: place for place, row in enumerate([*rows.tolist(), *foreign.tolist()])}
         places = [known[row] for row in partners.tolist()]
 
-        mixed = {n: np.ascontiguousarray(mix.column(ours, n)) for n in mix.image_fields(ours)}
+        mixed = {
+            n: np.ascontiguousarray(mix.column(ours, n)) for n in image_fields(mix.field, ours)
+        }
         first = next(iter(mixed.values()))
         drawn = mix.draw(rng, first[0])
         for name, images in mixed.items():
@@ -198,6 +196,10 @@ class Mixing:
             labels = np.concatenate([own, mix.soft_labels(theirs, label)]) if theirs else own
             mixed[label] = own * np.float32(drawn.own) + labels[places] * np.float32(1 - drawn.own)
         return mixed
+
+
+def mixings(stages: Sequence[object]) -> list[Mixing]:
+    return [stage for stage in stages if isinstance(stage, Mixing)]
 
 
 def _check_alike(

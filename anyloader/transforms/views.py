@@ -7,7 +7,7 @@ from anyloader.media.derived import Shared
 from anyloader.media.pixels import Pixels
 from anyloader.randomness import Rng, make_key
 from anyloader.samples import Sample, leaves
-from anyloader.transforms.base import Field, Transform, require_field
+from anyloader.transforms.base import Field, Transform, image_fields, require_field
 from anyloader.transforms.compose import Compose, Step
 
 __all__ = ["Views"]
@@ -38,8 +38,7 @@ class Views(Transform):
                 )
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
-        names = self.field or ("video" if "image" not in sample and "video" in sample else "image")
-        first, *others = (names,) if isinstance(names, str) else names
+        first, *others = image_fields(self.field, sample)
         main = "video" if first == "video" else "image"
         given, shared = {}, {}
         for name, inner in ((first, main), *zip(others, others, strict=True)):
