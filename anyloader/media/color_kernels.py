@@ -5,12 +5,28 @@ every processor gives the same bytes. Numba widens every integer result to 64 bi
 back are what lets the loops use narrow vector lanes.
 """
 
+from typing import Any
+
 import numpy as np
-from numba import float32, int16, int32, uint8, uint32, uint64
+from numba import float32, int16, int32, uint8, uint16, uint32, uint64
+from numba.extending import intrinsic
 
 from anyloader.media.jit import kernel
 
 _LANES = 768  # A run of bytes that holds whole pixels and whole vectors.
+_RUN = 4096  # Pixels that are worked on at a time, within the first-level cache.
+
+
+def _in_16_bits(instruction: str) -> Any:
+    """An intrinsic for one wrapping operation on two int16."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return getattr(builder, instruction)(*arguments)
+
+    return intrinsic(lambda typing, first, second: (int16(int16, int16), generate))
+
+
+_plus, _minus, _times = map(_in_16_bits, ("add", "sub", "mul"))
 
 
 @kernel(inline="always")
@@ -39,41 +55,61 @@ def brightness(frames: np.ndarray, factor: float) -> None:
 
 
 @kernel()
+def _split(run: np.ndarray, planes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A run of RGB pixels as three rows of `planes`. Loops over those vectorise far better."""
+    count = len(run) // 3
+    red, green, blue = planes[0, :count], planes[1, :count], planes[2, :count]
+    for i in range(count):
+        red[i], green[i], blue[i] = run[3 * i], run[3 * i + 1], run[3 * i + 2]
+    return red, green, blue
+
+
+@kernel()
+def _merge(run: np.ndarray, red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> None:
+    for i in range(len(red)):
+        run[3 * i], run[3 * i + 1], run[3 * i + 2] = red[i], green[i], blue[i]
+
+
+@kernel()
 def contrast(frames: np.ndarray, factor: float) -> None:
-    area = frames.shape[1] * frames.shape[2]
+    area, planes = frames.shape[1] * frames.shape[2], np.empty((3, _RUN), np.uint8)
     for frame in range(len(frames)):
         values, total = frames[frame].reshape(-1), 0
-        if frames.shape[3] == 1:
-            total = np.int64(values.sum())
-        else:
-            for y in range(frames.shape[1]):
-                row, part = frames[frame, y].reshape(-1), uint32(0)
-                for i in range(frames.shape[2]):
-                    part = uint32(part + _grey(row[3 * i], row[3 * i + 1], row[3 * i + 2]))
-                total += part
+        for start in range(0, len(values), 3 * _RUN):
+            red = green = blue = values[start : start + 3 * _RUN]
+            if frames.shape[3] == 3:
+                red, green, blue = _split(red, planes)
+            part = uint32(0)
+            for i in range(len(red)):
+                part = uint32(part + _grey(red[i], green[i], blue[i]))
+            total += part
         _blend_all(values, (2 * total + area) // (2 * area), factor)
 
 
 @kernel()
 def saturation(frames: np.ndarray, factor: float) -> None:
     """A factor of 0 gives the grey image."""
-    if frames.shape[3] == 1:
-        return
-    values = frames.reshape(-1)
-    greys = np.empty(4 * _LANES, np.uint8)
-    for start in range(0, len(values), len(greys)):
-        run = values[start : start + len(greys)]
-        for i in range(len(run) // 3):
-            grey = _grey(run[3 * i], run[3 * i + 1], run[3 * i + 2])
-            greys[3 * i], greys[3 * i + 1], greys[3 * i + 2] = grey, grey, grey
-        for i in range(len(run)):
-            run[i] = blend(run[i], greys[i], factor)
+    values, planes = frames.reshape(-1), np.empty((4, _RUN), np.uint8)
+    for start in range(0, len(values) if frames.shape[3] == 3 else 0, 3 * _RUN):
+        run = values[start : start + 3 * _RUN]
+        red, green, blue = _split(run, planes)
+        greys = planes[3, : len(red)]
+        for i in range(len(red)):
+            greys[i] = _grey(red[i], green[i], blue[i])
+        if factor == 0:
+            _merge(run, greys, greys, greys)
+            continue
+        for plane in (red, green, blue):
+            for i in range(len(plane)):
+                plane[i] = blend(plane[i], greys[i], factor)
+        _merge(run, red, green, blue)
 
 
 @kernel(inline="always")
-def _ramp(distance: int, chroma: int) -> int:
-    """How far a channel is above the lowest, at this distance from its own hue."""
-    return min(max(int16(chroma + chroma - max(distance, int16(-distance))), int16(0)), chroma)
+def _ramp(at: int, peak: int, chroma: int) -> int:
+    """How far a channel whose own hue is `peak` lies above the lowest."""
+    distance = max(_minus(at, peak), _minus(peak, at))
+    return min(max(_minus(_plus(chroma, chroma), distance), int16(0)), chroma)
 
 
 @kernel()
@@ -83,25 +119,29 @@ def hue(frames: np.ndarray, turns: float) -> None:
     Measured in levels, the hue circle of a pixel is six times its chroma long. So nothing needs
     dividing, and 16 bits hold everything.
     """
-    if frames.shape[3] == 1:
-        return
-    values = frames.reshape(-1)
+    values, planes = frames.reshape(-1), np.empty((3, _RUN), np.uint8)
     sixths = int(np.floor((turns % 1) * 6 * 256 + 0.5))
     whole, part = int16(sixths >> 8), int16(sixths & 255)
-    for i in range(len(values) // 3):
-        red, green, blue = int16(values[3 * i]), int16(values[3 * i + 1]), int16(values[3 * i + 2])
-        high, low = max(red, max(green, blue)), min(red, min(green, blue))
-        chroma = int16(high - low)
-        at = int16(4 * chroma + red - green)
-        at = int16(2 * chroma + blue - red) if high == green else at
-        at = int16(green - blue) if high == red else at
-        at = int16(at + whole * chroma + (np.uint16(part * chroma + 128) >> 8))
-        circle = int16(6 * chroma)
-        at = int16(at + circle) if at < 0 else at
-        at = int16(at - circle) if at >= circle else at
-        values[3 * i] = high - _ramp(int16(at - 3 * chroma), chroma)
-        values[3 * i + 1] = low + _ramp(int16(at - 2 * chroma), chroma)
-        values[3 * i + 2] = low + _ramp(int16(at - 4 * chroma), chroma)
+    for start in range(0, len(values) if frames.shape[3] == 3 else 0, 3 * _RUN):
+        run = values[start : start + 3 * _RUN]
+        reds, greens, blues = _split(run, planes)
+        for i in range(len(reds)):
+            red, green, blue = int16(reds[i]), int16(greens[i]), int16(blues[i])
+            high, low = max(red, max(green, blue)), min(red, min(green, blue))
+            chroma = _minus(high, low)
+            two, three = _times(chroma, 2), _times(chroma, 3)
+            four, circle = _times(chroma, 4), _times(chroma, 6)
+            at = _plus(four, _minus(red, green))
+            at = _plus(two, _minus(blue, red)) if high == green else at
+            at = _minus(green, blue) if high == red else at
+            fraction = uint16(_plus(_times(chroma, part), 128)) >> 8
+            at = _plus(_plus(at, _times(chroma, whole)), fraction)
+            at = _plus(at, circle) if at < int16(0) else at
+            at = _minus(at, circle) if at >= circle else at
+            reds[i] = _minus(high, _ramp(at, three, chroma))
+            greens[i] = _plus(low, _ramp(at, two, chroma))
+            blues[i] = _plus(low, _ramp(at, four, chroma))
+        _merge(run, reds, greens, blues)
 
 
 @kernel()
@@ -182,7 +222,15 @@ def equalize(frames: np.ndarray) -> None:
 
 
 @kernel()
-def mix(values: np.ndarray, others: np.ndarray, own: float, other: float, half: float) -> None:
-    """A weighted sum of two flat arrays of bytes or floats. `half` is 0.5 to round bytes."""
-    for i in range(len(values)):
-        values[i] = values[i] * own + others[i] * other + half
+def mix(
+    rows: np.ndarray, spare: np.ndarray, partners: np.ndarray, own: float, other: float, half: float
+) -> None:
+    """Make each row of a matrix a weighted sum of itself and a partner. `half` rounds bytes.
+
+    A partner is an earlier row or, if negative, a row of `spare`.
+    """
+    for row in range(len(rows) - 1, -1, -1):
+        values, at = rows[row], partners[row]
+        others = spare[at] if at < 0 else rows[at]
+        for i in range(len(values)):
+            values[i] = values[i] * own + others[i] * other + half

@@ -1,13 +1,13 @@
 """Pixel sources made from other pixels, so that augmentation too waits until it is needed."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from anyloader.media.pixels import Box, Pixels
 
 # Takes frames (T, H, W, C), which it may change in place, and gives frames of the same kind.
+# They are contiguous, unless the image is channels-first.
 Edit = Callable[[np.ndarray], np.ndarray]
 
 
@@ -22,8 +22,11 @@ class Derived:
         self.dtype = image.dtype
 
     def read(self, box: Box) -> np.ndarray:
-        """The pixels of `image` under `box`, in a new array. Bytes are contiguous."""
-        part = self.image.crop(box)
+        image = self.image
+        if _is_plain(image):
+            top, left, _, _ = image.window
+            return image.source.read(Box(top + box.top, left + box.left, box.height, box.width))
+        part = image.crop(box)
         if part.planar and self.dtype != np.uint8:  # Or they would be transposed twice more.
             return np.moveaxis(part.render(), 0, -1)
         part.planar = part.flat = False
@@ -44,6 +47,9 @@ class _Edited(Derived):
 
     def read(self, box: Box) -> np.ndarray:
         whole = super().read(Box(0, 0, *self.image.size))
+        if _is_plain(self.image):  # Then it is the source's, unless that made it just now.
+            copy = None if isinstance(self.image.source, _Edited) else True
+            whole = np.array(whole, order="K" if self.image.planar else "C", copy=copy)
         return box.cut(self.edit(whole[None])[0] if whole.ndim == 3 else self.edit(whole))
 
 
@@ -88,9 +94,14 @@ class Shared(Derived):
         return reader.resized.box if reader.resized else reader.window
 
 
+def _is_plain(image: Pixels) -> bool:
+    """Whether nothing but a crop is pending."""
+    return image.resized is None and not image.flipped and image.affine is None
+
+
 def edited(image: Pixels, edit: Edit) -> Pixels:
     return _Edited(image, edit).pixels()
 
 
 def upside_down(image: Pixels) -> Pixels:
-    return _UpsideDown(replace(image, affine=None)).pixels(image.affine)
+    return _UpsideDown(image.normalize(None)).pixels(image.affine)

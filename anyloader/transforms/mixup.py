@@ -22,6 +22,16 @@ class Blend(NamedTuple):
     box: Box | None = None
 
 
+class Partners(NamedTuple):
+    """Each row's partner is an earlier row or, if its place is negative, a row of `spare`.
+
+    So going backwards, a batch can be mixed in place.
+    """
+
+    places: np.ndarray
+    spare: np.ndarray
+
+
 @dataclass(frozen=True, kw_only=True)
 class Mix(Transform):
     """Leaves samples alone, and mixes the batch that they end up in.
@@ -48,8 +58,8 @@ class Mix(Transform):
         """The parameters for a batch of images like this one."""
 
     @abstractmethod
-    def apply(self, name: str, image: np.ndarray, partner: np.ndarray, drawn: Blend) -> None:
-        """Mix `partner` into `image`, a row of the field `name`, in place."""
+    def apply(self, name: str, images: np.ndarray, partners: Partners, drawn: Blend) -> None:
+        """Mix the contiguous column `name` in place."""
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         return sample
@@ -98,17 +108,18 @@ class MixUp(Mix):
     def draw(self, rng: Rng, image: np.ndarray) -> Blend:
         return Blend(self._share(rng))
 
-    def apply(self, name: str, image: np.ndarray, partner: np.ndarray, drawn: Blend) -> None:
+    def apply(self, name: str, images: np.ndarray, partners: Partners, drawn: Blend) -> None:
         from anyloader.media.color_kernels import mix
 
-        if image.dtype not in (np.uint8, np.float32, np.float64) or "mask" in name:
+        if images.dtype not in (np.uint8, np.float32, np.float64) or "mask" in name:
             raise PipelineError(
-                f"MixUp cannot average {name!r} ({image.dtype}). It takes uint8, float32 or "
+                f"MixUp cannot average {name!r} ({images.dtype}). It takes uint8, float32 or "
                 "float64 images, and no masks."
             )
-        real = np.float64 if image.dtype == np.float64 else np.float32
-        weights = real(drawn.own), real(1 - drawn.own), real(0.5 * (image.dtype == np.uint8))
-        mix(image.reshape(-1), partner.reshape(-1), *weights)
+        real = np.float64 if images.dtype == np.float64 else np.float32
+        weights = real(drawn.own), real(1 - drawn.own), real(0.5 * (images.dtype == np.uint8))
+        rows, spare = (each.reshape(len(each), -1) for each in (images, partners.spare))
+        mix(rows, spare, partners.places, *weights)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,10 +134,15 @@ class CutMix(Mix):
         rows, columns = min(y + int(down), height) - top, min(x + int(across), width) - left
         return Blend(1 - rows * columns / (height * width), Box(top, left, rows, columns))
 
-    def apply(self, name: str, image: np.ndarray, partner: np.ndarray, drawn: Blend) -> None:
+    def apply(self, name: str, images: np.ndarray, partners: Partners, drawn: Blend) -> None:
         assert drawn.box is not None
-        target, source = (as_pixels(each, f"CutMix on {name!r}") for each in (image, partner))
-        target.source.read(drawn.box)[...] = source.source.read(drawn.box)
+        top, left, height, width = drawn.box
+        first = as_pixels(images[0], f"CutMix on {name!r}")
+        channels = () if first.planar or first.flat else (slice(None),)
+        box = (..., slice(top, top + height), slice(left, left + width), *channels)
+        patches, spare = images[box], partners.spare[box]
+        for row, at in reversed(list(enumerate(partners.places.tolist()))):
+            patches[row] = spare[at] if at < 0 else patches[at]
 
 
 @dataclass(frozen=True)
@@ -177,7 +193,11 @@ class Mixing:
         foreign = np.setdiff1d(partners, rows)
         theirs = self._fields(step.batch(foreign)) if len(foreign) else {}
         known = {row: place for place, row in enumerate([*rows.tolist(), *foreign.tolist()])}
-        places = [known[row] for row in partners.tolist()]
+        places = np.array([known[row] for row in partners.tolist()])
+        later = places >= np.arange(len(rows))
+        set_aside, numbers = np.unique(places[later], return_inverse=True)
+        earlier = places.copy()
+        earlier[later] = numbers - len(set_aside)
 
         mixed = {
             n: np.ascontiguousarray(mix.column(ours, n)) for n in image_fields(mix.field, ours)
@@ -186,11 +206,10 @@ class Mixing:
         drawn = mix.draw(rng, first[0])
         for name, images in mixed.items():
             _check_alike(mix, name, images, first, theirs.get(name, images))
-            pool = [*images, *theirs.get(name, ())]
-            # Going backwards in place, a partner is still unmixed unless it lies further on.
-            sources = [pool[at] if at < own else pool[at].copy() for own, at in enumerate(places)]
-            for image, partner in zip(images[::-1], sources[::-1], strict=True):
-                mix.apply(name, image, partner, drawn)
+            spare = [
+                images[at] if at < len(rows) else theirs[name][at - len(rows)] for at in set_aside
+            ]
+            mix.apply(name, images, Partners(earlier, np.array(spare)), drawn)
         if (label := mix.label_field) is not None:
             own = ours[label]
             labels = np.concatenate([own, mix.soft_labels(theirs, label)]) if theirs else own
