@@ -4,6 +4,7 @@ An encoder holds its model as bytes. So a worker needs neither the file nor the 
 process compiles a model once, however many datasets use it.
 """
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -43,8 +44,11 @@ class Tokenizer:
         return rows[0] if isinstance(text, str) else rows
 
     def decode(self, ids: Any) -> str:
-        """The text of a row of ids, without its special tokens."""
-        return self.encoder.decode(np.asarray(ids).tolist())
+        """The text of a row of ids, without its special tokens and padding."""
+        row = np.asarray(ids).tolist()
+        while row and (row[-1] == self.pad_id or row[-1] < 0):
+            row.pop()
+        return self.encoder.decode(row)
 
     def token_id(self, token: str) -> int:
         if (found := self.encoder.find(token)) is None:
@@ -128,6 +132,8 @@ def _hugging_face(model: bytes) -> Any:
 
     native: Any = tokenizers.Tokenizer.from_str(model.decode())
     if hasattr(native, "compile"):
+        if os.environ.get("TOKENIZERS_PARALLELISM") == "false":  # As in workers. 0.x reads it.
+            tokenizers.set_max_threads(1)
         native.padding = native.truncation = None
         return native.compile()
     native.no_padding()
