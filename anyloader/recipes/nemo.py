@@ -1,0 +1,94 @@
+"""NeMo's CLIP: training from tar shards, and zero-shot evaluation."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from anyloader import transforms as T
+from anyloader.dataset import Dataset
+from anyloader.recipes.megatron import GlobalBatches
+from anyloader.recipes.prompts import Names, Templates, fill, read_names, read_templates
+from anyloader.recipes.recipe import Recipe
+from anyloader.sources.arrays import from_arrays
+from anyloader.sources.folder import image_folder
+from anyloader.sources.webdataset import webdataset
+from anyloader.storage import Locations
+from anyloader.transforms.functions import Rename
+from anyloader.transforms.geometry import Size, as_size
+
+__all__ = ["clip"]
+
+
+def clip(
+    train_shards: Locations | None = None,
+    val_shards: Locations | None = None,
+    *,
+    local_root_path: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
+    context_length: int = 77,
+    pad_id: int | None = None,
+    image_size: Size = 224,
+    mean: Any = T.CLIP_MEAN,
+    std: Any = T.CLIP_STD,
+    micro_batch_size: int = 32,
+    global_batch_size: int | None = None,
+    consumed_samples: int = 0,
+    drop_last: bool = True,
+    zero_shot_root: str | os.PathLike[str] | None = None,
+    class_names: Names | None = None,
+    templates: Templates | None = None,
+) -> Recipe:
+    """`train`, `val`, `zero_shot_images` and `zero_shot_texts`, for the arguments that are given.
+
+    A step gives each process a micro batch, and `global_batch_size` is what one optimiser step
+    accumulates. Without a tokenizer, `captions` are strings. Each batch of `zero_shot_texts` is
+    one class in every template. `train_transform`, `eval_transform` and `tokenize` also work alone.
+    """
+    height, width = as_size(image_size)
+    finish = T.Normalize(mean, std), T.ChannelsFirst()
+    crop = T.RandomResizedCrop((height, width), scale=(0.9, 1.0), interpolation="bicubic")
+    train_transform = T.Compose([crop, *finish])
+    resize = T.Resize(height if height == width else (height, width), "bicubic")
+    eval_transform = T.Compose([resize, T.CenterCrop((height, width)), *finish])
+    extras: dict[str, Any] = {"train_transform": train_transform, "eval_transform": eval_transform}
+    text: Any = Rename({"text": "captions"})
+    if tokenizer is not None:
+        names = {"tokens": "captions", "mask": "caption_mask"}
+        text = T.Tokenize(tokenizer, context_length, pad_id=pad_id, **names)
+        extras |= {"tokenize": text, "tokenizer": text.tokenizer}
+
+    def pairs(shards: Locations, transform: T.Compose) -> Dataset:
+        data = webdataset(shards, root=local_root_path, fields=("image", "text"))
+        return data.map(transform, text).rename(image="images")
+
+    splits: dict[str, Dataset] = {}
+    complete = {"batch_size": micro_batch_size, "last_batch": "pad"}
+    if train_shards is not None:
+        splits["train"] = pairs(train_shards, train_transform).with_defaults(
+            batch_size=micro_batch_size,
+            shuffle=True,
+            last_batch="drop" if drop_last else "pad",
+            order=None if global_batch_size is None else GlobalBatches(global_batch_size),
+            consumed_samples=consumed_samples,
+        )
+    if val_shards is not None:
+        splits["val"] = pairs(val_shards, eval_transform).with_defaults(**complete)
+    folders = None
+    if zero_shot_root is not None:
+        images = image_folder(zero_shot_root).map(eval_transform)
+        folders = images.classes
+        images = images.rename(image="images", label="labels")
+        splits["zero_shot_images"] = images.with_defaults(**complete)
+    if class_names is not None and templates is not None:
+        extras["class_names"] = classes = read_names(class_names, folders)
+        splits["zero_shot_texts"] = _prompts(classes, read_templates(templates)).map(text)
+    elif class_names is not None or templates is not None:
+        raise ValueError("Zero-shot texts need both class_names and templates.")
+    return Recipe(splits, **extras)
+
+
+def _prompts(names: list[str], templates: list[Any]) -> Dataset:
+    texts = [fill(template, name) for name in names for template in templates]
+    data = from_arrays({"text": texts, "labels": np.arange(len(texts)) // len(templates)})
+    return data.with_defaults(batch_size=len(templates), shard=False)

@@ -1,0 +1,92 @@
+"""VirTex's forward and backward captioning."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from anyloader import transforms as T
+from anyloader.dataset import Dataset
+from anyloader.recipes.recipe import Recipe
+from anyloader.sources.coco import coco_captions
+from anyloader.sources.lmdb import lmdb
+from anyloader.transforms.tokens import Padding
+
+__all__ = ["captioning"]
+
+
+def captioning(
+    root: str | os.PathLike[str] | None = None,
+    *,
+    tokenizer: Any,
+    global_batch_size: int = 256,
+    image_size: int = 224,
+    eval_resize: int | None = None,
+    antialias: bool = True,
+    max_length: int = 30,
+    padding: Padding = "longest",
+    pad_id: int | None = None,
+    single_caption: bool = False,
+    percentage: float = 100,
+    subset_seed: int = 0,
+) -> Recipe:
+    """`train` and `val`, from `root`'s serialized_{split}.lmdb or else its COCO 2017 files.
+
+    `percentage` keeps a part of the training records, chosen by `subset_seed`. `eval_resize` is
+    the short side before the centre crop, by default `image_size`. `train_transform`,
+    `eval_transform` and `tokenize` also work alone.
+    """
+    if not 0 < percentage <= 100:
+        raise ValueError(f"percentage must be above 0 and at most 100, not {percentage!r}.")
+    crop = T.RandomResizedCrop(image_size, (0.2, 1.0), (0.75, 1.333), antialias=antialias)
+    finish = T.Normalize(T.IMAGENET_MEAN, T.IMAGENET_STD), T.ChannelsFirst()
+    jitter = T.RandomApply([T.ColorJitter(0.4, 0.4, 0.4, 0.1)], p=0.8)
+    train_transform = T.Compose([crop, T.RandomHorizontalFlipWithText(), jitter, *finish])
+    resize = T.Resize(eval_resize or image_size, antialias=antialias, rounding="round")
+    eval_transform = T.Compose([resize, T.CenterCrop(image_size, rounding="floor"), *finish])
+    encode = T.Tokenize(
+        tokenizer,
+        max_length,
+        padding,
+        pad_id=pad_id,
+        tokens="caption_tokens",
+        reversed_tokens="noitpac_tokens",
+        lengths="caption_lengths",
+        mask="caption_mask",
+    )
+    tokenize = T.Compose([T.CleanText(strip_accents=True, lowercase=True), encode])
+    train, val = (None, None) if root is None else _open(Path(root).expanduser())
+    if train is not None:
+        if percentage < 100:
+            train = train.subset(fraction=percentage / 100, seed=subset_seed)
+        choose = T.FirstCaption() if single_caption else T.RandomCaption()
+        train = train.map(choose, train_transform, tokenize).with_defaults(
+            global_batch_size=global_batch_size, shuffle=True, drop_last=True
+        )
+    if val is not None:
+        val = val.map(T.FirstCaption(), eval_transform, tokenize)
+        val = val.with_defaults(global_batch_size=global_batch_size)
+    return Recipe(
+        {"train": train, "val": val},
+        train_transform=train_transform,
+        eval_transform=eval_transform,
+        tokenize=tokenize,
+        tokenizer=encode.tokenizer,
+    )
+
+
+def _open(root: Path) -> list[Dataset | None]:
+    found: list[Dataset | None] = []
+    for split in ("train", "val"):
+        packed, images = root / f"serialized_{split}.lmdb", root / f"{split}2017"
+        if packed.exists():
+            found.append(lmdb(packed))
+        elif images.is_dir():
+            found.append(coco_captions(root / f"annotations/captions_{split}2017.json", images))
+        else:
+            found.append(None)
+    if found == [None, None]:
+        raise FileNotFoundError(
+            f"{root} has neither serialized_train.lmdb nor train2017/ with "
+            "annotations/captions_train2017.json, nor the same for val. Give the folder that does."
+        )
+    return found
