@@ -25,6 +25,7 @@ from tests.helpers import picture, run_script
 NORMALIZE = T.Normalize(T.IMAGENET_MEAN, T.IMAGENET_STD)
 JITTER = T.ColorJitter(0.4, 0.4, 0.4, 0.1)
 WARPS = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
+BLENDS = ("Brightness", "Color", "Contrast", "Sharpness")
 EVERY_KIND = [
     JITTER,
     T.RandAugment(3),
@@ -42,7 +43,7 @@ def images(count=12):
     """Smooth, noisy, dull and grey pictures of many sizes."""
     rng = np.random.default_rng(0)
     for seed in range(count):
-        image = picture(*rng.integers(12, 70, 2), seed)
+        image = picture(*rng.integers(12, 70, 2) + 60 * (seed < 4), seed)
         noise = rng.integers(0, 256, image.shape, np.uint8)
         yield (image, noise, image // 3 + 40, image[..., 0])[seed % 4]
 
@@ -67,7 +68,7 @@ def draws(transform, count, size=(384, 384)):
 def torchvisions(name, amount, interpolation="nearest", fill=None):
     """torchvision's own code for one RandAugment operation."""
     policy = v2.RandAugment(fill=fill)
-    if name in ("Brightness", "Color", "Contrast", "Sharpness"):
+    if name in BLENDS:
         amount -= 1
     elif name == "Solarize":
         amount /= 255
@@ -153,7 +154,7 @@ def test_rand_augment_draws_the_table_at_magnitude_7():
         **dict.fromkeys(["Identity", "AutoContrast", "Equalize"], (0,)),
         **dict.fromkeys(["ShearX", "ShearY"], (-0.07, 0.07)),
         **dict.fromkeys(["TranslateX", "TranslateY"], (-40, 40)),
-        **dict.fromkeys(["Brightness", "Color", "Contrast", "Sharpness"], (0.79, 1.21)),
+        **dict.fromkeys(BLENDS, (0.79, 1.21)),
         "Rotate": (-7, 7),
         "Posterize": (7,),
         "Solarize": (195.5,),
@@ -188,7 +189,8 @@ def test_colour_operations_match_torchvisions(name):
         found = applied(T.RandAugment(), image, [Operation(name, float(amount))])
         theirs = torchvisions(name, amount)
         assert np.abs(found - on_pillow(theirs, image)).max() <= (name == "AutoContrast")
-        assert np.abs(found - on_tensor(theirs, image)).max() <= 2
+        allowed = 2 if name in BLENDS else name == "AutoContrast"
+        assert np.abs(found - on_tensor(theirs, image)).max() <= allowed
 
 
 @pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic"])
