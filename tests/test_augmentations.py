@@ -196,17 +196,16 @@ def test_colour_operations_match_torchvisions(name):
 @pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic"])
 @pytest.mark.parametrize("name", WARPS)
 def test_warps_match_pillows(name, interpolation):
-    amounts = {"Sh": (-0.07, 0.23, 0.99), "Tr": (-9, 4, 80), "Ro": (-7, 30, 90, 135)}[name[:2]]
+    amounts = {"Sh": (-0.07, 0.2, 0.23, 0.99), "Tr": (-9, 4, 80), "Ro": (-7, 30, 90, 135)}[name[:2]]
     policy = T.RandAugment(interpolation=interpolation, fill=99)
     apart = total = 0
     for image, amount in itertools.product(images(8), amounts):
         found = applied(policy, image, [Operation(name, float(amount))])
         expected = on_pillow(torchvisions(name, amount, interpolation, 99), image)
-        if amount != 90 or (image.shape[0] - image.shape[1]) % 2 == 0:  # Else all pixels tie.
-            apart += np.count_nonzero(np.abs(found - expected) > (interpolation != "nearest"))
-            total += found.size
-    # A centre that falls on the line between two pixels, or on the edge, may go either way.
-    assert apart <= (0 if "Translate" in name else 0.005 * total)
+        apart += np.count_nonzero(np.abs(found - expected) > (interpolation != "nearest"))
+        total += found.size
+    # A centre that falls exactly on the image's edge may count as inside or outside.
+    assert apart <= (0 if interpolation == "nearest" or "Translate" in name else 0.002 * total)
 
 
 def test_a_fill_colour_reaches_the_uncovered_pixels():

@@ -73,8 +73,9 @@ _bilinear, _bicubic = _interpolator(2), _interpolator(4)
 
 
 @kernel(inline="always")
-def _fixed(value: float) -> int:
-    return int64(np.floor(value * (1 << _BITS) + 0.5))
+def _fixed(value: float, bits: int) -> int:
+    """`value` in fixed point, rounded to a fraction of only `bits`."""
+    return int64(np.floor(value * (1 << bits) + 0.5)) << (_BITS - bits)
 
 
 @kernel(inline="always")
@@ -110,7 +111,9 @@ def warp(frames: np.ndarray, matrix: Matrix, radius: int, fill: np.ndarray) -> n
     """
     count, height, width, size = frames.shape
     a, b, c, d, e, f = matrix
-    across, down, pitch = _fixed(a), _fixed(d), width * size
+    bits = _BITS if radius else 16  # Pillow's, so that ties between two pixels fall the same way.
+    across, down, pitch = _fixed(a, bits), _fixed(d, bits), width * size
+    left, top = _fixed(c + a / 2 + b / 2, bits), _fixed(f + d / 2 + e / 2, bits)
     blank = np.empty((width, size), np.uint8)
     for x in range(width):
         for i in range(size):
@@ -124,7 +127,7 @@ def warp(frames: np.ndarray, matrix: Matrix, radius: int, fill: np.ndarray) -> n
         source, stride = int64(image.ctypes.data), image.strides[0]
         source += (3 - radius) * (stride + size) if radius else 0
         for y in range(height):
-            u, v = _fixed(a / 2 + b * (y + 0.5) + c), _fixed(d / 2 + e * (y + 0.5) + f)
+            u, v = left + y * _fixed(b, bits), top + y * _fixed(e, bits)
             first, stop = _inside(u, across, width, 0, width)
             first, stop = _inside(v, down, height, first, stop)
             u, v, at = u + first * across, v + first * down, target + first * size
