@@ -5,6 +5,7 @@ decodes the region that is needed, resizes it and writes it out in one go. Work 
 merged without changing a pixel, such as a second resize, renders what is pending first.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -30,7 +31,11 @@ class Box(NamedTuple):
 
 
 class PixelSource(Protocol):
-    """An upright image (H, W, C) or clip (T, H, W, C) whose shape is known before decoding."""
+    """An upright image (H, W, C) or clip (T, H, W, C) whose shape is known before decoding.
+
+    A clip that can decode single frames also has `take(frames, upcoming)`, which gives a source
+    of those, `timing()` and `times()`.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -151,6 +156,22 @@ class Pixels:
     def channels_first(self) -> "Pixels":
         new = self._copy()
         new.planar = True
+        return new
+
+    def take(self, frames: list[int], upcoming: Sequence[int] = ()) -> "Pixels":
+        """These frames of a clip. `upcoming` are those that the next samples are likely to take."""
+        new = self._copy()
+        if hasattr(self.source, "take"):
+            new.source = self.source.take(frames, list(upcoming))
+        else:
+            new.source = Decoded(self.source.read(Box(0, 0, *self.source.shape[-3:-1]))[frames])
+        return new
+
+    def settle(self) -> "Pixels":
+        """Decode, crop, resize and flip now, so that values made from the result share the work."""
+        frames = self._frames()
+        new = Pixels.of(Decoded(frames if len(self.source.shape) == 4 else frames[0]))
+        new.affine, new.planar, new.flat = self.affine, self.planar, self.flat
         return new
 
     def render(self, out: np.ndarray | None = None) -> np.ndarray:
