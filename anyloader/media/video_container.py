@@ -51,7 +51,7 @@ class Encoded:
 
     @contextmanager
     def reporting(self, problem: str = "the video is truncated or damaged") -> Iterator[None]:
-        """Make FFmpeg's errors name the file. It also calls damage an I/O error, which it is not."""
+        """Make FFmpeg's errors bad samples, also those that it calls I/O errors."""
         try:
             yield
         except (BadSampleError, MemoryError):
@@ -71,6 +71,10 @@ class Encoded:
             if other.index != stream.index:
                 other.discard = av.stream.Discard.all
         return stream
+
+
+def demux(container: Any, stream: Any) -> Iterator[Any]:
+    return (packet for packet in container.demux(stream) if packet.size)
 
 
 class _Window:

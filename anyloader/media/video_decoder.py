@@ -15,7 +15,7 @@ import numpy as np
 
 from anyloader.errors import bad_sample
 from anyloader.media import video_timeline
-from anyloader.media.video_container import Encoded, av
+from anyloader.media.video_container import Encoded, av, demux
 from anyloader.media.video_timeline import NO_TIME, Timeline
 from anyloader.sources.index import Index, Watch, cached_index
 
@@ -87,7 +87,7 @@ class Decoder:
     def _keep_packets(self) -> Index | None:
         with ExitStack() as stack, self._encoded.reporting():
             container, stream = stack.enter_context(self._encoded.open())
-            packets = list(islice(_demux(container, stream), video_timeline.MAX_FRAMES + 1))
+            packets = list(islice(demux(container, stream), video_timeline.MAX_FRAMES + 1))
             table = video_timeline.list_packets(self._encoded, stream, packets)
             index = video_timeline.from_packets(self._encoded, stream, table)
             self._kept = stream.codec_context, packets
@@ -96,7 +96,7 @@ class Decoder:
 
     def _scan(self) -> Index | None:
         with self._encoded.open() as (container, stream), self._encoded.reporting():
-            table = video_timeline.list_packets(self._encoded, stream, _demux(container, stream))
+            table = video_timeline.list_packets(self._encoded, stream, demux(container, stream))
             return video_timeline.from_packets(self._encoded, stream, table)
 
     def _seek(self, numbers: list[int]) -> Generator[Any, None, None]:
@@ -134,17 +134,13 @@ class Decoder:
                         raise _Surprise
                     container.seek(time, stream=stream)
                 positions = timeline.positions[start:stop].tolist()
-                found = dropwhile(lambda p: (p.pos or 0) < positions[0], _demux(container, stream))
+                found = dropwhile(lambda p: (p.pos or 0) < positions[0], demux(container, stream))
                 for position, packet in zip(positions, found, strict=False):
                     if (packet.pos or 0) != position:
                         raise _Surprise
                     yield packet
 
             yield stream.codec_context, packets
-
-
-def _demux(container: Any, stream: Any) -> Iterator[Any]:
-    return (packet for packet in container.demux(stream) if packet.size)
 
 
 def _runs(starts: list[int], tags: list[int]) -> list[tuple[int, list[int]]]:

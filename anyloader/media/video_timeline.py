@@ -3,13 +3,14 @@
 from array import array
 from collections.abc import Iterable
 from fractions import Fraction
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from anyloader.errors import bad_sample
 from anyloader.media.image import MAX_PIXELS
-from anyloader.media.video_container import Encoded
+from anyloader.media.video_container import Encoded, demux
 from anyloader.sources.index import Index
 
 MAX_FRAMES = 1 << 22  # 38 hours at 30 frames a second.
@@ -85,11 +86,11 @@ def from_decoding(encoded: Encoded) -> Index:
     with encoded.open() as (container, stream), encoded.reporting():
 
         def decoded() -> Iterable[Any]:
-            for number, packet in enumerate(container.demux(stream)):
-                if packet.size:
+            for number, packet in enumerate(chain(demux(container, stream), [None])):
+                if packet is not None:
                     yield packet
                     packet.pts = number  # A frame comes out with the time of its packet.
-                for frame in packet.decode():
+                for frame in stream.codec_context.decode(packet):
                     if frame.key_frame:
                         keys.append(len(tags))
                     tags.append(-1 if frame.pts is None else frame.pts)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from fractions import Fraction
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
@@ -37,3 +38,10 @@ class Timing(NamedTuple):
         last = int(self.ticks[-1])
         times = [min(position // (self.fps * self.tick), last) for position in positions]
         return (np.searchsorted(self.ticks, times, side="right") - 1).tolist()
+
+
+def as_rate(fps: float) -> Fraction:
+    """A user's frames per second, exactly: 29.97 is 2997/100."""
+    if isinstance(fps, bool) or not isinstance(fps, Real) or not 0 < fps < math.inf:
+        raise ValueError(f"fps must be a positive number, not {fps!r}.")
+    return Fraction(float(fps)).limit_denominator(100_000)

@@ -19,6 +19,10 @@ from anyloader.samples import Sample, for_user, from_user
 Field = str | tuple[str, ...] | None
 # Among the `params` of a sample whose images nobody will look at.
 SKIP_PIXELS = "skip_pixels"
+# Among the `params` of a multigrid step: what to multiply crop sizes and frame counts by.
+CROP_SCALE, FRAMES_SCALE = "crop_scale", "frames_scale"
+# Among those of a test view: (which, of how many), in time and in space.
+VIEW, CROP = "view", "crop"
 
 
 class StepView(Protocol):
@@ -118,7 +122,8 @@ class ImageTransform(Transform):
     """Draws once, then applies the draw to an image, or to every frame of a clip.
 
     `field` defaults to "image", or to "video" in a sample without one. With several fields
-    they share the draw, and those that are masks go through `apply_to_mask`.
+    they share the draw: masks go through `apply_to_mask`, and later fields whose names end in
+    "boxes" through `apply_to_boxes`. Without `field`, a sample's "boxes" go with its image.
     """
 
     field: Field = dataclasses.field(default=None, kw_only=True, repr=False)
@@ -134,12 +139,21 @@ class ImageTransform(Transform):
     def apply_to_mask(self, mask: Pixels, drawn: Any) -> Pixels | np.ndarray:
         return mask
 
+    def apply_to_boxes(self, boxes: Any, drawn: Any, size: tuple[int, int]) -> Any:
+        """Rows of x1, y1, x2, y2 in the pixels of an image that had this height and width."""
+        return boxes
+
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         if SKIP_PIXELS in rng.params:
             return sample
         names = image_fields(self.field, sample)
+        if self.field is None and "boxes" in sample:
+            names = (*names, "boxes")
         drawn = size = None
         for name in names:
+            if size is not None and name.endswith("boxes"):
+                sample[name] = self.apply_to_boxes(require_field(sample, name, self), drawn, size)
+                continue
             image = self._pixels(sample, name)
             if size is None:
                 size, is_mask = image.size, "mask" in name

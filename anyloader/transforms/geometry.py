@@ -7,10 +7,12 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from anyloader.errors import check_choice, check_integer
+import numpy as np
+
+from anyloader.errors import PipelineError, check_choice, check_integer
 from anyloader.media.pixels import FILTER_RADIUS, Box, Pixels
 from anyloader.randomness import Rng
-from anyloader.transforms.base import ImageTransform
+from anyloader.transforms.base import CROP_SCALE, ImageTransform
 
 Size = int | Sequence[int]
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
@@ -33,6 +35,7 @@ class Geometric(ImageTransform):
     antialias: bool | None = True
     fill: Any = 0
     padding_mode: str = "constant"
+    inclusive_boxes: bool = False
 
     @abstractmethod
     def draw(self, rng: Rng, height: int, width: int) -> Geometry: ...
@@ -42,6 +45,22 @@ class Geometric(ImageTransform):
 
     def apply_to_mask(self, mask: Pixels, drawn: Geometry) -> Pixels:
         return self._move(mask, drawn, "nearest", self.fill if isinstance(self.fill, int) else 0)
+
+    def apply_to_boxes(self, boxes: Any, drawn: Geometry, size: tuple[int, int]) -> np.ndarray:
+        corners = as_boxes(boxes).reshape(-1, 2, 2)  # Box, corner, (x, y).
+        extent = np.array(size[::-1])
+        if drawn.pad:
+            corners += drawn.pad[:2]
+            extent = extent + drawn.pad[:2] + drawn.pad[2:]
+        if drawn.crop:
+            extent = np.array([drawn.crop.width, drawn.crop.height])
+            corners[:] = (corners - (drawn.crop.left, drawn.crop.top)).clip(0, extent)
+        if drawn.size:
+            corners[:] = corners * drawn.size[::-1] / extent
+            extent = np.array(drawn.size[::-1])
+        if drawn.flip:
+            corners[..., 0] = extent[0] - self.inclusive_boxes - corners[:, ::-1, 0]
+        return corners.reshape(-1, 4)
 
     def _move(self, image: Pixels, drawn: Geometry, filter_: str, fill: Any) -> Pixels:
         if drawn.pad:
@@ -73,6 +92,26 @@ def as_size(size: Size) -> tuple[int, int]:
     return check_integer("size", sides[0], 1), check_integer("size", sides[-1], 1)
 
 
+def as_boxes(value: Any) -> np.ndarray:
+    """A new float32 (N, 4) array."""
+    try:
+        boxes = np.array(value, np.float32)
+        if boxes.shape[1:] == (4,) or boxes.shape == (0,):
+            return boxes.reshape(-1, 4)
+    except (TypeError, ValueError):
+        pass
+    raise PipelineError(
+        f"Boxes must be rows of x1, y1, x2, y2 in pixels, not {value!r:.80}. If this field should "
+        'not move with the image, give it another name: data.rename(boxes="regions").'
+    )
+
+
+def short_side_to(short: int, height: int, width: int, rounding: str = "floor") -> tuple[int, int]:
+    """The (height, width) of the same shape whose short side is `short`."""
+    long = _ROUNDINGS[rounding](short * max(height, width) / min(height, width))
+    return (long, short) if width <= height else (short, long)
+
+
 def check_range(name: str, bounds: Sequence[float], least: float = 0) -> None:
     if len(bounds) != 2 or not least <= bounds[0] <= bounds[1]:
         raise ValueError(f"{name} must be (low, high) with {least} <= low <= high, not {bounds}.")
@@ -84,7 +123,7 @@ def check_probability(p: float) -> None:
 
 
 @dataclass(frozen=True)
-class _Sized(Geometric):
+class Sized(Geometric):
     size: Size
 
     def __post_init__(self) -> None:
@@ -94,9 +133,15 @@ class _Sized(Geometric):
     def _size(self) -> tuple[int, int]:
         return as_size(self.size)
 
+    def _step_size(self, rng: Rng) -> tuple[int, int]:
+        """The size at this step, which multigrid training may shrink."""
+        if (scale := rng.params.get(CROP_SCALE)) is None:
+            return self._size
+        return max(round(self._size[0] * scale), 1), max(round(self._size[1] * scale), 1)
+
 
 @dataclass(frozen=True)
-class Resize(_Sized):
+class Resize(Sized):
     """Resize to (height, width), or the short side to one number.
 
     `rounding` makes the long side whole: "floor" as in torchvision, "round" or "ceil".
@@ -121,15 +166,14 @@ class Resize(_Sized):
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         if self._exact:
             return Geometry(size=self._size)
-        short = self._size[0]
-        long = _ROUNDINGS[self.rounding](short * max(height, width) / min(height, width))
+        short, long = sorted(short_side_to(self._size[0], height, width, self.rounding))
         if self.max_size is not None and long > self.max_size:
             short, long = max(self.max_size * short // long, 1), self.max_size
         return Geometry(size=(long, short) if width <= height else (short, long))
 
 
 @dataclass(frozen=True)
-class CenterCrop(_Sized):
+class CenterCrop(Sized):
     """Cut out the centre. A smaller image is first padded with zeros.
 
     `rounding` places the box when the margin is odd: "round" as in torchvision, "floor" or "ceil".
@@ -152,7 +196,7 @@ class CenterCrop(_Sized):
 
 
 @dataclass(frozen=True)
-class RandomCrop(_Sized):
+class RandomCrop(Sized):
     """Cut out a uniformly placed box, after any padding."""
 
     padding: Size | None = None
@@ -175,7 +219,7 @@ class RandomCrop(_Sized):
         return [check_integer("padding", side) for side in sides] * (4 // len(sides))
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
-        rows, columns = self._size
+        rows, columns = self._step_size(rng)
         left, top, right, bottom = self._sides
         spare_rows, spare_columns = top + height + bottom - rows, left + width + right - columns
         if min(spare_rows, spare_columns) < 0:
@@ -191,7 +235,7 @@ class RandomCrop(_Sized):
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(_Sized):
+class RandomResizedCrop(Sized):
     """Cut out a box of random area and aspect ratio, and resize it."""
 
     scale: Sequence[float] = (0.08, 1.0)
@@ -217,14 +261,19 @@ class RandomResizedCrop(_Sized):
             rows = min(height, max(round(width / narrowest), 1))
             columns = min(width, max(round(height * widest), 1))
             top, left = (height - rows) // 2, (width - columns) // 2
-        return Geometry(None, Box(top, left, rows, columns), self._size)
+        return Geometry(None, Box(top, left, rows, columns), self._step_size(rng))
 
 
 @dataclass(frozen=True)
 class RandomHorizontalFlip(Geometric):
-    """Mirror left and right with probability `p`."""
+    """Mirror left and right with probability `p`.
+
+    A box's x becomes width - x, or with `inclusive_boxes` width - 1 - x.
+    """
 
     p: float = 0.5
+    _: KW_ONLY
+    inclusive_boxes: bool = False
 
     def __post_init__(self) -> None:
         check_probability(self.p)
