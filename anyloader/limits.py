@@ -1,3 +1,6 @@
 """The sizes beyond which input is refused, so that no file can take unbounded memory or time."""
 
 MAX_PIXELS = 1 << 27  # In one image: 134 million, or 400 MB as RGB.
+MAX_FRAMES = 1 << 22  # In one video: 38 hours at 30 a second.
+MAX_CLIP_PIXELS = 1 << 30  # In the frames of one sample: 3.2 GB as RGB.
+MAX_LINE = 1 << 14  # Characters in a line of a video list, a frame list or an AVA file.

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from anyloader.errors import PipelineError, bad_sample
+from anyloader.limits import MAX_CLIP_PIXELS
 from anyloader.media.pixels import Box, Pixels
 from anyloader.media.video_timing import Timing
-from anyloader.storage import read_file, read_range, stamp
+from anyloader.storage import read_file, read_range, resolve, stamp
 
-MAX_CLIP_PIXELS = 1 << 30  # In the frames of one sample: 3.2 GB as RGB.
 # A smaller file is read whole and once. A larger one is sought in.
 _IN_MEMORY_BYTES = 1 << 24
 # Decoded frames beyond this are not held for the next sample.
@@ -153,19 +153,21 @@ def check_clip_size(origin: object, frames: int, height: int, width: int) -> Non
 
 
 def open_video(
-    data: bytes | str, origin: object = None, extent: tuple[int, int] | None = None
+    data: bytes | str | os.PathLike[str],
+    origin: object = None,
+    extent: tuple[int, int] | None = None,
 ) -> Pixels:
     """What a source puts in a sample for a video: a location or bytes, or (offset, size) of them.
 
     `origin` names it in errors. The way back from the value is `value.source.file`.
     """
+    data = resolve(data) if isinstance(data, str | os.PathLike) else data
     if origin is None:
         origin = data if isinstance(data, str) else "a video in memory"
     try:
         version = stamp(data) if isinstance(data, str) else (len(data),)
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise bad_sample(origin, error.strerror or "there is no such file") from None
-    data = os.path.abspath(data) if isinstance(data, str) and "://" not in data else data
     extent = extent or (0, version[-1])
     key = os.getpid(), origin, extent, version, data
     if getattr(_recent, "key", None) != key:

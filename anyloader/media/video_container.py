@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyloader.errors import BadSampleError, bad_sample, needs_extra
-from anyloader.media.image import MAX_PIXELS
+from anyloader.limits import MAX_PIXELS
 from anyloader.storage import open_file
 
 with needs_extra("video"):

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from anyloader.errors import bad_sample
+from anyloader.limits import MAX_FRAMES
 from anyloader.media import video_timeline
 from anyloader.media.video_container import Encoded, av, demux
 from anyloader.media.video_timeline import NO_TIME, Timeline
@@ -21,6 +22,8 @@ from anyloader.sources.index import Index, Watch, cached_index
 
 Frames = Generator[tuple[int, Any], None, None]  # Each frame's number, and PyAV's frame.
 Packets = Callable[[int, int], Sequence[Any] | Iterator[Any]]  # From a start up to a stop.
+
+_INTRA = av.video.frame.PictureType.I
 
 
 class _Surprise(Exception):
@@ -87,7 +90,7 @@ class Decoder:
     def _keep_packets(self) -> Index | None:
         with ExitStack() as stack, self._encoded.reporting():
             container, stream = stack.enter_context(self._encoded.open())
-            packets = list(islice(demux(container, stream), video_timeline.MAX_FRAMES + 1))
+            packets = list(islice(demux(container, stream), MAX_FRAMES + 1))
             table = video_timeline.list_packets(self._encoded, stream, packets)
             index = video_timeline.from_packets(self._encoded, stream, table)
             self._kept = stream.codec_context, packets
@@ -105,19 +108,29 @@ class Decoder:
         if starts[0] < 0:
             raise _Surprise
         with self._reader() as (codec, packets):
-            unwanted = "NONREF" if _can_skip(codec) else "DEFAULT"
             for start, run in _runs(starts, tags):
-                wanted, expected = set(run), iter(run)
-                codec.flush_buffers()
-                for frame in _decode(codec, packets(start, max(run) + 1), start, wanted, unwanted):
-                    if frame.is_corrupt or (timeline.assumes_no_reordering and codec.reorder_depth):
-                        raise _Surprise
-                    if frame.pts in wanted:
-                        if frame.pts != next(expected, None):
-                            raise _Surprise
-                        yield frame
-                if next(expected, None) is not None:
+                yield from self._run(codec, packets, start, run)
+
+    def _run(self, codec: Any, packets: Packets, start: int, run: list[int]) -> Iterator[Any]:
+        """The frames of the packets in `run`, decoded from the keyframe at `start`."""
+        wanted, expected = set(run), iter(run)
+        # If the times show no reordering and the stream allows some, only decoding can tell.
+        doubt = codec.reorder_depth if self.timeline.assumes_no_reordering else 0
+        unwanted = "NONREF" if _can_skip(codec) and not doubt else "DEFAULT"
+        is_whole, previous = not start, start - 1
+        codec.flush_buffers()
+        for frame in _decode(codec, packets(start, max(run) + 1 + doubt), start, wanted, unwanted):
+            # A so-called keyframe may only begin a gradual refresh.
+            is_whole = is_whole or (frame.pts == start and frame.pict_type == _INTRA)
+            if frame.is_corrupt or (doubt and frame.pts != previous + 1):
+                raise _Surprise
+            previous = frame.pts
+            if frame.pts in wanted:
+                if not is_whole or frame.pts != next(expected, None):
                     raise _Surprise
+                yield frame
+        if next(expected, None) is not None:
+            raise _Surprise
 
     @contextmanager
     def _reader(self) -> Iterator[tuple[Any, Packets]]:

@@ -6,11 +6,10 @@ from fractions import Fraction
 import numpy as np
 
 from anyloader.errors import bad_sample
-from anyloader.media.image import EncodedImage
+from anyloader.media.image import open_image_file
 from anyloader.media.pixels import Box, Pixels
 from anyloader.media.video import check_clip_size
 from anyloader.media.video_timing import Timing
-from anyloader.storage import read_file
 
 
 class FrameFiles:
@@ -39,7 +38,7 @@ class FrameFiles:
             if place and location == locations[place - 1]:
                 out[place] = out[place - 1]
                 continue
-            image = EncodedImage(read_file(location), location)
+            image = open_image_file(location).source
             if image.shape != self.shape[1:]:
                 sizes = ("{1}x{0}".format(*shape) for shape in (image.shape, self.shape[1:]))
                 problem = "this frame is {}, and its video's first is {}".format(*sizes)
@@ -59,6 +58,5 @@ class FrameFiles:
 
 def open_frames(locate: Callable[[int], str], count: int, fps: Fraction) -> Pixels:
     """What a source puts in a sample for `count` frames. Only the first is read now."""
-    first = locate(0)
-    size = EncodedImage(read_file(first), first).shape[:2]
+    size = open_image_file(locate(0)).size
     return Pixels.of(FrameFiles(locate, np.arange(count), size, fps))

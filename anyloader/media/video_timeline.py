@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from anyloader.errors import bad_sample
-from anyloader.media.image import MAX_PIXELS
+from anyloader.limits import MAX_FRAMES, MAX_PIXELS
 from anyloader.media.video_container import Encoded, demux
 from anyloader.sources.index import Index
 
-MAX_FRAMES = 1 << 22  # 38 hours at 30 frames a second.
 NO_TIME = -(1 << 63)
 
 # These store the time of each packet, where FFmpeg only guesses it for the others.
@@ -68,7 +67,7 @@ def from_packets(encoded: Encoded, stream: Any, table: np.ndarray) -> Index | No
     if not (regular and _is_timed(stream) and len(shown) and table["key"][0]):
         return None
     packets = shown[np.argsort(pts[shown], kind="stable")]
-    keys = np.flatnonzero(table["key"])
+    keys = np.union1d([0], shown[table["key"][shown] == 1])
     ticks, key_ticks = pts[packets], pts[keys]
     # Frames before the first keyframe, as a cut leaves them, may or may not decode.
     if not (_is_rising(ticks) and _is_rising(key_ticks) and key_ticks[0] <= ticks[0]):

@@ -81,7 +81,9 @@ class Multigrid:
         parts.append((rest, shapes[-1], len(self.lr_steps) - 1))
         ends = list(accumulate(part[0] for part in parts))
         return [
-            Stage(round(end / ends[-1] * epochs * self.epoch_factor), self._multiplier(t, s), t, s, n)
+            Stage(
+                round(end / ends[-1] * epochs * self.epoch_factor), self._multiplier(t, s), t, s, n
+            )
             for end, (_, (t, s), n) in zip(ends, parts, strict=True)
         ]
 
@@ -133,7 +135,10 @@ class _Epoch:
             phase, taken = self.ending, self.ending.batching.take(self.samples - position)
         else:
             number = self._step_at(position)
-            phase, taken = self.phases[number % len(self.phases)], self._start(number + 1) - position
+            phase, taken = (
+                self.phases[number % len(self.phases)],
+                self._start(number + 1) - position,
+            )
         return Step(taken, phase.batching.width(taken), phase.params) if taken else None
 
     def _start(self, step: int) -> int:

@@ -19,9 +19,9 @@ from anyloader.sources.video_lines import (
     Line,
     Location,
     as_integer,
-    as_location,
     read_lines,
 )
+from anyloader.storage import resolve
 
 Files = Location | Sequence[Location] | None
 
@@ -145,13 +145,23 @@ def _rows(location: str) -> Iterator[_Row]:
         second = as_integer(cells[1]) if len(cells) > 1 else None
         corners = tuple(cells[2:6])
         values = list(map(_number, corners))
-        if not started and count < _HEADER_LINES and second is None and all(map(math.isnan, values)):
+        if (
+            not started
+            and count < _HEADER_LINES
+            and second is None
+            and all(map(math.isnan, values))
+        ):
             continue  # A title or a header.
         started = True
         if second is not None and not any(cells[2:]):
             continue  # A second in which there is nobody.
         action, last, *more = *cells[6:], "", ""
-        if second is None or len(corners) < 4 or any(more) or (action and as_integer(action) is None):
+        if (
+            second is None
+            or len(corners) < 4
+            or any(more)
+            or (action and as_integer(action) is None)
+        ):
             raise line.error("expected video,second,x1,y1,x2,y2,action,last. Correct the line.")
         # A detector's boxes stray a little outside the frame. Pixels would be far outside.
         if not all(-0.5 <= value <= 1.5 for value in values):
@@ -169,7 +179,7 @@ def _number(text: str) -> float:
 
 
 def _locations(files: Files) -> list[str]:
-    return list(map(as_location, [files] if isinstance(files, str | os.PathLike) else files or ()))
+    return list(map(resolve, [files] if isinstance(files, str | os.PathLike) else files or ()))
 
 
 def ava(

@@ -22,12 +22,11 @@ from anyloader.sources.video_lines import (
     Line,
     Location,
     as_integer,
-    as_location,
     read_lines,
     root_for,
     under,
 )
-from anyloader.storage import open_file
+from anyloader.storage import open_file, resolve
 
 # Nearly every line, matched at once: the video's name, the frame's path and its labels.
 _USUAL = re.compile(r'([^\s"]+) [0-9]+ [0-9]+ ([^\s"]+) "([0-9,]*)"')
@@ -42,7 +41,7 @@ class FrameList:
     def __init__(
         self, path: Location, root: Location | None, fps: float, num_classes: int | None = None
     ) -> None:
-        self.location = location = as_location(path)
+        self.location = location = resolve(path)
         self.root, self._fps = root_for(location, root), as_rate(fps)
         index = cached_index("framelist1", location, partial(_scan, location))
         self.names, self._paths = Strings(index, "names"), Strings(index, "paths")
@@ -145,7 +144,9 @@ def frame_list(
 
 
 class SomethingSomething:
-    def __init__(self, annotations: str, labels: str, frames: FrameList, skip_missing: bool) -> None:
+    def __init__(
+        self, annotations: str, labels: str, frames: FrameList, skip_missing: bool
+    ) -> None:
         self.location, self._frames = annotations, frames
         numbers = _class_numbers(labels)
         by_number = {number: name for name, number in numbers.items()}
@@ -223,5 +224,5 @@ def something_something(
 ) -> Dataset:
     """`video` and `label` for each {id, template} of `annotations`, numbered by `labels`."""
     frames = FrameList(frame_list, root, fps=30)
-    source = SomethingSomething(as_location(annotations), as_location(labels), frames, skip_missing)
+    source = SomethingSomething(resolve(annotations), resolve(labels), frames, skip_missing)
     return Dataset(source)

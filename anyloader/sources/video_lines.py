@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from anyloader.storage import open_file
+from anyloader.limits import MAX_LINE
+from anyloader.storage import is_remote, join, open_file, parent, resolve
 
 Location = str | os.PathLike[str]
 
-MAX_LINE = 1 << 14  # Characters.
 DELIMITERS = "\t,;|"
 _BLANK = f' "\n\xa0{DELIMITERS}'
 _UNDECODABLE = re.compile("[\0\udc80-\udcff]")
@@ -55,15 +55,10 @@ def as_integer(text: str) -> int | None:
     return int(text.partition(".")[0]) if _WHOLE.fullmatch(text) else None
 
 
-def as_location(given: Location) -> str:
-    text = os.fspath(given)
-    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
-
-
 def root_for(location: str, root: Location | None) -> str:
     """The folder that the paths in a list start from: by default, the list's own."""
-    return os.path.dirname(location) if root is None else as_location(root)
+    return parent(location) if root is None else resolve(root)
 
 
 def under(root: str, path: str) -> str:
-    return path if "://" in path else os.path.join(root, path.replace("\\", "/"))
+    return resolve(path) if is_remote(path) else join(root, path.replace("\\", "/"))

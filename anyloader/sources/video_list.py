@@ -19,11 +19,11 @@ from anyloader.sources.video_lines import (
     Line,
     Location,
     as_integer,
-    as_location,
     read_lines,
     root_for,
     under,
 )
+from anyloader.storage import exists, join, parent, resolve
 
 _EXTENSIONS = (
     "mp4|m4v|mov|mkv|webm|avi|mpe?g|m2?ts|ts|flv|wmv|asf|ogv|3gp|3g2|mxf|gif|y4m|ivf|h26[45]|hevc"
@@ -169,7 +169,9 @@ def _by_place(line: Line, separator: str | None) -> _Record:
             )
     else:
         raise line.error(f"expected a video file, {separator or 'a separator'!r} and a label.")
-    several = re.fullmatch(rf"[-+.0-9]+(\s+[-+.0-9]+)+|[^\"]*[{DELIMITERS}].*|[0-9]*\.[0-9]+", label)
+    several = re.fullmatch(
+        rf"[-+.0-9]+(\s+[-+.0-9]+)+|[^\"]*[{DELIMITERS}].*|[0-9]*\.[0-9]+", label
+    )
     if several and as_integer(label) is None:
         raise line.error(
             f"expected one label, a whole number or a class name, and found {label!r}. For more "
@@ -196,9 +198,8 @@ def _number_labels(
     if not names:
         return labels, classes
     if classes is None:
-        folder, name = os.path.split(location)
-        train = os.path.join(folder, _OTHER_SPLIT.sub("train", name))
-        known = _index(train, separator).notes["names"] if os.path.isfile(train) else []
+        train = join(parent(location), _OTHER_SPLIT.sub("train", os.path.basename(location)))
+        known = _index(train, separator).notes["names"] if exists(train) else []
         classes, where = sorted(known if any(known) else names), f"the classes of {train}"
     numbers = {name: number for number, name in enumerate(classes)}
     for code, name in enumerate(names):
@@ -224,5 +225,5 @@ def video_list(
     sorted names of the training list beside this one, so that splits agree, or else its own.
     With `separator`, lines are split at the last one instead of after the file's extension.
     """
-    location = as_location(path)
+    location = resolve(path)
     return Dataset(VideoList(location, root_for(location, root), classes, separator or None))

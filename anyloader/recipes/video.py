@@ -1,0 +1,247 @@
+"""TimeSformer's and SlowFast's loading of Kinetics, Something-Something v2 and AVA."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from anyloader import transforms as T
+from anyloader.dataset import Dataset
+from anyloader.errors import check_choice, suggest
+from anyloader.recipes.recipe import Recipe
+from anyloader.sampler.multigrid import Multigrid
+from anyloader.sources import video_ava, video_frame_list
+from anyloader.sources.video_ava import Files
+from anyloader.sources.video_lines import Location
+from anyloader.sources.video_list import video_list
+from anyloader.sources.video_views import video_views
+from anyloader.storage import exists, join, resolve
+
+__all__ = ["ava", "kinetics", "something_something"]
+
+_MODELS = ("timesformer", "slowfast", "c2d", "i3d", "slow", "x3d")
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """The keyword arguments that the three recipes share."""
+
+    model: str = "timesformer"
+    frames: int = 8
+    alpha: int = 8
+    jitter: Sequence[int] = (256, 320)
+    inverse_jitter: bool = False
+    flip: bool = True
+    crop_size: int = 224
+    test_crop_size: int = 256
+    antialias: bool = False
+    mean: Sequence[float] | float = 0.45
+    std: Sequence[float] | float = 0.225
+    reverse_channels: bool = False
+    global_batch_size: int = 64
+    test_global_batch_size: int = 8
+    short_cycle: bool = False
+    long_cycle: bool = False
+    epochs: int | None = None
+    lr_steps: Sequence[int] = (0,)
+    epoch_factor: float = 1.5
+
+    @classmethod
+    def of(cls, options: dict[str, Any], **defaults: Any) -> "_Settings":
+        known = [each.name for each in fields(cls)]
+        for name in options.keys() - known:
+            raise TypeError(f"This recipe has no argument {name!r}. {suggest(name, known)}")
+        check_choice("model", options.get("model", _MODELS[0]), _MODELS)
+        return cls(**defaults | options)
+
+    def augment(self) -> list[T.Transform]:
+        low, high = self.jitter
+        flip = [T.RandomHorizontalFlip(inclusive_boxes=True)] if self.flip else []
+        resize = T.RandomShortSide(low, high, self.inverse_jitter, antialias=self.antialias)
+        return [resize, T.RandomCrop(self.crop_size), *flip]
+
+    def resize(self, size: int) -> T.Transform:
+        return T.Resize(size, antialias=self.antialias)
+
+    def center(self, size: int, crop: int) -> list[T.Transform]:
+        return [self.resize(size), T.CenterCrop(crop, rounding="ceil")]
+
+    def finish(self) -> list[T.Transform]:
+        steps: list[T.Transform] = [T.Normalize(self.mean, self.std), T.ChannelsFirst()]
+        if self.reverse_channels:
+            mean, std = (np.ravel(each)[::-1].tolist() for each in (self.mean, self.std))
+            steps[:1] = T.ReverseChannels(), T.Normalize(mean, std)
+        if self.model != "timesformer":
+            steps.append(T.Pathways(self.alpha if self.model == "slowfast" else None))
+        return steps
+
+    def recipe(
+        self, train: Dataset | None, val: Dataset | None, test: Dataset | None, **extras: Any
+    ) -> Recipe:
+        multigrid = Multigrid(
+            self.crop_size,
+            self.frames,
+            short_cycle=self.short_cycle,
+            long_cycle=self.long_cycle,
+            epochs=self.epochs,
+            lr_steps=self.lr_steps,
+            epoch_factor=self.epoch_factor,
+        )
+
+        def training(order: Multigrid) -> Dataset | None:
+            if train is None:
+                return None
+            data = train.with_defaults(
+                global_batch_size=self.global_batch_size, shuffle=True, drop_last=True
+            )
+            return (
+                data.with_defaults(order=order) if order.short_cycle or order.long_cycle else data
+            )
+
+        def ordered(data: Dataset | None, size: int) -> Dataset | None:
+            return (
+                None if data is None else data.with_defaults(global_batch_size=size, shuffle=False)
+            )
+
+        splits = {
+            "train": training(multigrid),
+            "val": ordered(val, self.global_batch_size),
+            "test": ordered(test, self.test_global_batch_size),
+            "precise_bn": training(replace(multigrid, short_cycle=False)),
+        }
+        return Recipe(splits, multigrid=multigrid, **extras)
+
+
+def _found(folder: Location, *names: str) -> list[str | None]:
+    """The location of each file that is in `folder`. At least one must be."""
+    folder = resolve(folder)
+    found = [location if exists(location := join(folder, name)) else None for name in names]
+    if not any(found):
+        raise FileNotFoundError(f"{folder} has none of {', '.join(names)}.")
+    return found
+
+
+def kinetics(
+    data_dir: Location,
+    root: Location | None = None,
+    *,
+    rate: int = 8,
+    fps: float = 30,
+    views: int = 10,
+    crops: int = 3,
+    spread_views: bool = False,
+    classes: Sequence[str] | None = None,
+    separator: str | None = None,
+    **options: Any,
+) -> Recipe:
+    """`train`, `val`, `test` and `precise_bn`, from the {train,val,test}.csv in `data_dir`.
+
+    Batches have `video`, `label` and `index`. docs/video.md lists the other `options`.
+    """
+    settings = _Settings.of(options)
+    train, val, test = (
+        None if path is None else video_list(path, root, classes, separator=separator)
+        for path in _found(data_dir, "train.csv", "val.csv", "test.csv")
+    )
+    clip, finish = T.SampleClip(settings.frames, rate, fps=fps), settings.finish()
+    eval_transform = T.Compose(
+        [
+            replace(clip, position="center"),
+            *settings.center(settings.jitter[0], settings.crop_size),
+            *finish,
+        ]
+    )
+    if test is not None:
+        size = settings.test_crop_size
+        short_side = size if crops > 1 else max(settings.jitter[0], size)
+        view = replace(clip, position="view", spread=spread_views)
+        test = test.map(view, settings.resize(short_side), T.ViewCrop(size), *finish)
+    return settings.recipe(
+        None if train is None else train.map(clip, *settings.augment(), *finish),
+        None if val is None else val.map(eval_transform),
+        None if test is None else video_views(test, views, crops),
+        eval_transform=eval_transform,
+    )
+
+
+def something_something(
+    data_dir: Location,
+    root: Location | None = None,
+    *,
+    crops: int = 3,
+    skip_missing: bool = False,
+    **options: Any,
+) -> Recipe:
+    """As `kinetics`, from the official JSON files and the frame lists {train,val}.csv."""
+    settings = _Settings.of(options, flip=False, inverse_jitter=True)
+    stem = join(resolve(data_dir), "something-something-v2")
+
+    def split(name: str, frames: str | None) -> Dataset | None:
+        if frames is None:
+            return None
+        return video_frame_list.something_something(
+            f"{stem}-{name}.json", f"{stem}-labels.json", frames, root, skip_missing=skip_missing
+        )
+
+    train, val = map(split, ("train", "validation"), _found(data_dir, "train.csv", "val.csv"))
+    clip, finish, test = T.SampleSegments(settings.frames), settings.finish(), None
+    if train is not None:
+        train = train.map(clip, *settings.augment(), *finish)
+    if val is not None:
+        val, size = val.map(replace(clip, position="center")), settings.test_crop_size
+        test = video_views(val.map(settings.resize(size), T.ViewCrop(size), *finish), 1, crops)
+        val = val.map(*settings.center(settings.jitter[0], settings.crop_size), *finish)
+    return settings.recipe(train, val, test)
+
+
+def ava(
+    root: Location,
+    *,
+    train_frames: Files = None,
+    train_boxes: Files = None,
+    train_predictions: Files = None,
+    val_frames: Files = None,
+    val_predictions: Files = None,
+    rate: int = 2,
+    min_score: float = 0.9,
+    full_val: bool = False,
+    layout: str = "joined",
+    max_boxes: int | None = None,
+    skip_missing: bool = False,
+    **options: Any,
+) -> Recipe:
+    """As `kinetics`, from frame lists and box files, with `boxes`, `ori_boxes` and `metadata`.
+
+    The "joined" layout is the original's. The "padded" one has `max_boxes` rows for each sample,
+    by default as many as any has, and a `box_mask`.
+    """
+    check_choice("layout", layout, ("joined", "padded"))
+    if train_frames is None and val_frames is None:
+        raise ValueError("Give train_frames, val_frames or both.")
+    usual = {"model": "slowfast", "frames": 32, "alpha": 4, "test_global_batch_size": 1}
+    settings = _Settings.of(options, inverse_jitter=True, **usual)
+    names: dict[str, list[str]] = {}
+
+    def split(name: str, frames: Files, spatial: list[T.Transform], **given: Any) -> Dataset | None:
+        if frames is None:
+            return None
+        data = video_ava.ava(frames, root, min_score=min_score, skip_missing=skip_missing, **given)
+        source: Any = data.source
+        names[name] = source.video_names
+        per_box = {"boxes": ("boxes", "ori_boxes"), "per_box": ("label", "metadata")}
+        count = max_boxes or source.max_boxes
+        collate = T.JoinBoxes(**per_box) if layout == "joined" else T.PadBoxes(count, **per_box)
+        inside = T.ClipBoxes(inclusive_boxes=True)
+        data = data.map(T.KeyframeClip(settings.frames, rate), inside, *spatial, inside)
+        kept = data.select("video", "label", "boxes", "ori_boxes", "metadata")
+        return kept.map(*settings.finish(), collate)
+
+    size, truth = settings.test_crop_size, {"ground_truth": train_boxes}
+    predicted, every = {"predictions": val_predictions}, 1 if full_val else 4
+    return settings.recipe(
+        split("train", train_frames, settings.augment(), predictions=train_predictions, **truth),
+        split("val", val_frames, settings.center(size, size), every=every, **predicted),
+        split("test", val_frames, [settings.resize(size)], **predicted),
+        video_names=names,
+    )
