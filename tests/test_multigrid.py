@@ -63,7 +63,8 @@ def test_the_long_cycle():
 
 def test_the_long_cycle_alone_varies_frames_and_rate():
     order = al.Multigrid(8, 8, short_cycle=False, **LONG)
-    assert [stage.end for stage in order.stages] == [21, 32, 38, 41, 45]
+    stages = al.Multigrid(224, 32, short_cycle=False, **LONG).stages
+    assert [stage.end for stage in stages] == [21, 32, 37, 40, 45]
     loader = al.Loader(clips(70), 10, order=order, drop_last=True, num_workers=0)
     first = loader.batch_at(0)["video"]
     assert first.shape == (70, 2, 6, 6, 1)

@@ -51,7 +51,7 @@ KINDS = {
     "one.mp4": {"count": 1},
 }
 # These need a plain decode for some frames: always right, but slower.
-SLOW = {"refresh.mp4"}
+SLOW = {"refresh.mp4", "bare.h264", "mpeg2.mpg"}
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,6 @@ from tests.helpers import encode
 from tests.video_helpers import (
     numbered,
     numbers_in,
-    write_ava,
     write_frame_list,
     write_something,
     write_video,
@@ -202,7 +201,7 @@ def test_a_bad_ava_row_names_the_line(tmp_path, row, problem):
 
 
 def test_fuzzed_files_give_a_dataset_or_name_themselves(tmp_path):
-    ava = write_ava(write_something(tmp_path, 2))
+    write_something(tmp_path, 2)
     frames = write_frame_list(tmp_path / "short.csv", {"filmA": 2, "filmB": 2})
     stem, path = tmp_path / "something-something-v2", tmp_path / "fuzzed.csv"
     records, labels, train = f"{stem}-train.json", f"{stem}-labels.json", tmp_path / "train.csv"
@@ -211,11 +210,17 @@ def test_fuzzed_files_give_a_dataset_or_name_themselves(tmp_path):
         (b"path,label\na.mp4,x y\nb.mp4,z\n", lambda: al.video_list(path)),
         (b"label,youtube_id,time_start,time_end\nx,a,1,11\n", lambda: al.video_list(path)),
         (frames.read_bytes().replace(b'""', b'"1,2"', 1), lambda: al.frame_list(path)),
-        (ava["train_boxes"].read_bytes()[:200], lambda: al.ava(frames, predictions=path)),
+        (b"filmA,0902,0.1,0.2,0.6,0.9,1,0.95\n" * 4, lambda: al.ava(frames, predictions=path)),
         (Path(records).read_bytes(), lambda: al.something_something(path, labels, train)),
         (Path(labels).read_bytes(), lambda: al.something_something(records, path, train)),
     ]
-    pieces = [*(bytes([c]) for c in b' \t\r\n",;|-.09[]{}\\\0\xff'), b"9" * 30, b".mp4", b"nan", b""]
+    pieces = [
+        *(bytes([c]) for c in b' \t\r\n",;|-.09[]{}\\\0\xff'),
+        b"9" * 30,
+        b".mp4",
+        b"nan",
+        b"",
+    ]
     rng = random.Random(0)
     for clean, read in readers:
         opened = 0

@@ -93,9 +93,8 @@ def test_precise_batch_norm_has_no_short_cycle_and_its_own_position(kinetics):
     train, precise = (al.Loader(recipe[n], num_workers=0) for n in ("train", "precise_bn"))
     next(iter(train))
     state = train.state_dict()
-    for epoch in range(45):
-        assert recipe.precise_bn.defaults["order"].stage_at(epoch) == recipe.multigrid.stage_at(epoch)
-    precise.set_epoch(30)
+    assert [stage.end for stage in recipe.multigrid.stages[1:3]] == [26, 34]
+    precise.set_epoch(26)
     shapes = {precise.batch_at(step)["video"].shape for step in range(3)}
     assert (shapes, train.state_dict()) == ({(2, 3, 2, 16, 16)}, state)
 

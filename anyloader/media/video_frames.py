@@ -1,4 +1,4 @@
-"""A video that is stored as one image file for each frame."""
+"""A video that is stored as one image for each frame."""
 
 from collections.abc import Callable
 from fractions import Fraction
@@ -6,57 +6,50 @@ from fractions import Fraction
 import numpy as np
 
 from anyloader.errors import bad_sample
-from anyloader.media.image import open_image_file
+from anyloader.media.image import EncodedImage
 from anyloader.media.pixels import Box, Pixels
 from anyloader.media.video import check_clip_size
 from anyloader.media.video_timing import Timing
 
+OpenFrame = Callable[[int], EncodedImage]
+
 
 class FrameFiles:
-    """Image files as a `PixelSource`. `locate` gives the file of each of `numbers`."""
+    """Images of one `size` as a `PixelSource`. `open_frame` reads each of `numbers`."""
 
     dtype = np.dtype(np.uint8)
 
     def __init__(
-        self,
-        locate: Callable[[int], str],
-        numbers: np.ndarray,
-        size: tuple[int, ...],
-        fps: Fraction,
+        self, open_frame: OpenFrame, numbers: np.ndarray, size: tuple[int, ...], fps: Fraction
     ) -> None:
-        self._locate, self.numbers, self._fps = locate, numbers, fps
+        self.open_frame, self.numbers, self.fps = open_frame, numbers, fps
         self.shape: tuple[int, ...] = (len(numbers), *size, 3)
 
-    def locations(self) -> list[str]:
-        return list(map(self._locate, self.numbers.tolist()))
-
     def read(self, box: Box) -> np.ndarray:
-        check_clip_size(self._locate(0), len(self.numbers), box.height, box.width)
-        out = np.empty((len(self.numbers), box.height, box.width, 3), np.uint8)
-        locations = self.locations()
-        for place, location in enumerate(locations):
-            if place and location == locations[place - 1]:
+        check_clip_size("A folder of frames", len(self.numbers), box.height, box.width)
+        numbers = self.numbers.tolist()
+        out = np.empty((len(numbers), box.height, box.width, 3), np.uint8)
+        for place, number in enumerate(numbers):
+            if place and number == numbers[place - 1]:
                 out[place] = out[place - 1]
                 continue
-            image = open_image_file(location).source
+            image = self.open_frame(number)
             if image.shape != self.shape[1:]:
-                sizes = ("{1}x{0}".format(*shape) for shape in (image.shape, self.shape[1:]))
-                problem = "this frame is {}, and its video's first is {}".format(*sizes)
-                raise bad_sample(location, problem)
+                found, first = (f"{shape[1]}x{shape[0]}" for shape in (image.shape, self.shape[1:]))
+                raise bad_sample(image.origin, f"this frame is {found}, and the first is {first}")
             out[place] = image.read(box)
         return out
 
     def take(self, frames: list[int], upcoming: list[int]) -> "FrameFiles":
-        return FrameFiles(self._locate, self.numbers[frames], self.shape[1:3], self._fps)
+        return FrameFiles(self.open_frame, self.numbers[frames], self.shape[1:3], self.fps)
 
     def timing(self) -> Timing | None:
-        return Timing.of(self.numbers, 1 / self._fps, self._fps)
+        return Timing.of(self.numbers, 1 / self.fps, self.fps)
 
     def times(self) -> np.ndarray:
-        return self.numbers / float(self._fps)
+        return self.numbers / float(self.fps)
 
 
-def open_frames(locate: Callable[[int], str], count: int, fps: Fraction) -> Pixels:
+def open_frames(open_frame: OpenFrame, count: int, fps: Fraction) -> Pixels:
     """What a source puts in a sample for `count` frames. Only the first is read now."""
-    size = open_image_file(locate(0)).size
-    return Pixels.of(FrameFiles(locate, np.arange(count), size, fps))
+    return Pixels.of(FrameFiles(open_frame, np.arange(count), open_frame(0).shape[:2], fps))

@@ -108,7 +108,7 @@ class _Settings:
             "train": training(multigrid),
             "val": ordered(val, self.global_batch_size),
             "test": ordered(test, self.test_global_batch_size),
-            "precise_bn": training(replace(multigrid, short_cycle=False)),
+            "precise_bn": training(replace(multigrid, for_statistics=True)),
         }
         return Recipe(splits, multigrid=multigrid, **extras)
 

@@ -36,6 +36,7 @@ class Multigrid:
 
     The short cycle changes the size with every step. The long cycle, which needs the `epochs`
     and `lr_steps` of plain training, changes both over `epoch_factor` times as many epochs.
+    `for_statistics` keeps the long cycle's stages and takes no short steps, for precise batch norm.
     """
 
     size: int
@@ -46,6 +47,7 @@ class Multigrid:
     epochs: int | None = None
     lr_steps: Sequence[int] = (0,)
     epoch_factor: float = 1.5
+    for_statistics: bool = False
 
     def __post_init__(self) -> None:
         check_integer("size", self.size, 2)
@@ -62,13 +64,18 @@ class Multigrid:
             if not self.epoch_factor > 0:
                 raise ValueError(f"epoch_factor must be positive, not {self.epoch_factor!r}.")
 
+    @property
+    def short_sizes(self) -> list[float]:
+        """The crops, before rounding, that come before each step of the stage's own."""
+        return [self.size * factor for factor in _SHORT_CYCLE] if self.short_cycle else []
+
     @cached_property
     def stages(self) -> list[Stage]:
         """The long cycle. The last stage has the full shape, and lasts beyond its `end`."""
         if not self.long_cycle:
             return [Stage(self.epochs or 0, 1, self.frames, self.size, 0)]
         shapes = [(round(self.frames * t), round(self.size * s)) for t, s in _LONG_CYCLE]
-        smaller = [self.size * factor for factor in _SHORT_CYCLE] if self.short_cycle else []
+        smaller = self.short_sizes
         # Each shape gets about as many steps, so its epochs go by its mean batch size.
         weights = [mean(self._multiplier(t, each) for each in (*smaller, s)) for t, s in shapes]
         parts = [
@@ -168,7 +175,7 @@ class _Grid(Plain):
         return {
             "order": f"multigrid, {super().identity()['order']}",
             "global_batch_size": self.setting.batching.size,
-            "short_cycle": bool(order.short_cycle),
+            "short_cycle": bool(order.short_cycle and not order.for_statistics),
             "multigrid_shapes": str(shapes),
         }
 
@@ -202,7 +209,7 @@ class _Grid(Plain):
 
     def _phases(self, stage: Stage) -> list[_Phase]:
         order, batching = self.order, self.setting.batching
-        smaller = [order.size * factor for factor in _SHORT_CYCLE] if order.short_cycle else []
+        smaller = [] if order.for_statistics else order.short_sizes
         phases = []
         for size in (*smaller, stage.size):
             rows = batching.size * stage.multiplier * round((stage.size / size) ** 2)

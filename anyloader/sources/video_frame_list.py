@@ -11,6 +11,7 @@ import numpy as np
 
 from anyloader.dataset import Dataset
 from anyloader.errors import check_integer, suggest
+from anyloader.media.image import open_image_file
 from anyloader.media.pixels import Pixels
 from anyloader.media.video_frames import open_frames
 from anyloader.media.video_timing import as_rate
@@ -66,7 +67,11 @@ class FrameList:
 
     def video(self, index: int) -> Pixels:
         rows = self._rows[self._starts[index] : self._starts[index + 1]]
-        return open_frames(lambda n: under(self.root, self._paths[rows[n]]), len(rows), self._fps)
+
+        def open_frame(number: int) -> Any:
+            return open_image_file(under(self.root, self._paths[rows[number]])).source
+
+        return open_frames(open_frame, len(rows), self._fps)
 
     def locate(self, index: int) -> str:
         return f"video {self.names[index]!r} of {self.location}"

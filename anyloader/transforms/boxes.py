@@ -57,7 +57,10 @@ class _Layout(Transform):
     def _arrays(self, sample: Sample) -> tuple[dict[str, np.ndarray], int]:
         """The fields, and the number of boxes."""
         arrays = {name: as_boxes(require_field(sample, name, self)) for name in self.boxes}
-        arrays |= {name: np.asarray(require_field(sample, name, self)) for name in self.per_box}
+        for name in self.per_box:
+            value = require_field(sample, name, self)
+            is_untyped = isinstance(value, list | tuple) and not value  # Taken for class numbers.
+            arrays[name] = np.asarray(value, np.int64 if is_untyped else None)
         if len(counts := {array.shape[:1] for array in arrays.values()} - {()}) != 1:
             shapes = {name: array.shape for name, array in arrays.items()}
             raise PipelineError(f"{self} needs one row for each box, but found {shapes}.")
