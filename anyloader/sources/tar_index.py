@@ -7,8 +7,6 @@ import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +27,7 @@ from anyloader.sources.tar_scan import (
 )
 from anyloader.storage import Stamp
 from anyloader.storage.locations import bare
+from anyloader.storage.threads import Threads
 
 INDEX_NAME = "anyloader.index"
 KIND = "tar1"
@@ -36,9 +35,9 @@ KIND = "tar1"
 # one on a mounted filesystem reads only the headers.
 _EACH_HOST_REMOTE_BYTES = 1 << 30
 _EACH_HOST_BYTES = 64 << 30
-_THREADS = 16
 _FOLDERS_UP = 3
 
+_threads = Threads(16)
 logger = logging.getLogger("anyloader")
 
 
@@ -49,7 +48,8 @@ def load_index(stamps: Mapping[str, Stamp], rule: KeyRule, portable: str | None)
         shards = _from_portable(stamps, rule, portable)
         missing = [location for location in stamps if location not in shards]
         _refuse_scan_by_every_host({location: stamps[location].size for location in missing})
-        shards |= zip(missing, _map(partial(scan_shard, rule=rule), missing), strict=True)
+        scans = _map(lambda each: scan_shard(each, stamps[each], rule), missing)
+        shards |= zip(missing, scans, strict=True)
         return join_shards({location: shards[location] for location in stamps})
 
     return cached_index(KIND, (digest("\0".join(stamps)), rule), build, stamps)
@@ -158,8 +158,7 @@ class Portable:
             return shard
         if then.size != stamp.size:
             return None
-        size = min(TAIL_BYTES, stamp.size)
-        tail = storage.read_range(location, stamp.size - size, size, stamp)
+        tail = storage.read_tail(location, TAIL_BYTES, stamp)
         return shard if zlib.crc32(tail) == shard.tail else None
 
 
@@ -216,8 +215,7 @@ def _map(function: Callable[[str], Any], locations: list[str]) -> list[Any]:
         if storage.is_remote(location) or waited > 2 * spent + 0.1:
             break
         results.append(function(location))
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return results + list(pool.map(function, locations[len(results) :]))
+    return results + _threads.map(function, locations[len(results) :])
 
 
 def _refuse_scan_by_every_host(sizes: Mapping[str, int]) -> None:

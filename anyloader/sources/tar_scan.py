@@ -13,7 +13,7 @@ import numpy as np
 
 from anyloader.sources.folder import is_hidden
 from anyloader.sources.index import Index, Strings
-from anyloader.storage import open_file
+from anyloader.storage import Stamp, open_file
 
 KeyRule = Literal["first_dot", "last_dot"]
 
@@ -59,12 +59,12 @@ class Shard(NamedTuple):
     tail: int  # The CRC-32 of the last TAIL_BYTES, to know a copy by.
 
 
-def scan_shard(location: str, rule: KeyRule) -> Shard:
+def scan_shard(location: str, version: Stamp, rule: KeyRule) -> Shard:
     """Group the members by key. They need not be next to each other: `tar` does not sort."""
     groups: list[tuple[str, dict[str, Member]]] = []
     by_key: dict[str, dict[str, Member]] = {}
     ignored = 0
-    with open_file(location) as file:
+    with open_file(location, version) as file:
         end = file.seek(0, 2)
         for name, member in _files(file, end, location):
             folder, slash, base = name.rpartition("/")

@@ -197,13 +197,16 @@ def _field(name: str, extension: str, decoders: Mapping[str, Decoder]) -> _Field
     return _Field(name, extension, decoders.get(name, usual))
 
 
-def find_shards(shards: Locations, root: str | os.PathLike[str] | None = None) -> list[str]:
-    """The tar files that `webdataset` would read."""
+def find_shards(
+    shards: Locations, root: str | os.PathLike[str] | None = None, splits: bool = False
+) -> list[str]:
+    """The tar files that `webdataset` would read. With `splits`, a folder may hold several."""
     found = []
     for given in [shards] if isinstance(shards, str | os.PathLike) else shards:
         is_manifest = os.fspath(given).lower().endswith(".pkl")
         locations = storage.expand(given if is_manifest else _under(root, given), _SUFFIXES)
-        _refuse_mixed_splits(storage.resolve(_under(root, given)), locations)
+        if not splits:
+            _refuse_mixed_splits(storage.resolve(_under(root, given)), locations)
         for each in locations:
             found += _read_manifest(each, root) if bare(each).lower().endswith(".pkl") else [each]
     return found

@@ -5,18 +5,18 @@ credentials, in a message or anywhere else, and that still carry them to a worke
 """
 
 from anyloader.storage.access import (
-    Range,
     exists,
     expand,
     open_file,
     prefetch_ranges,
     read_file,
     read_range,
+    read_tail,
     stamp,
     stamps,
 )
 from anyloader.storage.local import MAX_RECORD_BYTES
-from anyloader.storage.locations import Locations, Stamp, is_remote, join, parent, resolve
+from anyloader.storage.locations import Locations, Range, Stamp, is_remote, join, parent, resolve
 
 __all__ = [
     "MAX_RECORD_BYTES",
@@ -32,6 +32,7 @@ __all__ = [
     "prefetch_ranges",
     "read_file",
     "read_range",
+    "read_tail",
     "resolve",
     "stamp",
     "stamps",

@@ -1,27 +1,34 @@
 """Finding and reading files, each by the means that its location calls for."""
 
+import io
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import BinaryIO
 
 from anyloader.errors import bad_sample
-from anyloader.storage import local
-from anyloader.storage.locations import Locations, Stamp, expand_braces
-
-# The arguments of one `read_range`.
-Range = tuple[str, int, int, object]
+from anyloader.storage import local, remote
+from anyloader.storage.locations import (
+    Locations,
+    Range,
+    Stamp,
+    expand_braces,
+    is_remote,
+    resolve,
+)
 
 
 def expand(given: Locations, suffixes: tuple[str, ...] = ()) -> list[str]:
-    """The files that paths, braces, globs and folders name. A folder gives those with `suffixes`.
+    """The files that paths, URLs, braces, globs and folders name.
 
-    Lists and braces keep their order. What a glob or a folder gives is sorted.
+    A folder gives those with `suffixes`. Lists and braces keep their order, and what a glob or
+    a folder gives is sorted.
     """
     if not isinstance(given, str | os.PathLike):
         return [location for each in given for location in expand(each, suffixes)]
     locations = []
     for each in expand_braces(given):
-        if not (found := local.find(each, suffixes)):
+        if not (found := (remote if is_remote(each) else local).find(each, suffixes)):
             kinds = f" that ends in {' or '.join(suffixes)}" if os.path.isdir(each) else ""
             raise FileNotFoundError(f"{each} names no file{kinds}.")
         locations += sorted(found)
@@ -30,40 +37,72 @@ def expand(given: Locations, suffixes: tuple[str, ...] = ()) -> list[str]:
 
 def exists(location: str) -> bool:
     """Whether there is a file to read at `location`."""
-    return os.path.isfile(location)
+    return remote.exists(resolve(location)) if is_remote(location) else os.path.isfile(location)
 
 
 def stamp(location: str) -> Stamp:
     """Numbers that change when the file or folder does: first its date in ns, last its size."""
-    return Stamp(*local.stamp(location))
+    return remote.stamp(resolve(location)) if is_remote(location) else local.stamp(location)
 
 
 def stamps(locations: Sequence[str]) -> list[Stamp]:
-    """The `stamp` of each location."""
-    return [stamp(each) for each in locations]
+    """The `stamp` of each location. Remote ones are asked for together."""
+    far = iter(remote.stamps([resolve(each) for each in locations if is_remote(each)]))
+    return [next(far) if is_remote(each) else local.stamp(each) for each in locations]
 
 
-def open_file(location: str) -> BinaryIO:
-    """A seekable file, for a scan or for another library's reader."""
-    return open(location, "rb")
+def open_file(location: str, version: Stamp | None = None) -> BinaryIO:
+    """A seekable file, for a scan or for another library's reader.
+
+    `version` is its `stamp` where the caller has one, as for `read_range`.
+    """
+    if not is_remote(location):
+        return open(location, "rb")
+    file = remote.file_at(resolve(location), version or stamp(location))
+    return io.BufferedReader(remote.Reader(file))
 
 
 def read_file(location: str) -> bytes:
     """The bytes of a sample's own file. A missing or oversized one is a bad sample."""
-    return local.read_file(location)
+    if not is_remote(location):
+        return local.read_file(location)
+    location = resolve(location)
+    try:
+        version = remote.stamp(location)
+    except FileNotFoundError:
+        raise bad_sample(location, "there is no such file") from None
+    local.check_size(location, version.size)
+    return remote.RemoteFile(location, version).read(0, version.size)
 
 
 def read_range(location: str, offset: int, size: int, version: object) -> bytes:
-    """One record of a larger file, which stays open for the next.
+    """One record of a larger file, which stays open or cached for the next.
 
-    `version` is any hashable that changes with the file, such as its `stamp` when indexed.
+    `version` is any hashable that changes with the file. The best is its `stamp` when indexed,
+    which saves a remote file a request, and makes sure that no other version of it is read.
     """
     local.check_size(location, size)
-    data = local.read_range(location, offset, size, version)
+    if is_remote(location):
+        data = remote.file_at(resolve(location), version).read(offset, size)
+    else:
+        data = local.read_range(location, offset, size, version)
     if len(data) < size:
         raise bad_sample(location, f"the file ends before byte {offset + size:,}")
     return data
 
 
+def read_tail(location: str, size: int, version: Stamp) -> bytes:
+    """Up to `size` of a file's last bytes. Nothing around them is downloaded."""
+    size = min(size, version.size)
+    if is_remote(location):
+        return remote.RemoteFile(location, version).download(version.size - size, size)
+    return local.read_range(location, version.size - size, size, version)
+
+
 def prefetch_ranges(ranges: Iterable[Range], total_bytes: int) -> None:
-    """Say which ranges are about to be read, out of files of `total_bytes` in all."""
+    """Start on the remote ones of the ranges that `read_range` is about to be asked for.
+
+    `total_bytes` is the size of the whole dataset. This never raises: the read will.
+    """
+    with suppress(OSError, ValueError):
+        remote.prefetch([each for each in ranges if is_remote(each[0])], total_bytes)

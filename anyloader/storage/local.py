@@ -6,6 +6,7 @@ from functools import lru_cache
 from io import FileIO
 
 from anyloader.errors import bad_sample
+from anyloader.storage.locations import Stamp
 
 MAX_RECORD_BYTES = 1 << 30
 # Well under the usual limit of 1,024 for a process.
@@ -21,10 +22,10 @@ def find(path: str, suffixes: tuple[str, ...]) -> list[str]:
     return [path] if os.path.exists(path) else glob.glob(path, recursive=True)
 
 
-def stamp(path: str) -> tuple[int, int, int]:
+def stamp(path: str) -> Stamp:
     status = os.stat(path)
     # The change time also catches a copy that kept the older file's size and date.
-    return status.st_mtime_ns, status.st_ctime_ns, status.st_size
+    return Stamp(status.st_mtime_ns, status.st_ctime_ns, status.st_size)
 
 
 def read_file(path: str) -> bytes:

@@ -12,6 +12,8 @@ from braceexpand import UnbalancedBracesError, braceexpand
 MAX_FILES = 2_000_000  # That one pattern of braces may name.
 
 Locations = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+# The arguments of one `read_range`: location, offset, size and version.
+Range = tuple[str, int, int, object]
 
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 _WEB = re.compile(r"(https?://)([^/]*@)?([^?#]*)(\?[^#]*)?", re.IGNORECASE)
@@ -58,6 +60,11 @@ def resolve(given: str | os.PathLike[str]) -> str:
     scheme, user, path, query = _split(text)
     if not user and not query:
         return text
+    if not _WEB.match(text):
+        raise ValueError(
+            f"{scheme}{path} has a key inside the URL, which only HTTP takes. Give it in the "
+            "environment, as with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
     # Any parameter may be a secret, so those that may name the file show only as a hash.
     naming = "&".join(each for each in query[1:].split("&") if not _SIGNING.match(each))
     mark = f"#{hashlib.sha256(naming.encode()).hexdigest()[:12]}" if naming else ""

@@ -1,0 +1,90 @@
+"""Requests that are tried again after a passing fault, and errors that show no credentials."""
+
+import logging
+import random
+import re
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from anyloader import failures
+from anyloader.errors import PipelineError
+
+_T = TypeVar("_T")
+_URL = re.compile(r"\w+://\S+")
+_jitter = random.Random()  # Not the global one, which users' transforms draw from.
+
+logger = logging.getLogger("anyloader")
+
+
+class AccessError(PipelineError, PermissionError):
+    """The store refuses us. No sample is at fault, so `on_error` does not cover it up."""
+
+
+def changed(location: str) -> PipelineError:
+    return PipelineError(
+        f"{location} was replaced or removed after the dataset was opened. Open it again, and "
+        "leave the files as they are during a run."
+    )
+
+
+def with_retries(location: str, request: Callable[[], _T]) -> _T:
+    """`request()`. A fault that does not pass in time is a ConnectionError or a TimeoutError."""
+    for pause in (*failures.RETRY_PAUSES, None):
+        try:
+            return request()
+        except (PipelineError, ImportError, MemoryError):
+            raise
+        except Exception as error:
+            problem = _translate(location, error)
+        # Raised out here, it has no link to the library's own error, which may hold the URL.
+        if pause is None or not isinstance(problem, ConnectionError | TimeoutError):
+            break
+        if pause >= 1:
+            logger.warning("%s Trying again.", problem)
+        time.sleep(pause * _jitter.uniform(0.75, 1.25))
+    raise problem
+
+
+def _translate(location: str, error: Exception) -> Exception:
+    chain = list(_causes(error))
+    # aiohttp gives an answer that broke off the status 400 itself.
+    broken = any(type(each).__module__ == "aiohttp.http_exceptions" for each in chain)
+    status = None if broken else next(filter(None, map(_status, chain)), None)
+    name = type(error).__name__
+    if status == 404 or (not status and isinstance(error, FileNotFoundError)):
+        return FileNotFoundError(f"{location} names no file.")
+    if status in (401, 403) or isinstance(error, PermissionError) or "Credential" in name:
+        return AccessError(
+            f"{location}: access was refused ({status or name}). Check that the credentials are "
+            "set, have not expired, and allow reading it."
+        )
+    if status:  # A store's own words may quote the key or the signature.
+        if status in (408, 429) or status >= 500:
+            return ConnectionError(f"{location}: the server answered {status}.")
+        return PipelineError(f"{location}: the server answered {status}. Check the URL.")
+    if any(isinstance(each, ssl.SSLCertVerificationError) for each in chain):
+        return PipelineError(
+            f"{location}: the server's certificate is not trusted. Set SSL_CERT_FILE to the file "
+            "of the authority that signed it."
+        )
+    if isinstance(error, ValueError | TypeError | NotImplementedError):
+        return PipelineError(f"{location} cannot be read: {name}. Check the URL.")
+    kind = TimeoutError if "Timeout" in name else ConnectionError
+    detail = _URL.sub("the URL", str(error)) if isinstance(error, OSError) else ""
+    return kind(f"{location}: the connection failed ({f'{name} {detail}'.strip():.200}).")
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _status(error: Any) -> int | None:
+    """The HTTP status in an error of aiohttp, gcsfs or botocore."""
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    if isinstance(response := getattr(error, "response", None), dict):
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return status if isinstance(status, int) and status >= 400 else None

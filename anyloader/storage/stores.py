@@ -1,0 +1,118 @@
+"""Single requests to object stores, through fsspec. Callers add the retries and the cache."""
+
+import glob
+import os
+import time
+from collections.abc import Callable, Coroutine
+from datetime import datetime
+from functools import cache
+from typing import Any
+
+from anyloader.errors import PipelineError, needs_extra
+from anyloader.randomness import make_key
+from anyloader.storage.locations import Stamp, resolve
+from anyloader.storage.retries import changed
+
+_VERSIONS = ("generation", "ETag", "etag", "blob_id", "md5Hash")
+_DATES = ("LastModified", "mtime", "last_modified", "created")
+_TRUSTED_SECONDS = 30
+
+
+class WholeFileOnly(PipelineError):
+    """The server ignores requests for a range."""
+
+
+def make_stamp(date: datetime | float | None, version: object, size: int) -> Stamp:
+    """Dates are cut to seconds, and tags lose their quotes: listings differ from headers there."""
+    seconds = int(date.timestamp() if isinstance(date, datetime) else date or 0)
+    tag = str(version or date).removeprefix("W/").strip('"')
+    return Stamp(seconds * 10**9, make_key(tag) >> 1, size)
+
+
+class Store:
+    """Any filesystem of fsspec."""
+
+    def __init__(self, scheme: str) -> None:
+        with needs_extra("remote"):
+            import fsspec
+        try:
+            self.fs = fsspec.filesystem(scheme, use_listings_cache=False)
+        except ValueError:
+            raise PipelineError(f"{scheme}:// is no kind of URL that fsspec knows.") from None
+        self._checked: dict[tuple[str, Stamp], float] = {}
+
+    def find(self, location: str, suffixes: tuple[str, ...]) -> list[str]:
+        """The files that one URL, glob or prefix names. A prefix gives those with `suffixes`."""
+        if glob.has_magic(location):
+            found = self.fs.glob(location, detail=True)
+            names = [name for name, info in found.items() if info["type"] == "file"]
+        elif self.fs.info(location)["type"] == "file":
+            return [location]
+        else:
+            names = [name for name in self.fs.find(location) if name.lower().endswith(suffixes)]
+        scheme = location.partition("://")[0]
+        visible = (name for name in names if not name.rpartition("/")[2].startswith("."))
+        return [resolve(f"{scheme}://{name.lstrip('/')}") for name in visible]
+
+    def stamp(self, location: str) -> Stamp:
+        return self._stamp(self.fs.info(location))
+
+    def listing(self, folder: str) -> dict[str, Stamp]:
+        """The stamps of a folder's files by their names, where one request gives many."""
+        infos = self.fs.ls(folder, detail=True)
+        return {e["name"].rpartition("/")[2]: self._stamp(e) for e in infos if e["type"] == "file"}
+
+    def read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
+        """A range of the version that `stamp` stands for."""
+        data = self.fs.cat_file(location, start=offset, end=offset + size)
+        # The answer does not say which version it is from, so ask now and then.
+        if self._checked.get((location, stamp), 0) < time.monotonic():
+            if self.stamp(location) != stamp:
+                raise changed(location)
+            self._checked[location, stamp] = time.monotonic() + _TRUSTED_SECONDS
+        return data
+
+    def wait(self, function: Callable[..., Coroutine[Any, Any, Any]], *arguments: Any) -> Any:
+        """Run a coroutine on fsspec's own thread."""
+        from fsspec.asyn import sync
+
+        return sync(self.fs.loop, function, *arguments)
+
+    def _stamp(self, info: dict[str, Any]) -> Stamp:
+        date, version = (next(filter(None, map(info.get, n)), None) for n in (_DATES, _VERSIONS))
+        return make_stamp(date, version, info["size"] or 0)
+
+
+class S3(Store):
+    def read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
+        return self.wait(self._read, location, offset, size, stamp)
+
+    async def _read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
+        """Through the client, whose answer names its version. s3fs gives only the bytes."""
+        bucket, key, _ = self.fs.split_path(location)
+        await self.fs.set_session()
+        client = await self.fs.get_s3(bucket)
+        wanted = f"bytes={offset}-{offset + size - 1}"
+        answer = await client.get_object(Bucket=bucket, Key=key, Range=wanted, **self.fs.req_kw)
+        try:
+            if make_stamp(answer["LastModified"], answer["ETag"], 0).version != stamp.version:
+                raise changed(location)
+            return await answer["Body"].read()
+        finally:
+            answer["Body"].close()
+
+
+def store_of(location: str) -> Store:
+    return _store(location[: location.index(":")].lower())
+
+
+@cache
+def _store(scheme: str) -> Store:
+    if scheme in ("http", "https"):
+        with needs_extra("remote"):
+            from anyloader.storage.web import Web
+        return Web(scheme)
+    return S3(scheme) if scheme in ("s3", "s3a") else Store(scheme)
+
+
+os.register_at_fork(after_in_child=_store.cache_clear)
