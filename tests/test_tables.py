@@ -257,7 +257,7 @@ def test_images_come_from_their_paths(tmp_path):
 
 
 def test_the_index_is_reused_and_follows_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "_TICK_SECONDS", -1)
+    monkeypatch.setattr(index, "is_settled", lambda date: True)
     monkeypatch.setattr(index, "_WORTH_SECONDS", 0)
     path = write(tmp_path / "t.jsonl", as_lines(ROWS))
     first = al.table(path)

@@ -1,7 +1,9 @@
 """COCO's caption annotations, and the folder of images that they describe."""
 
+import copy
 import json
 import os
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -27,6 +29,7 @@ class CocoCaptions:
         self._files, self._captions = Strings(index, "files"), Strings(index, "captions")
         self._ids, self._starts = index.arrays["ids"], index.arrays["starts"]
         self._digest = index.notes["digest"]
+        self._with_images = True
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -35,8 +38,16 @@ class CocoCaptions:
         return f"coco_captions({self.annotations!r})"
 
     def __getitem__(self, index: int) -> Sample:
-        image = open_image_at(self.image_root, self._files[index], self.locate(index), self.exif)
-        return {"image": image, "image_id": int(self._ids[index]), "captions": self._texts(index)}
+        sample: Sample = {}
+        if self._with_images:
+            path, origin = self._files[index], self.locate(index)
+            sample["image"] = open_image_at(self.image_root, path, origin, self.exif)
+        return sample | {"image_id": int(self._ids[index]), "captions": self._texts(index)}
+
+    def narrow(self, fields: Sequence[str]) -> "CocoCaptions":
+        narrowed = copy.copy(self)
+        narrowed._with_images = "image" in fields
+        return narrowed
 
     def column(self, name: str) -> Any:
         """One field of every sample. Images give their paths."""
@@ -56,7 +67,7 @@ class CocoCaptions:
 
 
 def _parse(location: str) -> dict[str, Any]:
-    if stamp(location)[-1] > MAX_RECORD_BYTES:
+    if stamp(location).size > MAX_RECORD_BYTES:
         raise ValueError(
             f"{location} is over the limit of {MAX_RECORD_BYTES:,} bytes. Split it, or save it as "
             "JSON Lines and open that with table()."

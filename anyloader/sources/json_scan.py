@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from anyloader.limits import MAX_COLUMNS, MAX_NESTING
 from anyloader.sources import table_kernels as kernels
 from anyloader.sources.columns import NESTED, number_paths
-from anyloader.sources.text_scan import MAX_COLUMNS, Block, Window, mark_typed, windows
-from anyloader.sources.unpickle import MAX_NESTING
+from anyloader.sources.text_scan import Block, Window, mark_typed, windows
 
 _SHAPE = "A table is an array of objects, or one object on each line."
 _REMEDY = "Correct or remove this row."

@@ -2,8 +2,10 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import product
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -27,7 +29,7 @@ from anyloader.sources.index import Index, Watch, cached_index
 from anyloader.sources.parquet_runs import Run, Values, as_damage, dtype_of, leaves_of, values_of
 from anyloader.sources.pieces import Pieces
 from anyloader.sources.source import digest
-from anyloader.storage import open_file, stamp
+from anyloader.storage import Range, Stamp, is_remote, open_file, prefetch_ranges, stamp
 
 # A dataset that decodes to less than this is kept in memory, and leaves nothing in the cache.
 _SMALL_BYTES = 1 << 24
@@ -70,6 +72,17 @@ class ParquetFiles:
                 found.append([self._cell(row, column) for row in rows.tolist()])
         return found
 
+    def prefetch(self, rows: Iterable[int], names: Sequence[str]) -> None:
+        if not self._on_disk or not is_remote(self.locations[0]):
+            return
+        stored = [each for name in names for each in (name, f"{name}.bytes") if each in self._runs]
+        ranges: list[Range] = []
+        with suppress(OSError, ValueError):  # The read itself will say what is wrong.
+            for row, name in product(rows, stored):
+                number, row = self._pieces[name].find(row)
+                ranges += values.ranges(row) if (values := self._values(name, number)) else ()
+        prefetch_ranges(ranges, int(self._versions[:, 2].sum()))
+
     def value(self, index: int, name: str) -> Any:
         if name not in self._pieces:
             return None
@@ -97,9 +110,9 @@ class ParquetFiles:
         file, first, stop, _ = self._runs[name][number].tolist()
         if first == _ABSENT:
             return None
-        version = tuple(self._versions[file].tolist())
-        run = Run(self.locations[file], version, name, range(first, stop), self._on_disk)
-        return values_of(run)
+        *stamped, footer = self._versions[file].tolist()
+        where = self.locations[file], Stamp(*stamped), footer
+        return values_of(Run(*where, name, range(first, stop), self._on_disk))
 
 
 def _scan(locations: list[str], watch: Watch) -> Index:

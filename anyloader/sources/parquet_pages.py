@@ -51,7 +51,8 @@ def find_places(file: BinaryIO, chunk: Any, has_levels: bool) -> dict[int, Place
             file.seek(at)
             header = _read_struct(file)
             at = file.tell()
-            if not 0 <= header[_STORED_SIZE] <= end - at or header[_SIZE] > MAX_RECORD_BYTES:
+            size = min(chunk.total_uncompressed_size, MAX_RECORD_BYTES)
+            if not (0 <= header[_STORED_SIZE] <= end - at and 0 <= header[_SIZE] <= size):
                 break
             packed = chunk.compression == "SNAPPY"
             places.update(_page_places(file, at, header, packed, has_levels))
@@ -69,7 +70,7 @@ def _page_places(
         encoding, levels, packed = v2[4], v2[5] + v2[6], packed and v2.get(7, True)
     else:
         encoding = _PLAIN if header[_TYPE] == _DICTIONARY_PAGE else header[_DATA_V1][2]
-    if encoding != _PLAIN or not 0 <= levels < header[_STORED_SIZE]:
+    if encoding != _PLAIN or not 0 <= levels < min(header[_STORED_SIZE], header[_SIZE]):
         return
     file.seek(at := at + levels)
     page = stored = file.read(header[_STORED_SIZE] - levels)

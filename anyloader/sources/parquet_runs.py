@@ -26,7 +26,7 @@ from anyloader.errors import bad_sample
 from anyloader.files import atomic_write, cache_dir, file_lock
 from anyloader.sources.pieces import Pieces
 from anyloader.sources.source import digest
-from anyloader.storage import open_file, read_range
+from anyloader.storage import Range, Stamp, open_file, read_range
 
 RUN_BYTES = 1 << 25
 _STEP_BYTES, _STEP_ROWS = 1 << 22, 4096  # Decoded at a time.
@@ -41,7 +41,8 @@ logger = logging.getLogger("anyloader")
 
 class Run(NamedTuple):
     location: str
-    version: tuple[Any, ...]
+    stamp: Stamp
+    footer: int  # Its checksum.
     column: str  # With a dot for a member of a struct.
     groups: range
     on_disk: bool
@@ -70,6 +71,12 @@ class Values:
             return vector
         return scalar.as_py()
 
+    def ranges(self, row: int) -> list[Range]:
+        """What `one` will read from the file."""
+        number, row = self._pieces.find(row)
+        place = self._in_place and self._chunks[number][row].as_py()
+        return [(self._run.location, place[0], place[1], self._run.stamp)] if place else []
+
     def many(self, rows: np.ndarray) -> list[Any]:
         """One column, as `Pieces.gather` wants it."""
         if self._in_place or self._vectors:
@@ -88,7 +95,7 @@ class Values:
         from anyloader.sources.parquet_pages import Place
 
         place, run = Place(*numbers), self._run
-        stored = read_range(run.location, place.offset, place.size, run.version)
+        stored = read_range(run.location, place.offset, place.size, run.stamp)
         with as_damage(run.location):
             return place.value(stored)
 
@@ -223,7 +230,7 @@ def leaves_of(metadata: pq.FileMetaData, column: str) -> list[int]:
 def _decode(run: Run) -> Iterator[pa.RecordBatch]:
     origin = f"{run.location}, row groups {run.groups[0]} to {run.groups[-1]}"
     with as_damage(origin), open_file(run.location) as file:
-        metadata = _metadata(run.location, run.version)
+        metadata = _metadata(run.location, (run.stamp, run.footer))
         reader = pq.ParquetFile(
             file,
             metadata=metadata,

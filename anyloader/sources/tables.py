@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, Protocol
@@ -31,7 +31,8 @@ from anyloader.sources.image_paths import as_root, open_image_at
 from anyloader.sources.pieces import Pieces, join
 from anyloader.sources.source import digest
 from anyloader.sources.text_files import CsvOptions, TextFiles
-from anyloader.storage import Locations, expand
+from anyloader.storage import Locations, expand, is_remote, parent
+from anyloader.storage.locations import bare
 
 __all__ = ["table"]
 
@@ -62,6 +63,8 @@ class Part(Protocol):
 
     def read(self, rows: np.ndarray, columns: Sequence[Column]) -> list[Any]: ...
 
+    def prefetch(self, rows: Iterable[int], names: Sequence[str]) -> None: ...
+
 
 class Table:
     def __init__(
@@ -76,6 +79,7 @@ class Table:
         self._parts, self._pieces = parts, Pieces(map(len, parts))
         self._kinds, self._columns, self._image = kinds, columns, image
         self._image_root, self._exif = image_root, exif
+        self._is_remote = any(is_remote(each) for part in parts for each in part.locations)
         self.classes = getattr(parts[0], "classes", None)
 
     def __len__(self) -> int:
@@ -135,6 +139,12 @@ class Table:
         narrowed._columns = {name: self._columns[self._require(name)] for name in fields}
         return narrowed
 
+    def prefetch(self, indices: Iterable[int]) -> None:
+        names = [column.name for column in self._columns.values()]
+        found = [self._pieces.find(index) for index in indices] if self._is_remote else []
+        for number in {number for number, _ in found}:
+            self._parts[number].prefetch((row for at, row in found if at == number), names)
+
     def locate(self, index: int) -> str:
         number, row = self._pieces.find(index)
         return self._parts[number].locate(row)
@@ -161,7 +171,7 @@ class Table:
             return open_image(value, origin, self._exif)
         if not isinstance(value, str) or not value:
             raise bad_sample(origin, f"expected an image or its path, and found {value!r:.40}")
-        root = self._image_root or os.path.dirname(part.location(row))
+        root = self._image_root or parent(part.location(row))
         return open_image_at(root, value, origin, self._exif)
 
 
@@ -188,7 +198,7 @@ def _check_known(name: str, known: Mapping[str, Any], parts: list[Part], remedy:
 
 
 def _format(location: str) -> str:
-    extension = os.path.splitext(location.partition("?")[0] if "://" in location else location)[1]
+    extension = os.path.splitext(bare(location))[1]
     if extension.lower() not in _FORMATS:
         raise ValueError(
             f"{location} does not end in {', '.join(_FORMATS)}. Unpack it if it is compressed, "

@@ -2,8 +2,7 @@
 
 import json
 import mmap
-import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from anyloader.sources.columns import MISSING, Column, Kinds, merge_kinds
 from anyloader.sources.index import Index, Watch, cached_index
 from anyloader.sources.source import digest
 from anyloader.sources.text_scan import Block
-from anyloader.storage import open_file, read_range, stamp
+from anyloader.storage import Stamp, is_remote, open_file, prefetch_ranges, read_range, stamp
 
 # Each holds a descriptor.
 _MAPPED_FILES = 128
@@ -43,7 +42,7 @@ class TextFiles:
         self._starts, self._lines, self._cells, self._file_ends, self._quoted = (
             index.arrays[name] for name in ("starts", "lines", "cells", "file_ends", "quoted")
         )
-        self._stamps = [tuple(each) for each in index.arrays["files"].tolist()]
+        self._stamps = [Stamp(*each) for each in index.arrays["files"].tolist()]
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -74,7 +73,7 @@ class TextFiles:
 
         cells = self._cells.take(rows, axis=0).astype(np.int64)
         files = self._file_ends.searchsorted(rows, side="right")
-        data, starts = self._bytes(files, self._starts.take(rows), cells)
+        data, starts = self._bytes(files, rows, cells)
         cells += starts[:, None, None]
         found: list[Any] = []
         for column in columns:
@@ -90,6 +89,11 @@ class TextFiles:
                 found.append(self._values(kernels.join_spans(data, spans, 0), files))
         return found
 
+    def prefetch(self, rows: Iterable[int], names: Sequence[str]) -> None:
+        spans = ((self._file(r), int(self._starts[r]), int(self._cells[r].max())) for r in rows)
+        ranges = [(self.locations[file], at, size, self._stamps[file]) for file, at, size in spans]
+        prefetch_ranges(ranges, sum(each.size for each in self._stamps))
+
     def _values(self, joined: np.ndarray, files: np.ndarray) -> list[Any]:
         text = str(joined[:-1].data, "utf-8")
         cells = text.split("\0")
@@ -101,9 +105,10 @@ class TextFiles:
         return [unquote(cell) if each else cell for cell, each in zip(cells, quoted, strict=True)]
 
     def _bytes(
-        self, files: np.ndarray, starts: np.ndarray, cells: np.ndarray
+        self, files: np.ndarray, rows: np.ndarray, cells: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Bytes that hold these rows, and where each row starts in them."""
+        starts = self._starts.take(rows)
         numbers = [0] if len(self.locations) == 1 else np.unique(files).tolist()
         if len(numbers) == 1 and (mapped := self._mapped(numbers[0])):
             return np.frombuffer(mapped, np.uint8), starts
@@ -112,6 +117,8 @@ class TextFiles:
         if len(numbers) == 1 and last - first <= 2 * sizes.sum():
             data = self._range(numbers[0], first, last - first)
             return np.frombuffer(data, np.uint8), starts - first
+        if is_remote(self.locations[numbers[0]]):
+            self.prefetch(rows.tolist(), ())
         maps = {n: self._mapped(n) for n in numbers} if len(self._stamps) <= _MAPPED_FILES else {}
         pieces = [
             mapped[at : at + size] if (mapped := maps.get(file)) else self._range(file, at, size)
@@ -128,7 +135,7 @@ class TextFiles:
 
     def _mapped(self, file: int) -> mmap.mmap | None:
         """A local file's bytes. Shuffled rows then cost no system call each."""
-        if not os.path.isabs(self.locations[file]):
+        if is_remote(self.locations[file]):
             return None
         self._check_size(file)
         return _map(self.locations[file], self._stamps[file])
@@ -136,7 +143,7 @@ class TextFiles:
     def _check_size(self, file: int) -> None:
         """A file that was rewritten would give wrong rows, and a shorter one kill the process."""
         location = self.locations[file]
-        if os.path.isabs(location) and stamp(location)[-1] != self._stamps[file][-1]:
+        if not is_remote(location) and stamp(location).size != self._stamps[file].size:
             raise PipelineError(f"{location} has changed since it was opened. Open it again.")
 
 
@@ -159,7 +166,7 @@ def _scan(locations: list[str], options: CsvOptions | None, watch: Watch) -> Ind
     for location in locations:
         watch(location)
         stamps.append(stamp(location))
-        if not stamps[-1][-1]:
+        if not stamps[-1].size:
             raise ValueError(f"{location} is empty. Write it again, or leave it out.")
         found, has_quotes = scan_csv(location, options) if options else ([*scan_json(location)], 0)
         for block in found:
@@ -169,7 +176,7 @@ def _scan(locations: list[str], options: CsvOptions | None, watch: Watch) -> Ind
         blocks += found
         counts.append(sum(len(block.starts) for block in found))
         quoted.append(has_quotes)
-    check_width(locations[0], sum(counts), len(kinds), sum(each[-1] for each in stamps))
+    check_width(locations[0], sum(counts), len(kinds), sum(each.size for each in stamps))
 
     numbers = {name: number for number, name in enumerate(kinds)}
     dtype = np.result_type(np.uint8, *{block.cells.dtype for block in blocks})

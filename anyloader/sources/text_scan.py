@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from anyloader.limits import MAX_ROW_BYTES
 from anyloader.sources.columns import HUGE, MISSING, NESTED, NULL, TEXT, TYPED, WIDE, Kinds
 from anyloader.storage import open_file
 
-MAX_ROW_BYTES = 1 << 26
-MAX_COLUMNS = 10_000
 _WINDOW_BYTES = 1 << 20
 # The kinds that each result of `classify` stands for.
 _KINDS = (

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from anyloader.errors import bad_sample
+from anyloader.limits import MAX_NESTING
 
-MAX_NESTING = 64
 _ATOMS = frozenset({str, bytes, bytearray, int, float, bool, type(None)})
 _PLAIN_DTYPE = re.compile(r"[biufcSU]\d{1,6}")
 
