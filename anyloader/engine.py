@@ -10,7 +10,7 @@ from anyloader.build import Builder, Built
 from anyloader.dataset import Dataset
 from anyloader.options import Options
 from anyloader.sampler.batching import Batching, Placement, Ranks, Rows
-from anyloader.sampler.orders import Plain, Setting
+from anyloader.sampler.orders import Setting, bind
 from anyloader.sampler.plan import Cursor, Sampler
 from anyloader.workers.handle import Mapping
 from anyloader.workers.memory import aligned_empty
@@ -33,25 +33,21 @@ class Engine:
         self.data, self.options, self.placement = data, options, placement
         self.owner = os.getpid()
         self.workers = choose_workers(data, options)
-        setting = Setting(len(data), bool(options.shuffle), options.seed, self._batching())
-        order = options.order or getattr(data.source, "order", None)
-        self.sampler = Sampler(order.schedule(data, setting) if order else Plain(setting))
+        size = options.global_batch_size or (options.batch_size or 0) * placement.processes
+        batching = Batching(size, options.last_batch_rule, placement.least, placement.multiple)
+        shuffle = bool(options.shuffle)
+        setting = Setting(len(data), shuffle, options.seed, batching, placement.processes)
+        self.sampler = Sampler(bind(data, setting, options.order))
+        if self.sampler.schedule.endless and options.num_epochs is not None:
+            raise ValueError(
+                f"The order of {data.source!r} never ends, so it has no epochs to count. Pass "
+                "num_epochs=None and stop after some steps, or give the mix a steps_per_epoch."
+            )
         joined = not isinstance(placement, Ranks)
-        self.builder = Builder(
+        self.builder = getattr(data.source, "builder", Builder)(
             data, options.collate_fn, options.on_error, options.with_valid, defer_normalize, joined
         )
         self.pool: Pool | None = None
-
-    def _batching(self) -> Batching:
-        options, placement = self.options, self.placement
-        size = options.global_batch_size or (options.batch_size or 0) * placement.processes
-        for count, what in ((placement.least, "ranks"), (placement.multiple, "device shards")):
-            if size % count:
-                raise ValueError(
-                    f"A global batch of {size} rows does not divide over {count} {what}. "
-                    f"Use a multiple of {count}."
-                )
-        return Batching(size, options.last_batch_rule, placement.least, placement.multiple)
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -81,6 +81,12 @@ class Options:
             raise ValueError(f"drop_last=True contradicts last_batch={self.last_batch!r}.")
         check_choice("last_batch", self.last_batch_rule, get_args(LastBatch))
         check_choice("on_error", self.on_error, get_args(OnError))
+        if self.order is not None and (
+            isinstance(self.order, type) or not hasattr(self.order, "schedule")
+        ):
+            raise TypeError(
+                f"order takes an order, such as al.ClassBalanced(), not {self.order!r:.80}."
+            )
         if isinstance(self.as_tuple, str):
             raise TypeError(f"as_tuple takes a sequence of names, such as ({self.as_tuple!r},).")
         if self.as_tuple and self.with_valid and "valid" not in self.as_tuple:

@@ -63,6 +63,14 @@ class Batching:
     least: int = 1
     multiple: int = 1
 
+    def __post_init__(self) -> None:
+        for count, what in ((self.least, "ranks"), (self.multiple, "device shards")):
+            if self.size % count:
+                raise ValueError(
+                    f"A global batch of {self.size} rows does not divide over {count} {what}. "
+                    f"Use a multiple of {count}."
+                )
+
     def steps(self, left: int) -> int:
         return left // self.size if self.last_batch == "drop" else -(-left // self.size)
 

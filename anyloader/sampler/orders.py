@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from anyloader.randomness import NO_PARAMS, make_key
+from anyloader.randomness import NO_PARAMS, Rng, make_key
 from anyloader.sampler.batching import Batching, Rows
 from anyloader.sampler.permutation import permute_range
 
@@ -28,6 +28,7 @@ class Setting:
     shuffle: bool
     seed: int
     batching: Batching
+    processes: int = 1  # Only to turn a size per process into a global one.
 
 
 class Schedule(ABC):
@@ -36,6 +37,9 @@ class Schedule(ABC):
     This base cuts the epoch into equal steps. An order whose steps differ overrides `steps`,
     `position`, `step` and `check`, and names the global batch size in its `identity`.
     """
+
+    # Whether its epochs are only a way of counting, so that a loader must not stop after some.
+    endless = False
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -76,6 +80,18 @@ class Schedule(ABC):
         """Refuse an epoch whose remainder cannot be dealt."""
         self.setting.batching.check(self.samples(epoch) - position)
 
+    def substitute(self, index: int, rng: Rng) -> int:
+        """A sample that may stand in for `index`, which could not be read."""
+        return rng.below(self.setting.size)
+
+    def weights(self) -> np.ndarray | None:
+        """How often each sample comes in an epoch, on average. None if each comes once."""
+        return None
+
+    @property
+    def has_equal_steps(self) -> bool:
+        return type(self).step is Schedule.step
+
 
 class Order(Protocol):
     """What a loader's `order=` takes: a description that is bound to a dataset later."""
@@ -94,3 +110,18 @@ class Plain(Schedule):
             return np.arange(start, stop, dtype=np.int64)
         key = make_key("shuffle", self.setting.seed, epoch)
         return permute_range(key, self.setting.size, start, stop)
+
+
+def bind(data: Any, setting: Setting, order: Order | None) -> Schedule:
+    """The schedule of `order`, or else of the dataset's own order, or else the plain one."""
+    if hasattr(data.source, "order_with"):
+        order = data.source.order_with(order)
+    else:
+        for part in data.parts:
+            if any(getattr(each.source, "needs_order", False) for each in part.walk()):
+                raise ValueError(
+                    f"{data.source!r} would lose the weights or strategy of the mix inside it. "
+                    "Take subsets of the parts, or join them, before mixing."
+                )
+    order = order or getattr(data.source, "order", None)
+    return order.schedule(data, setting) if order else Plain(setting)

@@ -1,13 +1,13 @@
 """`Sampler.plan`: one global step, as a pure function of the epoch and the position."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyloader.randomness import hash_at, make_key
+from anyloader.randomness import Rng, hash_at, make_key
 from anyloader.sampler.orders import Schedule, Step
 
 
@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     samples: int
     params: Mapping[str, Any]
     following: Cursor
+    substitute: Callable[[int, Rng], int] | None = None  # See `Schedule.substitute`.
 
     @property
     def valid(self) -> np.ndarray:
@@ -54,7 +55,8 @@ class Sampler:
         indices = self.schedule.indices(at.epoch, at.position, at.position + step.samples)
         if filler := step.width - step.samples:
             indices = np.concatenate([indices, np.full(filler, setting.size)])
-        return Plan(setting.seed, at, indices, step.samples, step.params, self.after(at, step))
+        following, substitute = self.after(at, step), self.schedule.substitute
+        return Plan(setting.seed, at, indices, step.samples, step.params, following, substitute)
 
     def seek(self, cursor: Cursor) -> tuple[Cursor, Step]:
         """The next step from `cursor` and its start: the next epoch's, if this one is over."""

@@ -1,0 +1,84 @@
+"""The registry of builders, which starts with every source and every recipe."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from importlib import import_module
+from typing import Any, ClassVar
+
+from anyloader.builders.builder import Builder, Config
+from anyloader.builders.reading import resolve
+from anyloader.recipes.recipe import Recipe
+from anyloader.registry import Registry, call_with, parameters
+
+_SOURCES = ("image_folder", "table", "coco_captions", "lmdb", "webdataset", "tfds", "video_list")
+_RECIPES = ("retrieval", "clip", "captioning", "kinetics", "something_something", "ava")
+
+
+class FunctionBuilder(Builder):
+    """A function that returns a dataset or a `Recipe`. The config holds its arguments."""
+
+    default_config: ClassVar[Config] = {}
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._made: list[tuple[Config, Any]] = []
+
+    def keys(self) -> Iterable[str] | None:
+        return parameters(self._function)
+
+    def load(self, config: Config, split: str) -> Any:
+        made = self._make(config)
+        return made[split] if isinstance(made, Recipe) else made
+
+    def splits(self, config: Config, named: Sequence[str]) -> Iterable[str]:
+        if not self._gives_recipe:
+            return named or ["train"]
+        return dict.fromkeys([*self._make(config), *named])
+
+    def extras(self, config: Config) -> Mapping[str, Any]:
+        made = self._make(config) if self._gives_recipe else Recipe({})
+        return {n: value for n, value in vars(made).items() if n not in made and n[0] != "_"}
+
+    @property
+    def _gives_recipe(self) -> bool:
+        return inspect.signature(self._function).return_annotation in (Recipe, "Recipe")
+
+    def _make(self, config: Config) -> Any:
+        for earlier, made in self._made:
+            if earlier == config:
+                return made
+        known = inspect.signature(self._function).parameters
+        arguments = {key: value for key, value in config.items() if key != "data_dir"}
+        for name in arguments.keys() & known.keys():
+            may_be_name = "name" in name or "tokenizer" in name
+            if may_be_name or "Path" in str(known[name].annotation):
+                arguments[name] = resolve(arguments[name], config["data_dir"], may_be_name)
+        if "data_dir" in known:
+            arguments["data_dir"] = config["data_dir"]
+        made = call_with(self._function, arguments, f"the config of {self._function.__name__}")
+        self._made.append((config, made))
+        return made
+
+
+def _exported(module: str, name: str) -> Builder:
+    return FunctionBuilder(getattr(import_module(module), name))
+
+
+_BUILT_IN = {
+    name: partial(_exported, module, name)
+    for module, names in (("anyloader", _SOURCES), ("anyloader.recipes", _RECIPES))
+    for name in names
+}
+BUILDERS = Registry("builder", "anyloader.builders", lambda: _BUILT_IN)
+register_builder = BUILDERS.register
+
+
+def make_builder(given: Any) -> Builder:
+    """A builder from its name, its class, a function that returns data, or itself."""
+    entry = BUILDERS.get(given) if not callable(given) and not isinstance(given, Builder) else given
+    if isinstance(entry, Builder):
+        return entry
+    if entry in _BUILT_IN.values() or (isinstance(entry, type) and issubclass(entry, Builder)):
+        return entry()
+    return FunctionBuilder(entry)
