@@ -10,7 +10,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import anyloader as al
-from anyloader import measure
+import anyloader.measure as measure
 from anyloader import transforms as T
 from anyloader.sources import index
 from anyloader.testing import assert_parity

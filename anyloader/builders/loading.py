@@ -4,20 +4,26 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from anyloader import mixing
 from anyloader.builders.builder import Config
 from anyloader.builders.processors import as_entry, look_up
 from anyloader.dataset import Dataset
+from anyloader.mixing import (
+    BATCH_SIZES,
+    AspectBuckets,
+    ClassBalanced,
+    LengthBuckets,
+    Weighted,
+    mix,
+    mix_batches,
+)
 from anyloader.options import Options, override
 from anyloader.registry import Registry, call_with, check_keys
+from anyloader.sampler.buckets import Buckets
 
 _FUNCTIONS = ("collate_fn", "worker_init_fn")
 _LOADER = [each.name for each in dataclasses.fields(Options)]
 _GLOBAL_BATCH_SIZE = 512
-_ORDERS = {
-    each.__name__: each
-    for each in (mixing.Weighted, mixing.ClassBalanced, mixing.LengthBuckets, mixing.AspectBuckets)
-}
+_ORDERS = {each.__name__: each for each in (Weighted, ClassBalanced, LengthBuckets, AspectBuckets)}
 ORDERS = Registry("order", "anyloader.orders", lambda: _ORDERS)
 
 
@@ -56,7 +62,7 @@ def for_evaluation(options: Config) -> Config:
         if key not in ("shuffle", "drop_last", "num_epochs", "order", "consumed_samples")
         and (key, value) not in (("last_batch", "drop"), ("on_error", "replace"))
     }
-    if isinstance(order := options.get("order"), mixing.Buckets):
+    if isinstance(order := options.get("order"), Buckets):
         kept["order"] = dataclasses.replace(order, within=None)
     return kept
 
@@ -81,9 +87,9 @@ def mixed(
     common = override(usual_options(split), common)
     parts = {n: None if d is None else _without_size(d, common) for n, d in datasets.items()}
     if kind == "samples":
-        data = call_with(mixing.mix, params | {"datasets": parts}, "mixing.params")
+        data = call_with(mix, params | {"datasets": parts}, "mixing.params")
     else:
-        data = mixing.mix_batches(parts, kind, **params | {"tags": top["tags"]})
+        data = mix_batches(parts, kind, **params | {"tags": top["tags"]})
     # An endless strategy must hear of a number of epochs, to refuse it.
     epochs = {key: common[key] for key in common.keys() & {"num_epochs"}}
     return data.with_defaults(**override(common, data.defaults) | epochs)
@@ -94,6 +100,6 @@ def _without_size(data: Dataset, common: Config) -> Dataset:
     defaults = {
         key: value
         for key, value in data.defaults.items()
-        if key not in mixing.BATCH_SIZES or value != common.get(key)
+        if key not in BATCH_SIZES or value != common.get(key)
     }
     return Dataset(data.source, (data.pipeline,), defaults, data.image_cache)
