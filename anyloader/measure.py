@@ -11,7 +11,7 @@ import numpy as np
 from anyloader.dataset import Concat, Dataset, Subset
 from anyloader.errors import PipelineError
 from anyloader.failures import is_samples_fault
-from anyloader.media import jpeg
+from anyloader.media.jpeg_header import read_header
 from anyloader.media.pixels import as_pixels
 from anyloader.randomness import Rng
 from anyloader.samples import Sample
@@ -186,7 +186,7 @@ def _read_headers(source: ImageFolder, sizes: np.ndarray, watch: Watch) -> None:
         with suppress(OSError):
             watch(path := source.locate(row))
             with open_file(path) as file:
-                header = jpeg.read_header(file.read(_HEADER_BYTES))
+                header = read_header(file.read(_HEADER_BYTES))
             if header:
                 turned = source.exif and header.orientation > 4
                 sizes[row] = header[1::-1] if turned else header[:2]

@@ -156,6 +156,9 @@ class SampleMix(Mix):
 class _ByPart(Builder):
     """Builds each step as if its part were the whole mix, with that part's batch stages only."""
 
+    def __post_init__(self) -> None:
+        _ = self._builders  # Each checks its own part.
+
     def build(self, plan: Plan, *arguments: Any, **more: Any) -> Built:
         return self._builders[plan.params["part"]].build(plan, *arguments, **more)
 

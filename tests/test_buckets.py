@@ -74,7 +74,7 @@ def test_the_crop_is_the_largest_of_the_buckets_shape():
 
 
 def test_sizes_are_read_once_and_again_when_a_file_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "_TICK_SECONDS", -1)
+    monkeypatch.setattr(index, "is_settled", lambda date: True)
     monkeypatch.setattr(index, "_WORTH_SECONDS", 0)
     data = write_shapes(tmp_path, [0, 2, 2, 1])
     (tmp_path / "003.jpg").write_bytes(b"broken")
@@ -197,8 +197,8 @@ def test_what_buckets_cannot_do_is_said(tokenize):
         len(al.Loader(numbers(4), 2, order=al.LengthBuckets([4])))
     with pytest.raises(ValueError, match="needs shapes"):
         len(al.Loader(numbers(4), 2, order=al.AspectBuckets()))
-    order = al.LengthBuckets([1, 2], sizes=[1, 1, 1, 2])
-    with pytest.raises(ValueError, match="In bucket 2, 1 samples"):
+    order = al.LengthBuckets([1, 2], sizes=[2, 2, 2, 1])
+    with pytest.raises(ValueError, match="In bucket 1, 1 samples"):
         len(al.Loader(numbers(4), 1, order=order, rank=0, world_size=2))
     state = al.Loader(numbers(4), 2, order=order).state_dict()
     with pytest.raises(ValueError, match="global_batch_size was '2' and is now '4'"):

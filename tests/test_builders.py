@@ -378,7 +378,7 @@ def test_a_dataset_with_init_processors_calls_them_itself():
 
 def test_processors_nest(folder):
     jitter = {"type": "ColorJitter", "params": {"brightness": 0.5}}
-    maybe = processor("RandomApply", transforms=[jitter, "Grayscale"], p=1)
+    maybe = processor("RandomApply", transforms=[jitter, "RandomGrayscale"], p=1)
     image = al.image_folder(folder)[0]["image"]
-    expected = T.RandomApply([T.ColorJitter(brightness=0.5), T.Grayscale()], p=1)(image, 3)
+    expected = T.RandomApply([T.ColorJitter(brightness=0.5), T.RandomGrayscale()], p=1)(image, 3)
     assert np.array_equal(maybe(image, 3), expected)

@@ -70,7 +70,7 @@ class World:
             rows = np.concatenate([batch["index"] for batch in step])
             if "valid" in step[0]:
                 assert np.array_equal(np.concatenate([b["valid"] for b in step]), rows < self.size)
-            assert len(rows) % 8 == 0 or self.ranks[0].options.last_batch == "short"
+            assert len(rows) % 8 == 0 or self.ranks[0].options.last_batch_rule == "short"
             found.append(rows[rows < self.size].tolist())
         return found
 
@@ -114,7 +114,8 @@ def test_promises(name, last_batch, monkeypatch):
                 assert last_batch == "short"
                 assert ("short_batches" if name in ENDLESS else "cannot be dealt") in str(error)
                 continue
-            assert flat(first + rest) == flat(whole)
+            unbroken = World(data, sizes[0], **options).steps() if name in ENDLESS else whole
+            assert flat(first + rest) == flat(unbroken)
             assert first + rest == whole or last_batch == "short"
 
 
