@@ -1,18 +1,23 @@
 """A `grain.IterDataset` whose batches are `jax.Array`s under any `NamedSharding`."""
 
+import json
+from collections.abc import Awaitable
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Any, NoReturn, Unpack
 
 from anyloader.errors import needs_extra
 
 with needs_extra("jax"):
     import grain
-    import jax  # noqa: F401 (Grain can be installed without it.)
+    import jax
 
 from anyloader.adapters.jax_placement import DevicePlacement, Shardings
+from anyloader.adapters.jax_processes import ClientPeers, gather, keep
 from anyloader.loader import Batches, Loader
 from anyloader.options import Keywords
 from anyloader.workers import handle
+
+__all__ = ["DataLoader", "DatasetIterator", "gather", "keep"]
 
 
 class DataLoader(Loader, grain.IterDataset):
@@ -43,6 +48,12 @@ class DataLoader(Loader, grain.IterDataset):
     def __iter__(self) -> "DatasetIterator":
         return DatasetIterator(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {n: value for n, value in super().__getstate__().items() if n != "_devices"}
+
+    def mp_prefetch(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("This loader has worker processes of its own. Give it num_workers.")
+
     @cached_property
     def _devices(self) -> DevicePlacement:
         # Not in __init__: touching devices before jax.distributed.initialize would break it.
@@ -50,6 +61,9 @@ class DataLoader(Loader, grain.IterDataset):
 
     def _placement(self) -> DevicePlacement:
         return self._devices
+
+    def _peers(self) -> ClientPeers | None:
+        return ClientPeers(self._devices.members) if jax.distributed.is_initialized() else None
 
     def _normalizes_on_device(self) -> bool:
         chosen = self.normalize_on_device
@@ -68,6 +82,16 @@ class DatasetIterator(Batches, grain.DatasetIterator):
     def __init__(self, loader: DataLoader) -> None:
         grain.DatasetIterator.__init__(self)
         Batches.__init__(self, loader)
+
+    async def load(self, directory: Any) -> Awaitable[None]:
+        """For Orbax. Grain's own would look for a file of this process and process count."""
+
+        async def read() -> None:
+            for file in directory.glob("process_0-of-*.json"):
+                return self.set_state(json.loads(file.read_text()))
+            raise FileNotFoundError(f"{directory} holds no saved state of a Grain iterator.")
+
+        return read()
 
     def start_prefetch(self) -> None:
         """Workers start at the first `next`, which is when the pass takes its epoch."""

@@ -1,7 +1,8 @@
 """A `torch.utils.data.DataLoader` whose batches are tensors on the chosen device."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Unpack
 
@@ -10,20 +11,51 @@ from anyloader.errors import needs_extra
 with needs_extra("torch"):
     import torch
 
+from anyloader.adapters import torch_trainers as trainers
+from anyloader.adapters.torch_processes import GroupPeers, gather, is_distributed, keep
+from anyloader.adapters.torch_samplers import BatchSampler, Sampler
 from anyloader.adapters.torch_transfer import CudaTransfer, to_device
 from anyloader.loader import Batches, Loader
-from anyloader.options import Keywords
+from anyloader.options import Keywords, Options
 from anyloader.sampler.batching import Ranks
-from anyloader.workers.handle import Mapping
+from anyloader.sampler.progress import save_state
+from anyloader.samples import map_leaves
+from anyloader.workers import handle
+
+__all__ = ["DataLoader", "gather", "keep"]
+
+_INSTEAD = {
+    "sampler": (
+        "For a DistributedSampler or a RandomSampler, pass shuffle=True: the loader gives each "
+        "rank its own rows. For a WeightedRandomSampler, pass order=al.Weighted(weights). For "
+        "some of the samples, load data.subset(indices)."
+    ),
+    "batch_sampler": (
+        "Pass batch_size and shuffle. For batches of like lengths or shapes, pass "
+        "order=al.LengthBuckets(...) or order=al.AspectBuckets(...)."
+    ),
+    "generator": "Pass seed=, with the same number on every rank.",
+}
+_ADJUSTABLE = ("collate_fn", "num_workers", "prefetch_factor", "timeout")
 
 
 class DataLoader(Loader, torch.utils.data.DataLoader):
     """`al.Loader`'s batches as tensors.
 
-    `rank` and `world_size` default to those of torch's process group. `device="cuda"` means
-    this rank's GPU. `normalize_on_device` leaves a trailing `Normalize` to the device, so that
-    a quarter of the bytes travel; by default it is on for any device but the CPU.
+    `rank` and `world_size` default to those of `process_group`, of the trainer or of the whole
+    job. `device` is the CPU unless Accelerate prepares the loader, and "cuda" means this rank's
+    GPU. `normalize_on_device` leaves a trailing `Normalize` to the device, so that a quarter of
+    the bytes travel; by default it is on for any device but the CPU. `multiprocessing_context`,
+    `pin_memory_device` and `in_order` change nothing: workers are always fresh processes, and
+    batches always come in order.
     """
+
+    multiprocessing_context = None
+    # What trainers read and leave behind. See torch_trainers.py.
+    use_stateful_dataloader, end_of_dataloader, remainder = True, False, 0
+    _trainer_ranks: Ranks | None = None
+    _gradient_state: Any = None
+    _index_log: Any = None
 
     def __init__(
         self,
@@ -31,38 +63,149 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
         batch_size: int | None = None,
         shuffle: bool | None = None,
         *,
-        device: torch.device | str | int = "cpu",
+        device: torch.device | str | int | None = None,
         normalize_on_device: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        process_group: Any = None,
+        pin_memory: bool = False,
+        persistent_workers: bool = True,
+        sampler: None = None,
+        batch_sampler: None = None,
+        generator: None = None,
+        multiprocessing_context: Any = None,
+        pin_memory_device: str = "",
+        in_order: bool = True,
         **options: Unpack[Keywords],
     ) -> None:
+        if trainers.rebuilt_by_lightning(self, batch_sampler):
+            return
+        for name, value in zip(_INSTEAD, (sampler, batch_sampler, generator), strict=True):
+            if value is not None:
+                raise TypeError(f"This loader takes no {name}. {_INSTEAD[name]}")
+        if process_group is not None and rank is not None:
+            raise ValueError("Give either process_group, or rank and world_size.")
         # Torch's own __init__ would set up samplers and workers that are never used.
         Loader.__init__(
             self, dataset, batch_size, shuffle, rank=rank, world_size=world_size, **options
         )
         self.dataset: Any = self.data
-        self.batch_size = self.options.batch_size
-        self.drop_last = self.options.last_batch_rule == "drop"
-        self.device = torch.device(device)
-        self.normalize_on_device = normalize_on_device
+        self.device = torch.device("cpu" if device is None else device)
+        self._device_is_given = device is not None
+        self.normalize_on_device, self.process_group = normalize_on_device, process_group
+        self.pin_memory, self.persistent_workers = pin_memory, persistent_workers
+        self.pin_memory_device, self.in_order, self.generator = pin_memory_device, True, None
         if self.device.type == "cuda" and not torch.cuda.is_available():
             raise RuntimeError(f"device={device!r} was asked for, but torch finds no CUDA device.")
+        self._change()
+        self._DataLoader__initialized = True  # From here torch refuses a new batch_size.
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return Batches(self)
+        batches = Batches(self)
+        stream = batches if self._index_log is None else trainers.logging_indices(self, batches)
+        if self._gradient_state is not None:
+            stream = trainers.telling_accelerate(self, batches, stream)
+        return stream if self.persistent_workers else self._closing(stream)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _ADJUSTABLE and self._DataLoader__initialized:
+            self._change(**{name: value})
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_cuda"}
 
+    def state_dict(self) -> dict[str, Any]:
+        if trainers.lightning_holds_a_batch():
+            return save_state(self._progress.before, self._bind().identity)
+        return super().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        trainers.align_lightning(self)
+
+    # Torch's attributes. The samplers are made on demand: kept, they would form a cycle with the
+    # loader, and its workers would outlive it.
+
+    @property
+    def batch_size(self) -> int:  # type: ignore[override]
+        whole = self.options.global_batch_size or 0
+        return self.options.batch_size or whole // self._placement().processes
+
+    @property
+    def sampler(self) -> Sampler:  # type: ignore[override]
+        return Sampler(self)
+
+    @property
+    def batch_sampler(self) -> Any:  # type: ignore[override]
+        trainers.refuse_skipping()
+        if self._index_log is not None:
+            return self._index_log
+        return BatchSampler(self.sampler, self.batch_size, self.drop_last)
+
+    @property
+    def worker_init_fn(self) -> Any:
+        if trainers.join_lightning(self):  # It reads this as it finishes setting a loader up.
+            raise AttributeError("Samples are seeded by the loader, so workers need no seeding.")
+        return self.options.worker_init_fn
+
+    @worker_init_fn.setter
+    def worker_init_fn(self, function: Any) -> None:
+        self._change(worker_init_fn=function)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Or `prepare` would swap this for a stock loader, and shard that again."""
+        trainers.join_accelerate(self)
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None: ...
+
+    def _change(self, **changes: Any) -> None:
+        """Replace some options, and show them all as attributes, which Fabric's wrapper copies."""
+        options = replace(self.options, **changes) if changes else self.options
+        vars(self).update(
+            options=options,
+            batch_size=options.batch_size,
+            drop_last=options.last_batch_rule == "drop",
+            collate_fn=options.collate_fn,
+            prefetch_factor=options.prefetch_factor,
+            timeout=options.timeout,
+        )
+
+    def _copy(self, other: "DataLoader", options: Options) -> None:
+        """Become a new loader like `other`, with these options."""
+        vars(self).update((n, v) for n, v in other.__getstate__().items() if n[:4] != "__pl")
+        self.options = options
+        self._start_afresh()
+        self._change()
+
+    def _default_device(self, device: torch.device) -> None:
+        if not self._device_is_given and device != self.device:
+            self.close()
+            self.device, self._engine = device, None
+
+    def _closing(self, stream: Iterator[Any]) -> Iterator[Any]:
+        try:
+            yield from stream
+        finally:
+            self.close()
+
     def _placement(self) -> Ranks:
-        if not self.options.shard:
+        if self._ranks or not self.options.shard:
+            return self._ranks if self._ranks and self.options.shard else Ranks(0, 1)
+        if self._trainer_ranks and self.process_group is None:
+            return self._trainer_ranks
+        if not is_distributed():
             return Ranks(0, 1)
-        if self._ranks:
-            return self._ranks
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
-        return Ranks(0, 1)
+        if (rank := torch.distributed.get_rank(self.process_group)) < 0:
+            raise ValueError(f"Rank {torch.distributed.get_rank()} is not in this process_group.")
+        return Ranks(rank, torch.distributed.get_world_size(self.process_group))
+
+    def _peers(self) -> GroupPeers | None:
+        # Ranks given by hand need not be those of any process group.
+        return GroupPeers(self.process_group) if is_distributed() and not self._ranks else None
 
     def _normalizes_on_device(self) -> bool:
         chosen = self.normalize_on_device
@@ -71,12 +214,15 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
     def _sends_ahead(self) -> bool:
         return self.device.type == "cuda"
 
-    def _send(self, batch: Any, width: int, memory: Mapping | None) -> Any:
-        if self.device.type == "cuda":
+    def _send(self, batch: Any, width: int, memory: handle.Mapping | None) -> Any:
+        if (kind := self.device.type) == "cuda":
             return self._cuda.send(batch, memory)
-        if self.device.type == "cpu":
-            return to_device(batch, lambda tensor: tensor)
-        return to_device(batch, lambda tensor: tensor.to(self.device))
+        if kind != "cpu":
+            return to_device(batch, lambda tensor: tensor.to(self.device))
+        batch = to_device(batch, lambda tensor: tensor)
+        return (
+            map_leaves(_pinned, batch) if self.pin_memory and torch.cuda.is_available() else batch
+        )
 
     def _receive(self, sent: Any) -> Any:
         return self._cuda.receive(sent) if self.device.type == "cuda" else sent
@@ -89,3 +235,7 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
             local_rank = int(os.environ.get("LOCAL_RANK", 0))
             index = torch.cuda.current_device() or local_rank % torch.cuda.device_count()
         return CudaTransfer(torch.device("cuda", index))
+
+
+def _pinned(_: Any, leaf: Any) -> Any:
+    return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf

@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self, Unpack
 
+from anyloader.agreement import Agreement, Peers
 from anyloader.build import Built
 from anyloader.engine import Engine, choose_workers
 from anyloader.errors import check_integer
 from anyloader.failures import Failure, FailureLog
 from anyloader.options import Keywords, Options, override
 from anyloader.sampler.batching import Placement, Ranks
+from anyloader.sampler.orders import Step
 from anyloader.sampler.plan import Cursor
 from anyloader.sampler.progress import Pass, Progress, first_epoch, read_state, save_state
 from anyloader.sources.wrapped import wrap
@@ -50,11 +52,7 @@ class Loader:
             self._ranks = Ranks(
                 check_integer("rank", rank), check_integer("world_size", world_size)
             )
-        self._progress = Progress(self.options.num_epochs)
-        self._to_skip = self.options.consumed_samples
-        self._log = FailureLog(len(self.data), self.options.max_failure_rate)
-        self._engine: Engine | None = None
-        self._ahead: _Sent | None = None
+        self._start_afresh()
 
     def __iter__(self) -> Iterator[Any]:
         return Batches(self)
@@ -131,6 +129,10 @@ class Loader:
         """Asked anew for each pass, since a loader may be made before its process group."""
         return self._ranks if self._ranks and self.options.shard else Ranks(0, 1)
 
+    def _peers(self) -> Peers | None:
+        """The processes that must load the same run as this one, if they can be reached."""
+        return None
+
     def _normalizes_on_device(self) -> bool:
         return False
 
@@ -148,9 +150,18 @@ class Loader:
 
     # The machinery.
 
+    def _start_afresh(self) -> None:
+        self._progress = Progress(self.options.num_epochs)
+        self._to_skip = self.options.consumed_samples
+        self._log = FailureLog(len(self.data), self.options.max_failure_rate)
+        self._engine: Engine | None = None
+        self._ahead: _Sent | None = None
+        self._agreement = Agreement()
+
     def _bind(self) -> Engine:
         placement, engine = self._placement(), self._engine
-        if not engine or engine.placement != placement or engine.owner != os.getpid():
+        is_own = engine and engine.owner == os.getpid() and engine.options is self.options
+        if not engine or not is_own or engine.placement != placement:
             self.close()
             engine = Engine(self.data, self.options, placement, self._normalizes_on_device())
             self._engine = engine
@@ -158,6 +169,17 @@ class Loader:
             self._progress.start_at(engine.sampler.skip(self._to_skip))
             self._to_skip = 0
         return engine
+
+    def _compare(self, engine: Engine, current: Pass, is_last: bool) -> None:
+        if (peers := self._peers()) is None:
+            return
+        batching = engine.sampler.schedule.setting.batching
+        settings = engine.identity | {
+            "the global batch size": batching.size,
+            "last_batch": batching.last_batch,
+            "num_epochs": self.options.num_epochs,
+        }
+        self._agreement.check(peers, settings, current.start.cursor, current.batches, is_last)
 
     def _dispatch(
         self, at: Cursor, width: int, built: Built, memory: handle.Mapping | None
@@ -194,6 +216,8 @@ class Loader:
 class Batches:
     """One pass over a loader. It takes its epoch at its first `next`, not when it is made."""
 
+    latest: tuple[Cursor, Step]  # The step that was last handed over.
+
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._bound: tuple[Engine, Pass] | None = None
@@ -208,9 +232,23 @@ class Batches:
         if current.stop and at.epoch >= current.stop:
             raise StopIteration
         following = engine.sampler.after(at, step)
+        # At steps 0, 1, 2, 4, 8 and so on, which hears late processes at next to no cost.
+        if not current.batches & (current.batches - 1) and engine.placement.processes > 1:
+            loader._compare(engine, current, engine.sampler.at_end(following))
         batch = loader._deliver(engine, at, step.width, following)
         loader._progress.advance(current, following, engine.sampler)
+        self.latest = at, step
         return batch
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the last batch has been handed over."""
+        return self._bound is not None and self._bound[1].is_over(self._bound[0].sampler)
+
+    def latest_indices(self) -> list[int]:
+        """The dataset indices of this process's rows of the `latest` step."""
+        engine, (at, step) = self._loader._bind(), self.latest
+        return engine.sampler.plan(*at).indices[engine.placement.rows(step.width)].tolist()
 
     def get_state(self) -> dict[str, Any]:
         """Where this pass stands, in the form of the loader's `state_dict`."""

@@ -33,6 +33,9 @@ class Pass:
         self.is_peek = False  # So far it has given only the first batch of a longer epoch.
         self.stop = num_epochs and first_epoch(start, num_epochs) + num_epochs
 
+    def is_over(self, sampler: Sampler) -> bool:
+        return self.stop == self.mark.cursor.epoch + 1 and sampler.at_end(self.mark.cursor)
+
 
 class Progress:
     """Decides where each pass starts. Only the newest pass moves the saved position."""
@@ -40,15 +43,18 @@ class Progress:
     def __init__(self, num_epochs: int | None) -> None:
         self.num_epochs = num_epochs
         self.mark = Mark(Cursor(0, 0))
+        self.before = self.mark  # Where it stood one batch earlier.
         self.named_epoch = 0  # The last one given to `set_epoch`.
         self._newest: Pass | None = None
         self._requested: Mark | None = None  # By `set_epoch`.
         self._restored: Mark | None = None
         self._peeks = 0
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int, span: int = 1) -> None:
+        """A position restored in one of the `span` epochs from `epoch` on is kept."""
         self.named_epoch = epoch = check_integer("epoch", epoch)
-        keep = self._restored if self._restored and self._restored.cursor.epoch == epoch else None
+        restored = self._restored
+        keep = restored if restored and 0 <= restored.cursor.epoch - epoch < span else None
         self.mark = self._requested = keep or self._start_of(epoch)
 
     def restore(self, mark: Mark) -> None:
@@ -93,11 +99,11 @@ class Progress:
 
     def advance(self, current: Pass, cursor: Cursor, sampler: Sampler) -> None:
         """Count a batch that `current` handed over."""
-        current.mark = Mark(cursor, current.mark.phase)
+        before, current.mark = current.mark, Mark(cursor, current.mark.phase)
         current.batches += 1
         current.is_peek = current.batches == 1 and not sampler.at_end(cursor)
         if current is self._newest:
-            self.mark = current.mark
+            self.before, self.mark = before, current.mark
             if not current.is_peek:
                 self._restored = None
 
@@ -106,8 +112,7 @@ class Progress:
 
     def _over(self, sampler: Sampler) -> bool:
         """Whether the saved position is the very end of a pass."""
-        last_epoch = Pass(self.mark, self.num_epochs).stop == self.mark.cursor.epoch + 1
-        return last_epoch and sampler.at_end(self.mark.cursor)
+        return Pass(self.mark, self.num_epochs).is_over(sampler)
 
     @property
     def _peeked(self) -> bool:
