@@ -236,6 +236,18 @@ def test_masks_follow_the_moves_and_nothing_else(dtype):
     assert np.array_equal(T.Compose(steps)({"image": image, "mask": mask})["mask"], mask[::-1])
 
 
+def test_boxes_stay_around_what_they_marked():
+    mask, both = np.zeros((90, 120), np.uint8), ("image", "mask", "boxes")
+    mask[35:50, 45:80] = 1
+    sample = {"image": picture(90, 120), "mask": mask, "boxes": [[45, 35, 80, 50]]}
+    steps = T.Compose([T.RandAugment(1, 15, field=both), T.RandomVerticalFlip(field=both)])
+    for seed in range(80):
+        found = steps(sample, seed)
+        y, x = np.nonzero(found["mask"])
+        assert np.abs(found["boxes"] - [x.min(), y.min(), x.max() + 1, y.max() + 1]).max() <= 1.5
+    assert T.RandAugment(9)({"image": picture(9, 9), "boxes": []}, 0)["boxes"].shape == (0, 4)
+
+
 def test_erasing_draws_as_torchvision_does():
     torch.manual_seed(0)
     ours = [patch.box for patch in draws(T.RandomErasing(), 5000, (60, 100)) if patch]

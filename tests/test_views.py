@@ -7,7 +7,7 @@ import anyloader as al
 from anyloader import transforms as T
 from anyloader.errors import PipelineError
 from anyloader.media.image import EncodedImage, open_image
-from anyloader.media.pixels import Box
+from anyloader.media.pixels import Box, Decoded, Pixels
 from anyloader.randomness import Rng
 from anyloader.samples import for_user
 from anyloader.testing import assert_parity
@@ -73,6 +73,30 @@ def test_other_fields_stay_and_listed_ones_go_with_each_view():
     assert_same(found, {**flipped, "b": picture(3, 4), "b_mask": mask, "label": 7})
     clip = np.stack([picture(20, 20, seed) for seed in range(2)])
     assert T.Views({"a": view(8)})({"video": clip})["a"].shape == (3, 2, 8, 8)
+
+
+def test_each_view_has_its_own_boxes():
+    views = T.Views({"a": T.RandomVerticalFlip(1), "b": T.Resize((20, 20))})
+    found = views({"image": picture(10, 10), "boxes": [[1, 2, 3, 4]]})
+    assert list(found) == ["a", "a_boxes", "b", "b_boxes"]
+    assert [found["a_boxes"].tolist(), found["b_boxes"].tolist()] == [
+        [[1, 6, 3, 8]],
+        [[2, 4, 6, 8]],
+    ]
+
+
+def test_frames_may_be_chosen_inside_a_view_or_after_an_augmentation():
+    class Clip(Decoded):
+        def take(self, frames, upcoming):
+            return Decoded(self.array[frames])
+
+        def read(self, box):
+            raise AssertionError("The whole clip was decoded.")
+
+    clip = np.stack([picture(9, 9, seed) for seed in range(4)])
+    steps = [T.RandomSolarize(0, 1), T.RandomVerticalFlip(1), T.SelectFrames([3, 1])]
+    found = T.Views({"a": steps, "b": T.SelectFrames([0])})({"video": Pixels.of(Clip(clip))})
+    assert_same(found, {"a": 255 - clip[[3, 1], ::-1], "b": clip[:1]})
 
 
 def test_mistakes_are_named():

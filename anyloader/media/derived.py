@@ -1,5 +1,6 @@
 """Pixel sources made from other pixels, so that augmentation too waits until it is needed."""
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
@@ -32,6 +33,12 @@ class Derived:
         part.planar = part.flat = False
         return part.render()
 
+    def take(self, frames: list[int], upcoming: list[int]) -> "Derived":
+        """Some frames of a clip. Each is made on its own, so no others need decoding."""
+        new = copy.copy(self)
+        Derived.__init__(new, self.image.take(frames, upcoming))
+        return new
+
     def pixels(self, affine: np.ndarray | None = None) -> Pixels:
         """This source, laid out like `image`."""
         image = self.image
@@ -48,8 +55,8 @@ class _Edited(Derived):
     def read(self, box: Box) -> np.ndarray:
         whole = super().read(Box(0, 0, *self.image.size))
         if _is_plain(self.image):  # Then it is the source's, unless that made it just now.
-            copy = None if isinstance(self.image.source, _Edited) else True
-            whole = np.array(whole, order="K" if self.image.planar else "C", copy=copy)
+            copies = None if isinstance(self.image.source, _Edited) else True
+            whole = np.array(whole, order="K" if self.image.planar else "C", copy=copies)
         return box.cut(self.edit(whole[None])[0] if whole.ndim == 3 else self.edit(whole))
 
 
@@ -70,6 +77,9 @@ class Shared(Derived):
         super().__init__(image)
         self._needed = Box(0, 0, *image.size)
         self._held: np.ndarray | None = None
+
+    def take(self, frames: list[int], upcoming: list[int]) -> Derived:
+        return Derived(self.image.take(frames, upcoming))
 
     def narrow_to(self, readers: list[Pixels]) -> None:
         """Promise that nothing but `readers` will read from now on."""

@@ -13,7 +13,7 @@ from anyloader.media.derived import edited
 from anyloader.media.pixels import FILTER_RADIUS, Pixels
 from anyloader.randomness import Rng
 from anyloader.transforms.color import ByteTransform
-from anyloader.transforms.geometry import filter_name
+from anyloader.transforms.geometry import as_boxes, filter_name
 
 __all__ = ["RandAugment", "TrivialAugmentWide"]
 
@@ -62,7 +62,7 @@ class _Limits(NamedTuple):
 
 
 class _Policy(ByteTransform):
-    """Applies a list of operations. Masks get only those that move pixels."""
+    """Applies a list of operations. Masks and boxes get only those that move pixels."""
 
     interpolation: Any
     fill: Fill
@@ -96,6 +96,16 @@ class _Policy(ByteTransform):
 
         return edited(mask, move) if warps else mask
 
+    def apply_to_boxes(self, boxes: Any, drawn: list[Operation], size: tuple[int, int]) -> Any:
+        boxes = as_boxes(boxes)
+        for name, amount in drawn:
+            if name in _WARPS:  # None changes areas, so the inverse needs no division.
+                a, b, c, d, e, f = _matrix(name, amount, *size)
+                x, y = boxes[:, [0, 2, 0, 2]] - c, boxes[:, [1, 1, 3, 3]] - f
+                x, y = (e * x - b * y).clip(0, size[1]), (a * y - d * x).clip(0, size[0])
+                boxes = np.stack([x.min(1), y.min(1), x.max(1), y.max(1)], axis=1)
+        return boxes
+
     @cached_property
     def _radius(self) -> int:
         return FILTER_RADIUS[filter_name(self.interpolation)]
@@ -114,22 +124,26 @@ class _Policy(ByteTransform):
         return self._fill
 
 
+def _matrix(name: str, amount: float, height: int, width: int) -> tuple[float, ...]:
+    """The map from the result back to the source, as `warp_kernels` takes it."""
+    if name == "Rotate":  # Anticlockwise, about the centre.
+        x, y = width / 2, height / 2
+        # Rounded, because the last bit differs between maths libraries.
+        cos, sin = (round(f(math.radians(amount)), 12) for f in (math.cos, math.sin))
+        return cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y
+    return {
+        "ShearX": (1.0, amount, 0.0, 0.0, 1.0, 0.0),
+        "ShearY": (1.0, 0.0, 0.0, amount, 1.0, 0.0),
+        "TranslateX": (1.0, 0.0, -amount, 0.0, 1.0, 0.0),
+        "TranslateY": (1.0, 0.0, 0.0, 0.0, 1.0, -amount),
+    }[name]
+
+
 def _warp(frames: np.ndarray, name: str, amount: float, radius: int, fill: Any) -> np.ndarray:
     from anyloader.media.warp_kernels import warp
 
-    if name == "Rotate":  # Anticlockwise, about the centre.
-        x, y = frames.shape[2] / 2, frames.shape[1] / 2
-        # Rounded, because the last bit differs between maths libraries.
-        cos, sin = (round(f(math.radians(amount)), 12) for f in (math.cos, math.sin))
-        matrix = (cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y)
-    else:
-        matrix = {
-            "ShearX": (1.0, amount, 0.0, 0.0, 1.0, 0.0),
-            "ShearY": (1.0, 0.0, 0.0, amount, 1.0, 0.0),
-            "TranslateX": (1.0, 0.0, -amount, 0.0, 1.0, 0.0),
-            "TranslateY": (1.0, 0.0, 0.0, 0.0, 1.0, -amount),
-        }[name]
-    return warp(frames, matrix, radius, fill) if amount else frames
+    _, height, width, _ = frames.shape
+    return warp(frames, _matrix(name, amount, height, width), radius, fill) if amount else frames
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from anyloader.media.derived import upside_down
 from anyloader.media.pixels import Pixels
@@ -11,7 +12,7 @@ from anyloader.randomness import Rng
 from anyloader.samples import Sample
 from anyloader.transforms.base import ImageTransform, Transform
 from anyloader.transforms.compose import Compose, Step
-from anyloader.transforms.geometry import check_probability
+from anyloader.transforms.geometry import as_boxes, check_probability
 from anyloader.transforms.mixup import Mix, Mixing
 
 __all__ = ["RandomApply", "RandomChoice", "RandomVerticalFlip"]
@@ -107,3 +108,9 @@ class RandomVerticalFlip(ImageTransform):
 
     def apply_to_mask(self, mask: Pixels, drawn: bool) -> Pixels:
         return self.apply(mask, drawn)
+
+    def apply_to_boxes(self, boxes: Any, drawn: bool, size: tuple[int, int]) -> Any:
+        boxes = as_boxes(boxes)
+        if drawn:
+            boxes[:, [1, 3]] = size[0] - boxes[:, [3, 1]]
+        return boxes

@@ -81,7 +81,7 @@ class ColorJitter(_Adjusting):
                     f"{least} <= low <= high <= {most:g}, not {spread!r}."
                 )
             if bounds != [neutral, neutral]:
-                ranges.append((name, *bounds))
+                ranges.append((name, bounds[0], bounds[1]))
         return ranges
 
     def draw(self, rng: Rng, height: int, width: int) -> Adjustments:

@@ -139,7 +139,7 @@ class CutMix(Mix):
         top, left, height, width = drawn.box
         first = as_pixels(images[0], f"CutMix on {name!r}")
         channels = () if first.planar or first.flat else (slice(None),)
-        box = (..., slice(top, top + height), slice(left, left + width), *channels)
+        box: Any = (..., slice(top, top + height), slice(left, left + width), *channels)
         patches, spare = images[box], partners.spare[box]
         for row, at in reversed(list(enumerate(partners.places.tolist()))):
             patches[row] = spare[at] if at < 0 else patches[at]

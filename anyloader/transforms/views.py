@@ -18,7 +18,7 @@ class Views(Transform):
 
     A view's transforms get a sample of only the fields in `field`, and find the first of them
     as "image" (or "video", if that is its name). It becomes the field with the view's name, and
-    any other, such as "mask", becomes "<view>_mask".
+    any other, such as "mask", becomes "<view>_mask". Without `field`, "boxes" go with the image.
     """
 
     def __init__(self, views: Mapping[str, Step | Iterable[Step]], *, field: Field = None) -> None:
@@ -39,6 +39,8 @@ class Views(Transform):
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         first, *others = image_fields(self.field, sample)
+        if self.field is None and "boxes" in sample:
+            others.append("boxes")
         main = "video" if first == "video" else "image"
         given, shared = {}, {}
         for name, inner in ((first, main), *zip(others, others, strict=True)):
