@@ -1,0 +1,5 @@
+import sys
+
+from anyloader.cli import main
+
+sys.exit(main())

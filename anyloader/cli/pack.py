@@ -1,0 +1,44 @@
+"""Write a dataset as WebDataset shards that load fastest. Lossless unless you ask otherwise."""
+
+import argparse
+import json
+
+from anyloader.cli import source
+from anyloader.packing.manifest import MANIFEST, Manifest
+from anyloader.packing.writer import pack
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    source.configure(parser)
+    parser.add_argument("dest", metavar="DEST", help="a new folder, or an unfinished pack")
+    lossy = parser.add_argument_group("choices that change the data")
+    lossy.add_argument("--max-side", type=int, metavar="PIXELS", help="shrink what is larger")
+    lossy.add_argument("--quality", type=int, metavar="1-100", help="encode everything anew")
+    lossy.add_argument("--raw", action="store_true", help="store decoded pixels")
+    lossy.add_argument("--skip-bad", action="store_true", help="leave unreadable samples out")
+    parser.add_argument("--shard-mb", type=float, default=1024, help="the size of a shard")
+    parser.add_argument("--workers", type=int, help="default: one for each core")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    packed = pack(
+        source.open_source(arguments),
+        arguments.dest,
+        max_side=arguments.max_side,
+        quality=arguments.quality,
+        raw=arguments.raw,
+        skip_bad=arguments.skip_bad,
+        shard_bytes=int(arguments.shard_mb * 2**20),
+        num_workers=arguments.workers,
+    )
+    manifest = Manifest.read(arguments.dest)
+    size, shards = sum(shard["bytes"] for shard in manifest.shards), len(manifest.shards)
+    if arguments.json:
+        counts = {"samples": len(packed), "shards": shards, "bytes": size}
+        print(json.dumps({**counts, "skipped": manifest.skipped}))
+        return 0
+    print(f"Packed {len(packed):,} samples into {shards:,} shards of {size / 1e6:,.1f} MB in all.")
+    if manifest.skipped:
+        print(f"Left out {len(manifest.skipped):,} bad samples, which {MANIFEST} lists.")
+    print(f"Load them with al.webdataset({arguments.dest!r}).")
+    return 0

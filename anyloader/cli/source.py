@@ -1,0 +1,106 @@
+"""The SOURCE argument that the commands share."""
+
+import argparse
+import glob
+import os
+import re
+import runpy
+import sys
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+import anyloader as al
+from anyloader import storage
+from anyloader.errors import suggest
+
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+_VARIABLE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")
+_KINDS = ("folder", "table", "shards", "coco", "lmdb", "tfds", "videos", "config")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="an image folder, a table, shards, a config, or module:variable (a dataset, a "
+        "loader, a recipe, or a function that returns one)",
+    )
+    parser.add_argument("--kind", choices=_KINDS, help="what SOURCE is, if its name does not say")
+    parser.add_argument("--split", help="of a config, a recipe or a TFDS dataset (default: train)")
+    parser.add_argument("--root", help="the folder that a table's or a list's paths start from")
+    parser.add_argument("--image-column", default="image", help="of a table")
+
+
+def open_source(arguments: argparse.Namespace) -> al.Dataset:
+    """The dataset that SOURCE names. One from a loader carries that loader's arguments."""
+    name, root = arguments.source, arguments.root
+    if not arguments.kind and not os.path.exists(name) and (named := _VARIABLE.fullmatch(name)):
+        found = _variable(*named.groups())
+    else:
+        found = {
+            "folder": lambda: al.image_folder(name),
+            "table": lambda: al.table(name, root, arguments.image_column),
+            "shards": lambda: al.webdataset(name),
+            "coco": lambda: al.coco_captions(name, root or os.path.dirname(name)),
+            "lmdb": lambda: al.lmdb(name),
+            "tfds": lambda: al.tfds(name, arguments.split or "train"),
+            "videos": lambda: al.video_list(name, root or os.path.dirname(name)),
+            "config": lambda: al.from_config(name),
+        }[arguments.kind or _kind(name)]()
+    if isinstance(found, Mapping):
+        split = arguments.split or ("train" if "train" in found else next(iter(found), ""))
+        if split not in found:
+            raise ValueError(f"{name} has no split {split!r}. {suggest(split, found)}")
+        found = found[split]
+    if isinstance(found, al.Loader):
+        options = {key: value for key, value in vars(found.options).items() if value is not None}
+        return found.data.with_defaults(**options)
+    return al.wrap(found)
+
+
+def _kind(name: str) -> str:
+    lowered = name.partition("?")[0].lower()
+    if os.path.isdir(name):
+        for pattern, kind in (
+            ("*.tar", "shards"),
+            ("anyloader-pack.json", "shards"),
+            ("dataset_info.json", "tfds"),
+            ("data.mdb", "lmdb"),
+            ("*.parquet", "table"),
+        ):
+            if glob.glob(pattern, root_dir=name):
+                return kind
+        return "folder"
+    if lowered.endswith((".yaml", ".yml")):
+        return "config"
+    if lowered.endswith(".json") and os.path.isfile(name):
+        with open(name, "rb") as file:
+            start = file.read(1 << 16).lstrip(b"\xef\xbb\xbf \t\r\n")
+        if start.startswith(b"{") and re.search(
+            rb'"(annotations|licenses|images)"\s*:\s*\[', start
+        ):
+            return "coco"
+        if start.startswith(b"{") and re.search(rb'"datasets"\s*:', start):
+            return "config"
+    if lowered.endswith(_TABLES):
+        return "table"
+    if lowered.endswith((".lmdb", ".mdb")):
+        return "lmdb"
+    if lowered.endswith((".tar", ".pkl", ".gz", ".tgz")) or storage.is_remote(name):
+        return "shards"
+    if not os.path.exists(name):
+        raise FileNotFoundError(f"{name} does not exist.")
+    raise ValueError(f"Cannot tell what {name} is. Say so with --kind: {', '.join(_KINDS)}.")
+
+
+def _variable(module: str, name: str) -> Any:
+    sys.path.insert(
+        0, os.path.dirname(os.path.abspath(module)) if module.endswith(".py") else os.getcwd()
+    )
+    names = runpy.run_path(module) if module.endswith(".py") else vars(import_module(module))
+    if name not in names:
+        public = [each for each in names if not each.startswith("_")]
+        raise ValueError(f"{module} has no {name!r}. {suggest(name, public)}")
+    found = names[name]
+    return found() if callable(found) and not hasattr(found, "__getitem__") else found

@@ -1,0 +1,1 @@
+"""Packs: any dataset as ordinary WebDataset shards that load fastest, with a small manifest."""
