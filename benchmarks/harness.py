@@ -83,12 +83,12 @@ def compare(
                 print(f"Skipped {name}: {error}")
                 del runs[name]
     medians = {name: statistics.median(rates) for name, rates in runs.items()}
-    columns = [name for name in ours if name in medians]
+    columns = [name for name in peers if name in medians]
     print(f"\n{title}\n{machine()}, {options.workers} workers, median of {options.rounds}\n")
-    print("| Loader | Samples/s | Range |" + "".join(f" {name} is |" for name in columns))
+    print("| Loader | Samples/s | Range |" + "".join(f" vs {name} |" for name in columns))
     print("|---|---:|---:|" + "---:|" * len(columns))
     for name, median in medians.items():
-        ratios = (f"{medians[c] / median:.2f}x" if name in peers else "" for c in columns)
+        ratios = (f"{median / medians[c]:.2f}x" if name in ours else "" for c in columns)
         spread = f"{min(runs[name]):,.0f}-{max(runs[name]):,.0f}"
         print(f"| {name} | {median:,.0f} | {spread} |" + "".join(f" {r} |" for r in ratios))
     return medians

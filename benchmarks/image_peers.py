@@ -152,3 +152,38 @@ def dali(job: Job) -> Iterator[int]:
     pipeline = define()
     while True:
         yield len(pipeline.run()[0])
+
+
+def write_ffcv(job: Job, path: str, mode: str) -> None:
+    """FFCV's own file, as JPEGs of quality 90 or as raw pixels."""
+    from ffcv.fields import IntField, RGBImageField
+    from ffcv.writer import DatasetWriter
+    from PIL import Image
+
+    fields = {"image": RGBImageField(write_mode=mode, jpeg_quality=90), "label": IntField()}
+    writer = DatasetWriter(path, fields, page_size=1 << 26, num_workers=job.workers)
+    writer.from_indexed_dataset(_Files(job, lambda file: Image.open(file).convert("RGB")))
+
+
+def ffcv(job: Job, path: str) -> Iterator[int]:
+    from ffcv import transforms
+    from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
+    from ffcv.loader import Loader, OrderOption
+
+    image = [RandomResizedCropRGBImageDecoder((SIZE, SIZE)), transforms.RandomHorizontalFlip()]
+    if not job.uint8:
+        image.append(transforms.NormalizeImage(MEAN, STD, np.float32))
+    loader = Loader(
+        path,
+        job.batch_size,
+        num_workers=job.workers,
+        order=OrderOption.RANDOM,
+        os_cache=True,
+        indices=np.arange(1_000_000) % len(job.files),
+        pipelines={
+            "image": [*image, transforms.ToTensor(), transforms.ToTorchImage()],
+            "label": [IntDecoder(), transforms.ToTensor()],
+        },
+    )
+    while True:
+        yield from (len(labels) for _, labels in loader)

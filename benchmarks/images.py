@@ -1,6 +1,13 @@
-"""The main job on an image folder: shuffle, RandomResizedCrop(224), flip, normalise."""
+"""The main job on an image folder: shuffle, RandomResizedCrop(224), flip, normalise.
 
+It is read in place, through a cache, packed and packed raw, beside every peer that is installed.
+"""
+
+import re
+import tempfile
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import anyloader as al
 from anyloader import transforms as T
@@ -14,6 +21,28 @@ def main_job(data: al.Dataset, uint8: bool = False) -> al.Dataset:
     )
 
 
+def peers_for(job: image_peers.Job, scratch: Path, only: str) -> dict[str, harness.Contender]:
+    peers = {
+        "torch, Pillow, torchvision": partial(image_peers.stock_torch, job),
+        "torch, decode_image, v2": partial(image_peers.tuned_torchvision, job),
+    }
+    if job.device != "cpu":
+        return peers
+    peers |= {
+        "SPDL, OpenCV": partial(image_peers.spdl, job),
+        "Grain threads, OpenCV": partial(image_peers.grain, job, processes=False),
+        "Grain processes, OpenCV": partial(image_peers.grain, job, processes=True),
+        "DALI (CPU)": partial(image_peers.dali, job),
+    }
+    for name, mode in (("FFCV, JPEG (lossy)", "jpg"), ("FFCV, raw", "raw")):
+        path = str(scratch / f"{mode}.beton")
+        peers[name] = partial(image_peers.ffcv, job, path)
+        if re.search(only, name):
+            with suppress(ImportError):  # Reported when it is to run.
+                harness.isolated(partial(image_peers.write_ffcv, job, path, mode))
+    return peers
+
+
 def main() -> None:
     parser = harness.arguments(__doc__)
     parser.add_argument("folder", help="an image folder of JPEG files")
@@ -22,31 +51,36 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     options = parser.parse_args()
 
-    source = al.image_folder(options.folder).source
-    files, labels = [source.locate(i) for i in range(len(source))], source.labels.tolist()
+    folder = al.image_folder(options.folder)
+    files = [folder.source.locate(i) for i in range(len(folder))]
+    settings = {"batch_size": options.batch_size, "device": options.device}
     job = image_peers.Job(
-        files, labels, options.batch_size, options.workers, options.uint8, options.device
+        files,
+        folder.source.labels.tolist(),
+        workers=options.workers,
+        uint8=options.uint8,
+        **settings,
     )
-    peers = {
-        "torch, Pillow, torchvision": partial(image_peers.stock_torch, job),
-        "torch, decode_image, v2": partial(image_peers.tuned_torchvision, job),
-    }
-    if options.device == "cpu":
-        peers |= {
-            "SPDL, OpenCV": partial(image_peers.spdl, job),
-            "Grain threads, OpenCV": partial(image_peers.grain, job, processes=False),
-            "Grain processes, OpenCV": partial(image_peers.grain, job, processes=True),
-            "DALI (CPU)": partial(image_peers.dali, job),
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        forms = {
+            "": folder,
+            ", cached": folder.cache(scratch / "cache"),
+            ", packed": al.pack(folder, scratch / "packed"),
+            ", raw": al.pack(folder, scratch / "raw", raw=True),
         }
-    ours = harness.everywhere(
-        lambda: main_job(al.image_folder(options.folder), options.uint8),
-        batch_size=options.batch_size,
-        num_workers=options.workers,
-        device=options.device,
-    )
-    dtype = "uint8" if options.uint8 else "float32"
-    title = f"{len(files)} images, {dtype} batches of {options.batch_size} on {options.device}"
-    harness.compare(title, ours, peers, options)
+        for _ in al.Loader(forms[", cached"].select("label"), 64):  # The first epoch.
+            pass
+        growth = forms[", packed"].source.nbytes / sum(Path(file).stat().st_size for file in files)
+        ours = {}
+        for label, data in forms.items():
+            make = partial(main_job, data, options.uint8)
+            ours |= harness.everywhere(make, label, num_workers=options.workers, **settings)
+        title = (
+            f"{len(files)} images, {'uint8' if options.uint8 else 'float32'} batches of "
+            f"{options.batch_size} on {options.device}. The pack is {growth:.3f}x their size."
+        )
+        harness.compare(title, ours, peers_for(job, scratch, options.only), options)
 
 
 if __name__ == "__main__":

@@ -58,9 +58,8 @@ def seek(samples: int, step: int) -> float:
 
 
 def soak(folder: str, minutes: float, workers: int | None) -> None:
-    print(
-        "| Minute | Images | Memory of all processes, MB | Open files | Threads |\n|---:|---:|---:|---:|---:|"
-    )
+    print("| Minute | Images | Memory of all processes, MB | Open files | Threads |")
+    print("|---:" * 5 + "|")
     start, reports, data = time.monotonic(), 0, main_job(al.image_folder(folder))
     with al.Loader(data, 64, True, drop_last=True, num_epochs=None, num_workers=workers) as loader:
         for step, _ in enumerate(loader, 1):
