@@ -97,6 +97,7 @@ class _Step:
     ) -> None:
         self.builder, self.data, self.plan, self.rows = builder, builder.data, plan, rows
         self.watch, self.stages, self.joined = watch, stages, builder.joined
+        self.substitutes = builder.on_error != "raise"
         self.failures: list[Failure] = []
         self.index = plan.indices[rows]
         self.valid = rows < plan.samples
@@ -179,17 +180,19 @@ class _Step:
             if self.valid[place]:
                 reason = f"{self.data.describe(indices[place])}: {type(error).__name__}: {error}"
                 self.failures.append(Failure(indices[place], reason))
-            substitute = self._substitute(put, key, error)
+            substitute = self._substitute(put, indices[place], key, error)
             if self.builder.on_error == "mask":
                 self.valid[place] = False
             elif self.valid[place]:
                 self.index[place] = substitute
         self.watch(NO_SAMPLE)
 
-    def _substitute(self, put: Callable[[int, Any], None], key: int, error: Exception) -> int:
+    def _substitute(
+        self, put: Callable[[int, Any], None], failed: int, key: int, error: Exception
+    ) -> int:
         rng = Rng(key ^ 1)
         for _ in range(_SUBSTITUTES):
-            index = rng.below(len(self.data))
+            index = self.plan.substitute(failed, rng)
             if self._attempt(put, index, rng.bits()) is None:
                 return index
         raise BadSampleError(

@@ -95,7 +95,9 @@ def _installed() -> list[str]:
 
 def _can_deal(data: Any, world_size: int, options: dict[str, Any]) -> bool:
     try:
-        return len(Loader(data, rank=0, world_size=world_size, **{**options, "num_epochs": 1})) > 0
+        loader = Loader(data, rank=0, world_size=world_size, **options)
+        loader._bind().sampler.schedule.check(0, 0)
+        return loader.steps_per_epoch > 0
     except ValueError:
         return False
 

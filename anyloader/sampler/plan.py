@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     samples: int
     params: Mapping[str, Any]
     following: Cursor
-    substitute: Callable[[int, Rng], int] | None = None  # See `Schedule.substitute`.
+    substitute: Callable[[int, Rng], int]  # See `Schedule.substitute`.
 
     @property
     def valid(self) -> np.ndarray:

@@ -55,6 +55,9 @@ class Arrays:
     def read_batch(self, indices: np.ndarray, allocate: Allocate) -> Sample:
         return _rows(self._columns, indices, allocate)
 
+    def column(self, name: str) -> Any:
+        return self._columns[name]
+
     def identity(self) -> str:
         """From the shapes and some evenly spread rows, so that huge arrays cost nothing."""
         rows = range(0, len(self), len(self) // _IDENTITY_ROWS + 1)

@@ -21,6 +21,7 @@ class Source(Protocol):
     - `narrow(fields)`: the same source, reading only those fields.
     - `column(name)`: one field of every sample, as an array or a list, without reading images.
     - `order`: the `Order` that loaders use for it by default.
+    - `order_with(order)` and `builder`: how a mix takes a loader's order, and builds its batches.
     - `runs_user_code = True`, to have the global generators seeded before each read.
     """
 

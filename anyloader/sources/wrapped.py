@@ -44,6 +44,14 @@ class Wrapped:
     def read_batch(self, indices: np.ndarray, allocate: Allocate) -> Sample:
         return self.adopt(self.source.read_batch(indices))
 
+    def column(self, name: str) -> Any:
+        """Where Hugging Face and torchvision keep one. Callers check it against some samples."""
+        if name in getattr(self.source, "column_names", ()):
+            return list(self.source[name])
+        if (self.fields or ())[1:2] == (name,) and hasattr(self.source, "targets"):
+            return from_user(self.source.targets)
+        raise KeyError(name)
+
     def adopt(self, item: Any) -> Sample:
         """One of the source's items as a sample."""
         if isinstance(item, Mapping):

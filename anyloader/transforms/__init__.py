@@ -38,5 +38,5 @@ __all__ = [
 __getattr__ = from_modules(
     __name__,
     *("color", "auto_augment", "blur", "erasing", "choice", "views", "mixup"),
-    *("text", "temporal", "spatial", "boxes"),
+    *("text", "temporal", "spatial", "boxes", "buckets"),
 )
