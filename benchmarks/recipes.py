@@ -112,9 +112,11 @@ def main() -> None:
 
 
 def compare_texts(job: Job, options: object) -> None:
-    ours = harness.everywhere(partial(texts_at_each_step, job), batch_size=job.batch_size)
+    data, size = partial(texts_at_each_step, job), job.batch_size
+    ours = harness.everywhere(data, batch_size=size, num_workers=job.workers)
+    ours["anyloader torch, in place"] = harness.through("torch", data, batch_size=size)
     ours["anyloader torch, tokenized once"] = harness.through(
-        "torch", partial(texts_once, job), batch_size=job.batch_size
+        "torch", partial(texts_once, job), batch_size=size
     )
     peers = {
         f"torch, {library}": partial(recipe_peers.albef_texts, job, library)

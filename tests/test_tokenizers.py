@@ -12,7 +12,10 @@ from anyloader import transforms as T
 from anyloader.text import encoders
 from tests.text_helpers import BERT, T5, Numbers, hub_file, write_clip_bpe
 
-WORDS = ["A", "man's", "T-shirt,", "red/blue!", "Café", "naïve", "東京", "🙂", "[PAD]", "007", "unaffable", "\t", "\n", "ﬁn", "NA"]
+WORDS = (
+    *("A", "man's", "T-shirt,", "red/blue!", "Café", "naïve", "東京", "🙂", "[PAD]", "007"),
+    *("unaffable", "\t", "\n", "ﬁn", "NA"),
+)
 
 
 def sentences(count=200):

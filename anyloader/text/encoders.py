@@ -7,7 +7,7 @@ process compiles a model once, however many datasets use it.
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -61,10 +61,15 @@ class Tokenizer:
 
 
 @dataclass(frozen=True, repr=False)
-class SentencePiece:
+class _FromBytes:
     model: bytes
 
-    @property
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model,)
+
+
+class SentencePiece(_FromBytes):
+    @cached_property
     def native(self) -> Any:
         return _sentencepiece(self.model)
 
@@ -91,13 +96,10 @@ def _sentencepiece(model: bytes) -> Any:
     return sentencepiece.SentencePieceProcessor(model_proto=model)
 
 
-@dataclass(frozen=True, repr=False)
-class HuggingFace:
+class HuggingFace(_FromBytes):
     """A tokenizer.json, under version 0 or 1 of `tokenizers`."""
 
-    model: bytes
-
-    @property
+    @cached_property
     def native(self) -> Any:
         return _hugging_face(self.model)
 

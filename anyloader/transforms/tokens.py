@@ -94,12 +94,12 @@ class Tokenize(Transform):
         return Narrow(padded, self.mask, self.lengths, widths)
 
     @cached_property
-    def _start(self) -> tuple[int, ...]:
-        return self.tokenizer.start_ids if self.add_start else ()
+    def _start(self) -> np.ndarray:
+        return np.array(self.tokenizer.start_ids if self.add_start else (), np.int64)
 
     @cached_property
-    def _end(self) -> tuple[int, ...]:
-        return self.tokenizer.end_ids if self.add_end else ()
+    def _end(self) -> np.ndarray:
+        return np.array(self.tokenizer.end_ids if self.add_end else (), np.int64)
 
     @cached_property
     def _results(self) -> list[str]:
@@ -112,9 +112,8 @@ class Tokenize(Transform):
         counts = np.fromiter(map(len, rows), np.int64, len(rows))
         ids = np.fromiter(chain.from_iterable(rows), np.int64)
         pad = self.tokenizer.pad_id if self.pad_id is None else self.pad_id
-        start, end = np.array(self._start, np.int64), np.array(self._end, np.int64)
-        backwards = bool(self.reversed_tokens)
-        made = lay_out(ids, counts, start, end, int(pad), int(self.max_length), backwards)
+        width, backwards = int(self.max_length), bool(self.reversed_tokens)
+        made = lay_out(ids, counts, self._start, self._end, int(pad), width, backwards)
         names = (self.tokens, self.mask, self.lengths, self.reversed_tokens)
         return {name: array for name, array in zip(names, made, strict=True) if name}
 
@@ -134,7 +133,11 @@ class Narrow:
         if not present:
             return batch
         width, widest = self.width(batch), batch[present[0]].shape[-1]
-        if (self.widths or step.joined) and len(step.rows) < len(step.plan.indices):
+        bucket = step.plan.params.get("widths", {}).get(self.padded[0], 0)
+        width = max(width, bucket)
+        # The substitute for a bad sample may be longer than its bucket, which JAX cannot overlook.
+        must_agree = step.joined or (not bucket and (self.widths or "length" in step.plan.params))
+        if must_agree and len(step.rows) < len(step.plan.indices):
             for row in np.setdiff1d(np.arange(step.plan.samples), step.rows).tolist():
                 if width == widest:
                     break
