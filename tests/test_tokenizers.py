@@ -43,6 +43,22 @@ def test_ids_by_hub_name_are_the_librarys(model):
     assert tokenizer.pad_id == 0
 
 
+def test_remembering_words_changes_no_id(monkeypatch):
+    monkeypatch.setattr(encoders, "_KEPT_WORDS", 50)
+    rng = random.Random(1)
+    pieces = [*"   aZ#.\0\t\xa0\u0301\u200b\u3000\ufffdΣİ東", "[SEP]", "[sep]", "dog", "x" * 60]
+    texts = ["".join(rng.choices(pieces, k=rng.randrange(15))) for _ in range(2000)]
+    tokenizer = al.tokenizer(path := hub_file(BERT, "tokenizer.json"))
+    assert tokenizer(texts) == library_ids(path, texts)
+    assert 0 < len(tokenizer.encoder._words) <= 50
+
+
+def test_an_added_token_may_span_words():
+    real = tokenizers.Tokenizer.from_file(hub_file(BERT, "tokenizer.json"))
+    real.add_tokens(["hot dog"])
+    assert al.tokenizer(real)("a hot dog") == [101, 1037, 30522, 102]
+
+
 def test_sentencepiece_ids_are_the_librarys():
     path = hub_file(T5, "spiece.model")
     real = sentencepiece.SentencePieceProcessor(model_file=path)

@@ -5,18 +5,34 @@ process compiles a model once, however many datasets use it.
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any, Protocol
+from itertools import accumulate, chain, pairwise
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from anyloader.errors import needs_extra
 
+_KEPT_WORDS, _KEPT_WORD_LENGTH = 1 << 17, 40
+
+
+class Encoded(NamedTuple):
+    """The ids of several texts end to end, and how many each has. Both are int64."""
+
+    ids: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, rows: list[Any]) -> "Encoded":
+        counts = np.fromiter(map(len, rows), np.int64, len(rows))
+        return cls(np.fromiter(chain.from_iterable(rows), np.int64), counts)
+
 
 class Encoder(Protocol):
-    def encode(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: list[str]) -> Encoded:
         """The ids of each text, with nothing added, cut or padded."""
 
     def decode(self, ids: list[int]) -> str: ...
@@ -39,8 +55,9 @@ class Tokenizer:
 
     def __call__(self, text: str | Iterable[str]) -> Any:
         """The ids of a text, start and end tokens included, or a list of them for several."""
-        rows = self.encoder.encode([text] if isinstance(text, str) else list(text))
-        rows = [[*self.start_ids, *row, *self.end_ids] for row in rows]
+        ids, counts = self.encoder.encode([text] if isinstance(text, str) else list(text))
+        bounds = pairwise(accumulate(counts, initial=0))
+        rows = [[*self.start_ids, *ids[a:b].tolist(), *self.end_ids] for a, b in bounds]
         return rows[0] if isinstance(text, str) else rows
 
     def decode(self, ids: Any) -> str:
@@ -73,9 +90,9 @@ class SentencePiece(_FromBytes):
     def native(self) -> Any:
         return _sentencepiece(self.model)
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: list[str]) -> Encoded:
         # Given a list, the library starts threads for each call, which costs more than captions do.
-        return list(map(self.native.encode, texts))
+        return Encoded.of(list(map(self.native.encode, texts)))
 
     def decode(self, ids: list[int]) -> str:
         return self.native.decode(ids)
@@ -103,12 +120,12 @@ class HuggingFace(_FromBytes):
     def native(self) -> Any:
         return _hugging_face(self.model)
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: list[str]) -> Encoded:
         native = self.native
         if len(texts) == 1:
-            return [native.encode(texts[0], add_special_tokens=False).ids]
+            return Encoded.of([native.encode(texts[0], add_special_tokens=False).ids])
         encode = getattr(native, "encode_batch_fast", native.encode_batch)  # Without offsets.
-        return [each.ids for each in encode(texts, add_special_tokens=False)]
+        return Encoded.of([each.ids for each in encode(texts, add_special_tokens=False)])
 
     def decode(self, ids: list[int]) -> str:
         return self.native.decode(ids)
@@ -122,9 +139,48 @@ class HuggingFace(_FromBytes):
     def frame(self) -> tuple[Sequence[int], Sequence[int]]:
         """The ids that the post-processor puts before and after a text."""
         added, whole = self.native.encode("").ids, self.native.encode("a").ids
-        bare = self.encode(["a"])[0]
+        bare = self.encode(["a"]).ids.tolist()
         before = next(n for n in range(len(added) + 1) if added[:n] + bare + added[n:] == whole)
         return added[:before], added[before:]
+
+
+class WordByWord(HuggingFace):
+    """One whose ids never depend on what lies across a space, so each word is encoded once."""
+
+    @staticmethod
+    def suits(spec: Mapping[str, Any]) -> bool:
+        kinds = [(spec.get(part) or {}).get("type") for part in ("normalizer", "pre_tokenizer")]
+        added = (token["content"] for token in spec.get("added_tokens") or ())
+        return (
+            kinds == ["BertNormalizer", "BertPreTokenizer"]
+            and not spec.get("piece_normalizer")
+            and all(token.isascii() and token.split() == [token] for token in added)
+        )
+
+    @cached_property
+    def _words(self) -> "_Words":
+        return _Words(self.native)
+
+    def encode(self, texts: list[str]) -> Encoded:
+        look_up, join = self._words.__getitem__, b"".join
+        rows = [join(map(look_up, text.split(" "))) for text in texts]
+        counts = np.fromiter(map(len, rows), np.int64, len(rows)) // 8
+        return Encoded(np.frombuffer(bytearray().join(rows), np.int64), counts)
+
+
+class _Words(dict[str, bytes]):
+    """The ids of the words met lately, as the bytes of int64 values."""
+
+    def __init__(self, native: Any) -> None:
+        self._native = native
+
+    def __missing__(self, word: str) -> bytes:
+        ids = array("q", self._native.encode(word, add_special_tokens=False).ids).tobytes()
+        if len(self) >= _KEPT_WORDS:
+            self.clear()
+        if len(word) <= _KEPT_WORD_LENGTH:
+            self[word] = ids
+        return ids
 
 
 @lru_cache(maxsize=8)
@@ -149,8 +205,8 @@ class NeMo:
 
     native: Any
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        return [list(self.native.text_to_ids(text)) for text in texts]
+    def encode(self, texts: list[str]) -> Encoded:
+        return Encoded.of(list(map(self.native.text_to_ids, texts)))
 
     def decode(self, ids: list[int]) -> str:
         return self.native.ids_to_text(ids)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from anyloader.errors import check_integer, needs_extra
-from anyloader.text.encoders import Encoder, HuggingFace, NeMo, SentencePiece, Tokenizer
+from anyloader.text.encoders import Encoder, HuggingFace, NeMo, SentencePiece, Tokenizer, WordByWord
 
 _MODEL_FILES = (
     *("tokenizer.json", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),
@@ -143,7 +143,8 @@ def _sentencepiece(name: str, model: bytes) -> Tokenizer:
 
 
 def _hugging_face(name: str, text: str, pad_token: Any) -> Tokenizer:
-    encoder, spec = HuggingFace(text.encode()), json.loads(text)
+    spec = json.loads(text)
+    encoder = (WordByWord if WordByWord.suits(spec) else HuggingFace)(text.encode())
     start, end = encoder.frame()
     if spec["model"].get("dropout"):
         raise ValueError("BPE dropout draws outside the loader's seed. Set it to null.")

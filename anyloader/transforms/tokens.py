@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -108,9 +107,7 @@ class Tokenize(Transform):
     def _encode(self, texts: list[str]) -> dict[str, np.ndarray]:
         from anyloader.text.kernels import lay_out
 
-        rows = self.tokenizer.encoder.encode(texts)
-        counts = np.fromiter(map(len, rows), np.int64, len(rows))
-        ids = np.fromiter(chain.from_iterable(rows), np.int64)
+        ids, counts = self.tokenizer.encoder.encode(texts)
         pad = self.tokenizer.pad_id if self.pad_id is None else self.pad_id
         width, backwards = int(self.max_length), bool(self.reversed_tokens)
         made = lay_out(ids, counts, self._start, self._end, int(pad), width, backwards)
