@@ -13,9 +13,10 @@ from anyloader.collate import Allocate
 from anyloader.dataset import Concat, Dataset, View
 from anyloader.errors import check_integer
 from anyloader.registry import call_with
+from anyloader.sampler.blocks import Blocked
 from anyloader.sampler.buckets import AspectBuckets, Buckets, LengthBuckets
 from anyloader.sampler.lanes import Interleaved, Lane, lane_seed
-from anyloader.sampler.orders import Order, Schedule, Setting, bind
+from anyloader.sampler.orders import Order, Plain, Schedule, Setting, bind
 from anyloader.sampler.plan import Plan
 from anyloader.sampler.shares import by_name
 from anyloader.sampler.strategies import STRATEGIES, Menu, Strategy, register_strategy
@@ -140,14 +141,15 @@ class SampleMix(Mix):
         self.needs_order = bool(self.weights or epoch_size or any(self.own))
 
     def order_with(self, order: Order | None) -> Order:
-        """Buckets hold samples of all the parts. Any other order applies inside each."""
-        return order if isinstance(order, Buckets) else _MixOrder(order)
+        """Buckets hold samples of all the parts. Other orders keep the weights, inside each part."""
+        spans_parts = isinstance(order, Buckets) or not self.needs_order
+        return order if order and spans_parts else _MixOrder(order)
 
     def schedule(self, lanes: list[Lane], setting: Setting) -> Schedule:
         for lane in lanes:
-            if not lane.schedule.has_equal_steps:
+            if not isinstance(lane.schedule, Plain | Blocked):
                 raise ValueError(
-                    f"The order of the {lane.name} makes whole batches, which mix() would take "
+                    f"The order of the {lane.name} lays out whole batches, which mix() would take "
                     "apart. Use mix_batches(), or give buckets to the loader and not to a part."
                 )
         return Interleaved(setting, lanes, self.weights, self.epoch_size)

@@ -17,7 +17,7 @@ from anyloader.builders.loading import (
 )
 from anyloader.builders.processors import by_key, make_processor
 from anyloader.builders.reading import merge, read_config, resolve
-from anyloader.builders.standard import make_builder
+from anyloader.builders.standard import FunctionBuilder, make_builder
 from anyloader.dataset import Dataset
 from anyloader.errors import check_choice, suggest
 from anyloader.loader import Loader
@@ -146,6 +146,8 @@ class _Part:
             self._checked(defaults_of(self._builder)),
             self._checked(given),
         )
+        if isinstance(self._builder, FunctionBuilder):
+            self._builder.has_data_dir = "data_dir" in given
         self.processors: dict[str, Any] = {}
         self.extras: Mapping[str, Any] = {}
         self._own_options: dict[str, Config] = {}

@@ -83,11 +83,7 @@ def merge(base: Any, top: Any) -> Any:
 
 
 def resolve(value: Any, data_dir: str, may_be_name: bool = False) -> Any:
-    """Relative paths in `value` as paths from `data_dir`. A name stays, unless it is there."""
-    if isinstance(value, list | tuple):
-        return [resolve(each, data_dir, may_be_name) for each in value]
-    if isinstance(value, Mapping):
-        return {key: resolve(each, data_dir, may_be_name) for key, each in value.items()}
+    """A relative path as one from `data_dir`. What may be a name stays, unless it is there."""
     if not isinstance(value, str | os.PathLike) or "://" in str(value):
         return value
     path = os.path.join(data_dir, os.path.expanduser(value))

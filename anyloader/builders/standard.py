@@ -1,6 +1,7 @@
 """The registry of builders, which starts with every source and every recipe."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
@@ -22,6 +23,8 @@ class FunctionBuilder(Builder):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
+        # Whether the config states one. An optional `data_dir` otherwise keeps its default.
+        self.has_data_dir = False
         self._made: list[tuple[Config, Any]] = []
 
     def keys(self) -> Iterable[str] | None:
@@ -51,14 +54,24 @@ class FunctionBuilder(Builder):
         known = inspect.signature(self._function).parameters
         arguments = {key: value for key, value in config.items() if key != "data_dir"}
         for name in arguments.keys() & known.keys():
-            may_be_name = "name" in name or "tokenizer" in name
-            if may_be_name or "Path" in str(known[name].annotation):
-                arguments[name] = resolve(arguments[name], config["data_dir"], may_be_name)
-        if "data_dir" in known:
+            arguments[name] = _with_paths(known[name], arguments[name], config["data_dir"])
+        if (own := known.get("data_dir")) and (own.default is own.empty or self.has_data_dir):
             arguments["data_dir"] = config["data_dir"]
         made = call_with(self._function, arguments, f"the config of {self._function.__name__}")
         self._made.append((config, made))
         return made
+
+
+def _with_paths(parameter: inspect.Parameter, value: Any, data_dir: str) -> Any:
+    """`value` from `data_dir`, if the parameter's name or type says that it is a path."""
+    name, kind = parameter.name, str(parameter.annotation)
+    if isinstance(value, list | tuple):
+        is_paths = re.search(r"(Iterable|Sequence|list)\[[^]]*Path", kind)
+        return [resolve(each, data_dir) for each in value] if is_paths else value
+    may_be_name = name in ("tokenizer", "name_or_dir") or "Sequence[str]" in kind
+    if "Path" in kind or name.endswith(("root", "tokenizer")):
+        return resolve(value, data_dir, may_be_name)
+    return value
 
 
 def _exported(module: str, name: str) -> Builder:

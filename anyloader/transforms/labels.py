@@ -21,12 +21,12 @@ def add_field(sample: Sample, name: str, value: Any) -> Sample:
 
 @dataclass(frozen=True)
 class Label(Transform):
-    """Gives every batch one plain string under `name`. Samples are left as they are.
+    """Gives every batch one plain string in `field`. Samples are left as they are.
 
     The labels of joined datasets are joined too, as in "train+val", unless this `replaces` them.
     """
 
-    name: str
+    field: str
     text: str
     replaces: bool = False
     columnar = True
@@ -39,6 +39,6 @@ class Label(Transform):
         return self
 
     def finish(self, batch: Sample, step: StepView) -> Sample:
-        if isinstance(earlier := batch.get(self.name), str):
-            return batch | {self.name: self.text if self.replaces else f"{earlier}+{self.text}"}
-        return add_field(batch, self.name, self.text)
+        if isinstance(earlier := batch.get(self.field), str):
+            return batch | {self.field: self.text if self.replaces else f"{earlier}+{self.text}"}
+        return add_field(batch, self.field, self.text)
