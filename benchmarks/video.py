@@ -1,0 +1,92 @@
+"""The Kinetics recipe on H.264 clips, against torchcodec and decord behind a torch DataLoader.
+
+The clips are made from the given photos on the first run, which takes a minute or two more.
+"""
+
+import re
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from anyloader.recipes import kinetics
+from benchmarks import harness, video_peers
+from benchmarks.video_clips import make_clips
+
+# For each size: how many clips, their height and width, and the batch size.
+SIZES = {"340x256": (6, 256, 340, 4), "720p": (3, 720, 1280, 2)}
+# Each name is a file of its own to the loaders, so that none can reuse what it has opened.
+NAMES = 600
+
+
+def link_clips(clips: list[str], folder: Path) -> list[str]:
+    """Many names for the clips, and the lists of a Kinetics folder."""
+    folder.mkdir()
+    files = [folder / f"{number}.mp4" for number in range(NAMES)]
+    for number, file in enumerate(files):
+        file.symlink_to(clips[number % len(clips)])
+    for split in ("train", "test"):
+        (folder / f"{split}.csv").write_text("".join(f"{file.name} 0\n" for file in files))
+    return list(map(str, files))
+
+
+def training(title: str, folder: Path, job: video_peers.Job, options: Any) -> None:
+    ours = harness.everywhere(
+        lambda: kinetics(folder, rate=job.rate).train,
+        batch_size=job.batch_size,
+        num_workers=job.workers,
+    )
+    if title != "train 8x32, 340x256" and not options.all_interfaces:
+        ours = {"anyloader torch": ours["anyloader torch"]}
+    readers = video_peers.torchcodec, video_peers.decord
+    peers = {each.__name__: partial(video_peers.train, each, job) for each in readers}
+    harness.compare(f"{title}, batches of {job.batch_size}", ours, peers, options)
+
+
+def testing(title: str, folder: Path, job: video_peers.Job, options: Any) -> None:
+    ours = {
+        f"anyloader torch, batches of {size}": harness.through(
+            "torch",
+            lambda: kinetics(folder, rate=job.rate).test,
+            batch_size=size,
+            num_workers=job.workers,
+            shuffle=False,
+        )
+        for size in (job.batch_size, 30)
+    }
+    peers = {
+        "the original's way": partial(video_peers.test, video_peers.original, job, 1),
+        "torchcodec, a decode per view": partial(video_peers.test, video_peers.torchcodec, job, 3),
+        "torchcodec, one per video": partial(video_peers.test, video_peers.torchcodec, job, 30),
+    }
+    harness.compare(title, ours, peers, options)
+
+
+def main() -> None:
+    parser = harness.arguments(__doc__)
+    parser.set_defaults(rounds=1, seconds=4)
+    parser.add_argument("photos", help="an image folder to make the clips from")
+    parser.add_argument("--jobs", default="", help="a pattern for the jobs to run, such as 720p")
+    parser.add_argument(
+        "--all-interfaces", action="store_true", help="NumPy and Grain in every job"
+    )
+    options = parser.parse_args()
+
+    seconds = options.seconds
+    with tempfile.TemporaryDirectory() as temporary:
+        for size, (count, height, width, batch_size) in SIZES.items():
+            jobs = {f"train 8x{r}, {size}": (training, r, batch_size) for r in (32, 8)}
+            if height == 256:
+                jobs[f"test 8x8, 10 views, 3 crops, {size}"] = testing, 8, 8
+            if not (titles := [title for title in jobs if re.search(options.jobs, title)]):
+                continue
+            folder = Path(temporary, size)
+            files = link_clips(make_clips(options.photos, count, height, width), folder)
+            options.seconds = seconds if height == 256 else 2 * seconds  # Few clips a second.
+            for title in titles:
+                run, rate, rows = jobs[title]
+                run(title, folder, video_peers.Job(files, rate, rows, options.workers), options)
+
+
+if __name__ == "__main__":
+    main()
