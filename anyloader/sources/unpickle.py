@@ -14,6 +14,16 @@ from anyloader.limits import MAX_NESTING
 
 _ATOMS = frozenset({str, bytes, bytearray, int, float, bool, type(None)})
 _PLAIN_DTYPE = re.compile(r"[biufcSU]\d{1,6}")
+# By opcode. A negative size says how the argument's end is found.
+_ARGUMENT_BYTES = {ord(each.code): each.arg.n if each.arg else 0 for each in pickletools.opcodes}
+_LENGTH_BYTES = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
+_STOP, _PUT, _LONG_BINPUT = pickle.STOP + pickle.PUT + pickle.LONG_BINPUT
+_TWO_LINES = pickle.GLOBAL + pickle.INST
 
 
 # NumPy trusts the state in a pickle, and will take bytes for pointers if that says so. So its
@@ -75,10 +85,33 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _check_sizes(data: bytes) -> None:
-    """The unpickler reserves memory for any length or memo number that a pickle claims."""
-    for operation, argument, _ in pickletools.genops(data):
-        if operation.name.endswith("PUT") and argument > len(data):  # type: ignore[operator]
+    """The unpickler reserves memory for any length or memo number that a pickle claims.
+
+    `pickletools.genops` would do, but it parses and copies every argument, the image included.
+    """
+    at = 0
+    while at < len(data):
+        if (code := data[at]) not in _ARGUMENT_BYTES:
+            raise ValueError(f"it has the unknown operation {code} at byte {at}")
+        size, start, memo = _ARGUMENT_BYTES[code], at + 1, 0
+        if size >= 0:
+            at = start + size
+            if code == _LONG_BINPUT:
+                memo = int.from_bytes(data[start:at], "little")
+            elif code == _STOP:
+                return
+        elif size == pickletools.UP_TO_NEWLINE:
+            at = data.index(b"\n", start) + 1
+            if code in _TWO_LINES:
+                at = data.index(b"\n", at) + 1
+            elif code == _PUT:
+                memo = int(data[start:at])
+        else:
+            at = start + _LENGTH_BYTES[size]
+            at += int.from_bytes(data[start:at], "little")
+        if memo > len(data):
             raise ValueError("its memo is damaged")
+    raise ValueError("it is cut short")
 
 
 def _finish(value: Any, depth: int, done: dict[int, Any]) -> Any:
