@@ -265,7 +265,7 @@ def test_any_other_store_of_fsspec(shards, expected, tmp_path, monkeypatch):
 def test_four_hosts_with_an_index_each_download_about_their_share(tmp_path, monkeypatch):
     folder = write_shards(tmp_path / "data", [150, 90, 200, 40], False, padding=2000)[0].parent
     run_index(folder)
-    order = ShardLocal(lanes=8, streams=16, run_length=40)
+    order = ShardLocal(lanes=8, streams=16, run_length=60)
     seen = []
     with serve(folder) as server:
         for host in range(4):
@@ -276,12 +276,10 @@ def test_four_hosts_with_an_index_each_download_about_their_share(tmp_path, monk
             assert sum(server.sent) < 0.05 * total(folder)
             server.sent.clear()
             loader = al.Loader(data, 8, True, order=order, rank=host, world_size=4, num_workers=0)
-            batches = iter(loader)
-            # The last steps are left out: they read ahead into the next epoch.
-            seen += [n for _ in range(12) for n in next(batches)["label"].tolist()]
+            seen += [n for batch in loader for n in batch["label"].tolist()]
             settle()
             assert sum(server.sent) < 1.3 * total(folder) / 4
-    assert len(set(seen)) == 4 * 12 * 8
+    assert sorted(seen) == list(range(480))
 
 
 def test_parquet(tmp_path):

@@ -25,6 +25,8 @@ _RUN_BYTES = 16 << 20
 _RUN_SAMPLES = 256  # Where the samples' size is not known.
 # A stream shuffles this part of a run at a time, and reads one such piece ahead.
 _PIECES = 8
+# In pieces. After a shorter epoch, reading ahead would be much to waste if no other follows.
+_LONG_EPOCH = 15
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,11 @@ class _Lanes(Schedule):
     def read_ahead(self, epoch: int, position: int, rows: Rows) -> None:
         """Announce this piece and the next of the streams behind `rows`, once each."""
         number = position // self.streams // self.piece
-        over = (number + 1) * self.piece >= self.lengths[0]
-        upcoming = [(epoch, number), (epoch + 1, 0) if over else (epoch, number + 1)]
+        upcoming = [(epoch, number)]
+        if (number + 1) * self.piece < self.lengths[0]:
+            upcoming.append((epoch, number + 1))
+        elif number >= _LONG_EPOCH:
+            upcoming.append((epoch + 1, 0))
         new = [each for each in upcoming if each not in self._announced]
         if not new or position + self.setting.batching.size > self.setting.size:
             return  # In a short step the lanes do not have their usual rows.

@@ -2,8 +2,8 @@
 
 import glob
 import os
+from collections.abc import Callable
 from functools import lru_cache
-from io import FileIO
 
 from anyloader.errors import bad_sample
 from anyloader.storage.locations import Stamp
@@ -40,7 +40,7 @@ def read_file(path: str) -> bytes:
 def read_range(path: str, offset: int, size: int, version: object) -> bytes:
     try:
         file = _kept_open(path, version)
-        return os.pread(file.fileno(), size, offset)
+        return os.pread(file.descriptor, size, offset)
     except _UNREADABLE as error:
         raise bad_sample(path, error.strerror) from None
 
@@ -52,11 +52,18 @@ def check_size(location: str, size: int) -> None:
         )
 
 
-class _KeptFile(FileIO):
-    def __del__(self) -> None:
-        self.close()
+class _KeptFile:
+    """Closed once it has left the cache and no thread is reading it."""
+
+    __slots__ = ("descriptor",)
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.descriptor)
 
 
 @lru_cache(maxsize=_OPEN_FILES)
-def _kept_open(path: str, version: object) -> FileIO:
-    return _KeptFile(path)
+def _kept_open(path: str, version: object) -> _KeptFile:
+    return _KeptFile(os.open(path, os.O_RDONLY))

@@ -1,0 +1,235 @@
+"""Tar shards: opening very many, reading them from a slow store, and the shard-local shuffle."""
+
+import io
+import multiprocessing
+import os
+import resource
+import shutil
+import statistics
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import anyloader as al
+from anyloader import transforms as T
+from anyloader.sampler.shard_local import ShardLocal
+from anyloader.sources.index import write_index
+from anyloader.sources.tar_index import INDEX_NAME, Portable
+from anyloader.sources.tar_scan import scan_shard
+from anyloader.storage import stamp
+from benchmarks import harness
+from benchmarks.images import main_job
+from tests.servers import Server
+
+BATCH = 64
+PER_SHARD = 500
+
+
+def write_tar(path: Path, members: Iterable[tuple[str, bytes]]) -> None:
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
+        for name, data in members:
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    os.utime(path, (1e9, 1e9))  # The index of files that were only just written is not cached.
+
+
+def timed(function: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = function()
+    return time.perf_counter() - start, result
+
+
+def opening(folder: Path) -> None:
+    print("\nOpening, under a limit of 1,024 open files\n")
+    print("| Shards | Samples | First open | Reopen | Reading a sample |\n|" + "---:|" * 5)
+    members = [(f"{n}.{kind}", b"%d" % n) for n in range(20) for kind in ("txt", "cls")]
+    write_tar(model := folder / "model", members)
+
+    def measure(shards: Path) -> tuple[float, int, float]:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        seconds, data = timed(lambda: al.webdataset(shards))
+        chosen = np.random.default_rng(0).integers(len(data), size=20_000).tolist()
+        reading = timed(lambda: [data.source[index] for index in chosen])[0]
+        return seconds, len(data), reading / len(chosen)
+
+    for count in (1000, 10_000):
+        (shards := folder / f"many{count}").mkdir()
+        for number in range(count):
+            shutil.copy2(model, shards / f"{number:05}.tar")
+        first, again = (harness.isolated(partial(measure, shards)) for _ in range(2))
+        times = f"{first[0]:.2f} s | {again[0]:.2f} s | {again[2] * 1e6:.1f} µs"
+        print(f"| {count:,} | {again[1]:,} | {times} |")
+        shutil.rmtree(shards)
+
+
+def photo_shards(images: str, folder: Path, count: int) -> str:
+    """Indexed shards that go round the images of a folder. Returns their pattern."""
+    source = al.image_folder(images).source
+    photos = [Path(source.locate(n)).read_bytes() for n in range(min(len(source), 2000))]
+    entries = {}
+    folder.mkdir()
+    for shard in range(count):
+        members = []
+        for n in range(shard * PER_SHARD, (shard + 1) * PER_SHARD):
+            members += [(f"{n}.jpg", photos[n % len(photos)]), (f"{n}.cls", b"%d" % shard)]
+        write_tar(path := folder / f"{shard:04}.tar", members)
+        version = stamp(str(path))
+        entries[path.name] = scan_shard(str(path), version, "first_dot"), version
+    write_index(folder / INDEX_NAME, Portable.make(entries, "first_dot"))
+    os.sync()
+    return f"{{0000..{count - 1:04}}}.tar"
+
+
+@contextmanager
+def store(folder: Path, delay: float) -> Iterator[tuple[str, Any]]:
+    """The URL of a server in a process of its own, and a running count of the bytes it sends."""
+    context = multiprocessing.get_context("fork")
+    sent = context.Value("q", 0)
+
+    def count(size: int) -> None:
+        with sent.get_lock():
+            sent.value += size
+
+    with Server(folder, delay) as server:
+        server.count = count
+        (process := context.Process(target=server.serve_forever, daemon=True)).start()
+        try:
+            yield server.url, sent
+        finally:
+            process.kill()
+
+
+def on_new_host(function: Callable[[], Any], limit: int | None = None) -> Any:
+    """`function()` in a fresh process with an empty cache of `limit` bytes."""
+
+    def run() -> Any:
+        os.environ["ANYLOADER_CACHE"] = cache
+        os.environ["ANYLOADER_REMOTE_CACHE"] = "" if limit is None else str(limit)
+        return function()
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        return harness.isolated(run)
+
+
+def epoch_rate(batches: Iterable[Any]) -> float:
+    """Samples a second over one epoch, from the first request for a batch on."""
+    seconds, samples = timed(lambda: sum(len(batch["label"]) for batch in batches))
+    return samples / seconds
+
+
+def ours(shards: str, workers: int, order: ShardLocal | None) -> float:
+    data = main_job(al.webdataset(shards))
+    with al.Loader(data, BATCH, True, order=order, num_workers=workers) as loader:
+        return epoch_rate(loader)
+
+
+def theirs(shards: str, workers: int) -> float:
+    import torch
+    import webdataset
+    from torchvision import transforms
+
+    torch.set_num_threads(1)
+    steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
+    steps += [transforms.ToTensor(), transforms.Normalize(T.IMAGENET_MEAN, T.IMAGENET_STD)]
+    data = webdataset.WebDataset(shards, shardshuffle=100).shuffle(1000).decode("pil")
+    data = data.to_tuple("jpg", "cls").map_tuple(transforms.Compose(steps), None).batched(BATCH)
+    loader = webdataset.WebLoader(data, batch_size=None, num_workers=workers)
+    return epoch_rate({"label": labels} for _, labels in loader)
+
+
+def slow_store(folder: Path, pattern: str, size: int, options: Any) -> None:
+    workers, local = options.workers, f"{folder}/{pattern}"
+    with store(folder, options.delay) as (url, _):
+        remote = f"{url}/{pattern}"
+        contenders = {
+            "anyloader, local files": (partial(ours, local, workers, None), None),
+            "anyloader, shard-local": (partial(ours, remote, workers, ShardLocal()), None),
+            "anyloader, global shuffle": (partial(ours, remote, workers, None), None),
+            "anyloader, global shuffle, no cache": (partial(ours, remote, workers, None), 0),
+            "webdataset": (partial(theirs, remote, workers), None),
+        }
+        rates: dict[str, list[float]] = {name: [] for name in contenders}
+        for _ in range(options.rounds):
+            for name, contender in contenders.items():
+                rates[name].append(on_new_host(*contender))
+    medians = {name: statistics.median(each) for name, each in rates.items()}
+    print(f"\nThe first epoch of {size / 1e9:.1f} GB, {options.delay * 1000:g} ms for each request")
+    print(f"{harness.machine()} shared with the server, {workers} workers\n")
+    print("| Loader | Samples/s | Of local speed | Times webdataset |\n|---|" + "---:|" * 3)
+    for name, rate in medians.items():
+        share, times = rate / medians["anyloader, local files"], rate / medians["webdataset"]
+        print(f"| {name} | {rate:,.0f} | {share:.0%} | {times:.2f}x |")
+
+
+def hosts(folder: Path, pattern: str, size: int) -> None:
+    def read(shards: str, host: int, order: ShardLocal | None) -> None:
+        data = al.webdataset(shards, decoders={"image": len})
+        options = {"rank": host, "world_size": 4, "num_workers": 0, "drop_last": True}
+        for _ in al.Loader(data, BATCH, True, order=order, **options):
+            pass
+
+    print("\nOne epoch on 4 hosts, each with a cache of half the data's size\n")
+    print("| Order | Each host's download, as a multiple of its share |\n|---|---|")
+    with store(folder, 0) as (url, sent):
+        for name, order in {"shard-local": ShardLocal(), "global": None}.items():
+            shares = []
+            for host in range(4):
+                sent.value = 0
+                on_new_host(partial(read, f"{url}/{pattern}", host, order), size // 2)
+                shares.append(f"{sent.value / (size / 4):.2f}")
+            print(f"| {name} | {', '.join(shares)} |")
+
+
+def mixing() -> None:
+    """On data that is sorted by class, as ImageNet's folders are: the hardest to mix."""
+    classes, each, batch = 1000, 1280, 256
+    data = al.from_arrays({"label": np.arange(classes * each) // each})
+    print(f"\nMixing of {classes:,} classes of {each:,} samples, stored in order\n")
+    print("| Order | Classes in a batch of 256 | In one of 8 ranks' 32 rows | In 100 batches |")
+    print("|---|" + "---:|" * 3)
+    orders = {
+        "global": None,
+        "shard-local": ShardLocal(run_length=150),  # The default for files of 110 kB.
+        "shard-local, 2,048 streams": ShardLocal(streams=2048, run_length=150),
+    }
+    for name, order in orders.items():
+        labels = np.stack([b["label"] for b in al.Loader(data, batch, True, order=order)])
+        groups = labels[::10], labels[::10, :32], labels.reshape(-1, 100 * batch)
+        means = (np.mean([len(np.unique(row)) for row in rows]) for rows in groups)
+        print(f"| {name} | " + " | ".join(f"{mean:.1f}" for mean in means) + " |")
+
+
+def main() -> None:
+    parser = harness.arguments(__doc__)
+    parser.add_argument("folder", help="an image folder of JPEG files")
+    parser.add_argument("--shards", type=int, default=32, help=f"of {PER_SHARD} images each")
+    parser.add_argument("--delay", type=float, default=0.03, help="seconds added to a request")
+    parser.set_defaults(rounds=1)
+    options = parser.parse_args()
+    parts = options.only.split(",") if options.only else ["opening", "store", "hosts", "mixing"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        os.environ |= {"ANYLOADER_CACHE": str(folder / "cache"), "no_proxy": "127.0.0.1"}
+        if "opening" in parts:
+            opening(folder)
+        if "store" in parts or "hosts" in parts:
+            pattern = photo_shards(options.folder, photos := folder / "photos", options.shards)
+            size = sum(each.stat().st_size for each in photos.glob("*.tar"))
+        if "store" in parts:
+            slow_store(photos, pattern, size, options)
+        if "hosts" in parts:
+            hosts(photos, pattern, size)
+        if "mixing" in parts:
+            mixing()
+
+
+if __name__ == "__main__":
+    main()
