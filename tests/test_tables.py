@@ -118,6 +118,14 @@ def test_a_csv_column_is_numbers_only_if_nothing_is_lost(tmp_path, cells, values
     assert_holds(al.table(path), [{"caption": "5", "x": value} for value in values])
 
 
+@pytest.mark.parametrize("cells", [["1", "2", "n/a"], ["1", "2", "1,000"], ["7", "", "1.250,5"]])
+def test_a_cell_that_keeps_numbers_as_text_is_named(tmp_path, cells):
+    path = write(tmp_path / "t.csv", "id;x\n" + "".join(f"00{len(c)};{c}\n" for c in cells))
+    with pytest.warns(UserWarning, match=f"line 4: '{cells[2]}' is not a plain number") as caught:
+        assert al.table(path).source.column("x") == cells
+    assert [each.filename for each in caught] == [__file__]
+
+
 def test_gaps_in_integers_warn_and_can_be_filled(tmp_path):
     for path, line in (
         (write(tmp_path / "t.csv", "a,n\nx,1\ny,\n"), 3),

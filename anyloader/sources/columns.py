@@ -22,6 +22,7 @@ TEXT = "text"
 NESTED = "nested"  # Lists, objects and all else that is passed on as it is.
 BYTES = "bytes"
 FILE = "file"  # Bytes and a path, as Hugging Face stores an image.
+STRAY = "stray"  # Text in a column of a CSV that seems meant for numbers. Its place has the value.
 TYPED = "typed"  # The format itself says that a value is a number. In a CSV it only looks like one.
 
 NO_FILL: Any = ...
@@ -149,6 +150,12 @@ def decide(name: str, kinds: Kinds, wanted: type | None, fill: Any) -> Column:
         if NESTED in kinds:
             raise ValueError(f"{kinds[NESTED]}: {name!r} cannot be read as {wanted.__name__}.")
         return Column(name, np.dtype(wanted), fill=fill)
+    if wanted is None and STRAY in kinds and TYPED not in kinds:
+        _warn(
+            f"{kinds[STRAY]} is not a plain number such as 1250.5, so all of {name!r} is read as "
+            f"text. Correct it, or pass types={{{name!r}: str}} if it is text.",
+            depth=4,
+        )
     if wanted is None and numbers:
         if (dtype := _number_type(name, kinds, numbers, gap)) is not None:
             # The text of a CSV is not yet a boolean.
@@ -192,5 +199,5 @@ def _number_type(name: str, kinds: Kinds, numbers: list[str], gap: str | None) -
     return dtype
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=5)  # At the call of table().
+def _warn(message: str, depth: int = 5) -> None:
+    warnings.warn(message, stacklevel=depth)  # At the call of table().

@@ -10,7 +10,7 @@ import numpy as np
 
 from anyloader.limits import MAX_COLUMNS
 from anyloader.sources import table_kernels as kernels
-from anyloader.sources.columns import NULL
+from anyloader.sources.columns import NULL, STRAY
 from anyloader.sources.folder import IMAGE_EXTENSIONS
 from anyloader.sources.text_files import CsvOptions, unquote
 from anyloader.sources.text_scan import Block, Window, windows
@@ -20,6 +20,7 @@ _LINE = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n)")
 _QUOTED = re.compile(r'"[^"]*"')
 # A quoted cell that no program would have quoted, unless it quoted the header too.
 _NEEDLESS_QUOTES = re.compile(rb'\0"[^\0",\t\r\n]*"\0')
+_LOCAL_NUMBER = re.compile(r"-?\d{1,12}([.,\xa0]\d{3}){0,4}[,\xa0]\d+(\.\d+)?")
 _OPEN_QUOTE = (
     'Is a quote left open? A quote inside a quoted cell is written "". If quotes are plain text '
     "in this file, pass quoted=False."
@@ -139,6 +140,7 @@ def _read(location: str, options: CsvOptions, dialect: _Dialect, quoted: bool) -
             spans = cells.reshape(len(ends), len(names), 2)
             codes = kernels.classify(window.array, cells, False, quoted)
             blocks.append(window.block(names, spans[:, 0, 0], spans, codes))
+            _note_strays(window, blocks[-1], spans, codes.reshape(spans.shape[:2]))
             if quoted and len(enclosed := cells[window.array[cells[:, 0]] == ord('"')]):
                 any_quoted = True
                 joined = b"\0" + kernels.join_spans(window.array, enclosed, 0).tobytes()
@@ -148,6 +150,20 @@ def _read(location: str, options: CsvOptions, dialect: _Dialect, quoted: bool) -
         if window.final and window.used < len(window.data):
             raise window.error(window.used, f"the file ends inside this row. {_OPEN_QUOTE}")
     return _Reading(list(_without_empty_columns(blocks)), any_quoted, needless)
+
+
+def _note_strays(window: Window, block: Block, spans: np.ndarray, codes: np.ndarray) -> None:
+    """Mark the columns in which a decimal comma, or an odd cell, keeps numbers from being read."""
+    is_text = codes == kernels.TEXT
+    numbers = ((codes >= kernels.INT) & (codes <= kernels.FLOAT)).sum(axis=0)
+    outnumbered = numbers > is_text.sum(axis=0)
+    for column, kinds in enumerate(block.kinds.values()):
+        if is_text[row := is_text[:, column].argmax(), column]:
+            start, stop = spans[row, column]
+            cell = unquote(window.text(start, stop)).strip()
+            is_code = cell.isascii() and cell.isdigit()  # Such as 007.
+            if _LOCAL_NUMBER.fullmatch(cell) or (outnumbered[column] and not is_code):
+                kinds[STRAY] = f"{window.where(start)}: {cell[:40]!r}"
 
 
 def _header(window: Window, spans: np.ndarray, quoted: bool) -> list[str]:

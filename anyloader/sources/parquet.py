@@ -29,7 +29,7 @@ from anyloader.sources.index import Index, Watch, cached_index
 from anyloader.sources.parquet_runs import Run, Values, as_damage, dtype_of, leaves_of, values_of
 from anyloader.sources.pieces import Pieces
 from anyloader.sources.source import digest
-from anyloader.storage import Range, Stamp, is_remote, open_file, prefetch_ranges, stamp
+from anyloader.storage import Range, Stamp, is_remote, open_file, prefetch_ranges, stamps
 
 # A dataset that decodes to less than this is kept in memory, and leaves nothing in the cache.
 _SMALL_BYTES = 1 << 24
@@ -39,12 +39,15 @@ _ABSENT = -1
 class ParquetFiles:
     def __init__(self, locations: list[str]) -> None:
         self.locations = locations
-        index = cached_index("parquet1", locations, partial(_scan, locations))
+        self._stamps = stamps(locations)
+        scan = partial(_scan, locations, self._stamps)
+        known = dict(zip(locations, self._stamps, strict=True))
+        index = cached_index("parquet1", locations, scan, known)
         self.kinds: dict[str, Kinds] = index.notes["kinds"]
         self.digest: str = index.notes["digest"]
         self.classes: list[str] | None = index.notes["classes"]
         self._on_disk = index.notes["bytes"] > _SMALL_BYTES
-        self._versions = index.arrays["versions"]
+        self._footers = index.arrays["footers"].tolist()
         self.files = Pieces(index.arrays["counts"].tolist())
         # For each column, the file, first row group, last + 1 and row count of each run.
         self._runs = {name: index.arrays[f"runs.{name}"] for name in index.notes["stored"]}
@@ -81,7 +84,7 @@ class ParquetFiles:
             for row, name in product(rows, stored):
                 number, row = self._pieces[name].find(row)
                 ranges += values.ranges(row) if (values := self._values(name, number)) else ()
-        prefetch_ranges(ranges, int(self._versions[:, 2].sum()))
+        prefetch_ranges(ranges, sum(each.size for each in self._stamps))
 
     def value(self, index: int, name: str) -> Any:
         if name not in self._pieces:
@@ -110,24 +113,24 @@ class ParquetFiles:
         file, first, stop, _ = self._runs[name][number].tolist()
         if first == _ABSENT:
             return None
-        *stamped, footer = self._versions[file].tolist()
-        where = self.locations[file], Stamp(*stamped), footer
+        where = self.locations[file], self._stamps[file], self._footers[file]
         return values_of(Run(*where, name, range(first, stop), self._on_disk))
 
 
-def _scan(locations: list[str], watch: Watch) -> Index:
+def _scan(locations: list[str], versions: list[Stamp], watch: Watch) -> Index:
     kinds: dict[str, Kinds] = {}
     runs: list[dict[str, list[tuple[int, int, int]]]] = []
-    versions, counts, size, classes, first = [], [], 0, None, ""
-    for location in locations:
-        watch(location)
-        with as_damage(location), open_file(location) as file:
+    footers, counts, size, classes, first = [], [], 0, None, ""
+    files = list(zip(locations, versions, strict=True))
+    prefetch_ranges(((at, each.size - 1, 1, each) for at, each in files if each.size), 0)
+    for location, version in files:
+        with as_damage(location), open_file(location, version) as file:
             reader = pq.ParquetFile(file)
             metadata, schema = reader.metadata, reader.schema_arrow
             if len(set(schema.names)) < len(schema.names):
                 raise ValueError(f"{location} has two columns with one name: {schema.names}.")
             found = {field.name: _kinds(reader, field, location) for field in schema}
-            versions.append((*stamp(location), _footer_checksum(file, metadata.serialized_size)))
+            footers.append(_footer_checksum(file, metadata.serialized_size))
             runs.append({name: list(_runs(metadata, name)) for name in _stored(found)})
         groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         counts.append(sum(group.num_rows for group in groups))
@@ -141,7 +144,7 @@ def _scan(locations: list[str], watch: Watch) -> Index:
         classes, first = classes or names, first or location
 
     stored = list(dict.fromkeys(name for each in runs for name in each))
-    arrays = {"versions": np.array(versions, np.int64), "counts": np.array(counts)}
+    arrays = {"footers": np.array(footers), "counts": np.array(counts)}
     for name in stored:
         table = [
             (file, *run)
@@ -150,7 +153,7 @@ def _scan(locations: list[str], watch: Watch) -> Index:
         ]
         arrays[f"runs.{name}"] = np.array(table, np.int64).reshape(-1, 4)
     notes = {"kinds": kinds, "classes": classes, "stored": stored, "bytes": size}
-    return Index(arrays, notes | {"digest": digest([each[-1] for each in versions])})
+    return Index(arrays, notes | {"digest": digest(footers)})
 
 
 def _footer_checksum(file: BinaryIO, size: int) -> int:

@@ -215,8 +215,8 @@ def _trim(folder: Path) -> None:
 
 
 @lru_cache(maxsize=8)
-def _metadata(location: str, version: object) -> pq.FileMetaData:
-    with open_file(location) as file:
+def _metadata(location: str, stamp: Stamp, footer: int) -> pq.FileMetaData:
+    with open_file(location, stamp) as file:
         return pq.read_metadata(file)
 
 
@@ -229,8 +229,8 @@ def leaves_of(metadata: pq.FileMetaData, column: str) -> list[int]:
 
 def _decode(run: Run) -> Iterator[pa.RecordBatch]:
     origin = f"{run.location}, row groups {run.groups[0]} to {run.groups[-1]}"
-    with as_damage(origin), open_file(run.location) as file:
-        metadata = _metadata(run.location, (run.stamp, run.footer))
+    with as_damage(origin), open_file(run.location, run.stamp) as file:
+        metadata = _metadata(run.location, run.stamp, run.footer)
         reader = pq.ParquetFile(
             file,
             metadata=metadata,

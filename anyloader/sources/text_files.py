@@ -13,7 +13,15 @@ from anyloader.sources.columns import MISSING, Column, Kinds, merge_kinds
 from anyloader.sources.index import Index, Watch, cached_index
 from anyloader.sources.source import digest
 from anyloader.sources.text_scan import Block
-from anyloader.storage import Stamp, is_remote, open_file, prefetch_ranges, read_range, stamp
+from anyloader.storage import (
+    Stamp,
+    is_remote,
+    open_file,
+    prefetch_ranges,
+    read_range,
+    stamp,
+    stamps,
+)
 
 # Each holds a descriptor.
 _MAPPED_FILES = 128
@@ -35,14 +43,16 @@ class TextFiles:
 
     def __init__(self, locations: list[str], options: CsvOptions | None) -> None:
         self.locations, self.is_json = locations, options is None
-        index = cached_index("text1", (locations, options), partial(_scan, locations, options))
+        self._stamps = stamps(locations)
+        scan = partial(_scan, locations, self._stamps, options)
+        known = dict(zip(locations, self._stamps, strict=True))
+        index = cached_index("text1", (locations, options), scan, known)
         self.kinds: dict[str, Kinds] = index.notes["kinds"]
         self.digest: str = index.notes["digest"]
         self._numbers = {name: number for number, name in enumerate(self.kinds)}
         self._starts, self._lines, self._cells, self._file_ends, self._quoted = (
             index.arrays[name] for name in ("starts", "lines", "cells", "file_ends", "quoted")
         )
-        self._stamps = [Stamp(*each) for each in index.arrays["files"].tolist()]
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -156,17 +166,17 @@ def _map(location: str, version: object) -> mmap.mmap | None:
             return None
 
 
-def _scan(locations: list[str], options: CsvOptions | None, watch: Watch) -> Index:
+def _scan(
+    locations: list[str], versions: list[Stamp], options: CsvOptions | None, watch: Watch
+) -> Index:
     from anyloader.sources.csv_scan import scan_csv
     from anyloader.sources.json_scan import check_width, scan_json
 
     blocks: list[Block] = []
     kinds: dict[str, Kinds] = {}
-    stamps, counts, quoted, start = [], [], [], ""
-    for location in locations:
-        watch(location)
-        stamps.append(stamp(location))
-        if not stamps[-1].size:
+    counts, quoted, start = [], [], ""
+    for location, version in zip(locations, versions, strict=True):
+        if not version.size:
             raise ValueError(f"{location} is empty. Write it again, or leave it out.")
         found, has_quotes = scan_csv(location, options) if options else ([*scan_json(location)], 0)
         for block in found:
@@ -176,7 +186,7 @@ def _scan(locations: list[str], options: CsvOptions | None, watch: Watch) -> Ind
         blocks += found
         counts.append(sum(len(block.starts) for block in found))
         quoted.append(has_quotes)
-    check_width(locations[0], sum(counts), len(kinds), sum(each.size for each in stamps))
+    check_width(locations[0], sum(counts), len(kinds), sum(each.size for each in versions))
 
     numbers = {name: number for number, name in enumerate(kinds)}
     dtype = np.result_type(np.uint8, *{block.cells.dtype for block in blocks})
@@ -190,6 +200,5 @@ def _scan(locations: list[str], options: CsvOptions | None, watch: Watch) -> Ind
         "cells": cells,
         "file_ends": np.cumsum(counts),
         "quoted": np.array(quoted, bool),
-        "files": np.array(stamps, np.int64),
     }
     return Index(arrays, {"kinds": kinds, "digest": digest([block.checksum for block in blocks])})

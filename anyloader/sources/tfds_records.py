@@ -13,6 +13,7 @@ from anyloader import storage
 from anyloader.errors import bad_sample, needs_extra
 from anyloader.sources.index import Index, Watch, cached_index
 from anyloader.sources.pieces import Pieces
+from anyloader.storage import Stamp
 
 _HEAD, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 _FRAME_BYTES = _HEAD.size + _CHECKSUM.size
@@ -42,7 +43,7 @@ class TfRecords:
         self._locations = locations
         self._stamps = storage.stamps(locations)
         known = dict(zip(locations, self._stamps, strict=True))
-        scan = partial(_scan, locations, counts, [each.size for each in self._stamps])
+        scan = partial(_scan, locations, counts, self._stamps)
         self._offsets = cached_index("tfrecord1", (locations, counts), scan, known).arrays["at"]
         self._firsts = Pieces(count + 1 for count in counts).starts.tolist()
         self._remote = storage.is_remote(locations[0])
@@ -78,17 +79,17 @@ def masked_crc(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def _scan(locations: list[str], counts: list[int], sizes: list[int], watch: Watch) -> Index:
+def _scan(locations: list[str], counts: list[int], stamps: list[Stamp], watch: Watch) -> Index:
     offsets = array("q")
-    for shard in zip(locations, counts, sizes, strict=True):
+    for shard in zip(locations, counts, stamps, strict=True):
         offsets.extend(_record_offsets(*shard))
     return Index({"at": np.frombuffer(offsets, np.int64)})
 
 
-def _record_offsets(location: str, count: int, size: int) -> Iterator[int]:
+def _record_offsets(location: str, count: int, stamp: Stamp) -> Iterator[int]:
     """Where each record starts, and then where the last one ends."""
-    at = 0
-    with storage.open_file(location) as file:
+    at, size = 0, stamp.size
+    with storage.open_file(location, stamp) as file:
         for record in range(count):
             yield at
             if at == size:

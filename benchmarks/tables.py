@@ -1,0 +1,120 @@
+"""Tables, COCO, LMDB and TFDS: opening, memory, and reading rates beside the usual readers."""
+
+import os
+import tempfile
+import time
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import anyloader as al
+from benchmarks import harness
+from benchmarks import table_peers as peers
+from benchmarks.images import main_job
+
+TEXT_BATCH, IMAGE_BATCH = 256, 64
+RATE_ROWS = 1_000_000
+
+
+def open_seconds(path: Path) -> float:
+    start = time.perf_counter()
+    al.table(path)[-1]
+    return time.perf_counter() - start
+
+
+def worker_megabytes(path: Path, workers: int) -> tuple[float, float]:
+    """Each worker's own memory, and its share of the mapped files, after a million rows."""
+    options = {"batch_size": 4096, "shuffle": True, "num_epochs": None, "num_workers": workers}
+    with al.Loader(al.table(path), **options) as loader:
+        for _ in islice(loader, 250):
+            pass
+        maps = [each for child in psutil.Process().children() for each in child.memory_maps()]
+    own, everything = sum(each.anonymous for each in maps), sum(each.pss for each in maps)
+    return own / workers / 1e6, (everything - own) / 1e6
+
+
+def scale(folder: Path, options: Any) -> None:
+    sizes = (options.rows // 10, options.rows)
+    files = [peers.write_captions(folder / f"{rows}.jsonl", rows) for rows in sizes]
+    al.table(peers.write_captions(folder / "warm.jsonl", 1))  # Compiles the kernels, once.
+    time.sleep(2)  # The index of a file that has only just been written is not kept.
+    print(f"\nJSON Lines, each open in a fresh process\n{harness.machine()}\n")
+    print("| Rows | MB | First open, s | Second, s | Own MB in each worker | Mapped MB in all |")
+    print("|---:|---:|---:|---:|---:|---:|")
+    for rows, path in zip(sizes, files, strict=True):
+        first, second = (harness.isolated(partial(open_seconds, path)) for _ in range(2))
+        own, mapped = harness.isolated(partial(worker_megabytes, path, options.workers))
+        size = path.stat().st_size / 1e6
+        print(f"| {rows:,} | {size:.0f} | {first:.2f} | {second:.3f} | {own:.0f} | {mapped:.0f} |")
+
+
+def torch_peer(make: Any, path: Path, batch_size: int, workers: int) -> harness.Contender:
+    return lambda: peers.stream(make(path), batch_size, workers)
+
+
+def text(folder: Path, options: Any) -> None:
+    lines = peers.write_captions(folder / "text.jsonl", RATE_ROWS)
+    peers.convert_captions(lines)
+    ours = harness.everywhere(partial(al.table, lines), ", JSONL", batch_size=TEXT_BATCH)
+    for suffix in (".csv", ".parquet"):
+        data = partial(al.table, lines.with_suffix(suffix))
+        ours[f"anyloader torch, {suffix}"] = harness.through("torch", data, batch_size=TEXT_BATCH)
+    usual = {
+        "torch, JSONL by offsets": (peers.by_offsets, lines, TEXT_BATCH, options.workers),
+        "torch, all rows in a list, no workers": (peers.in_memory, lines, TEXT_BATCH, 0),
+        "torch, Hugging Face": (
+            *(peers.hugging_face, lines.with_suffix(".parquet")),
+            *(TEXT_BATCH, options.workers),
+        ),
+    }
+    others = {name: torch_peer(*arguments) for name, arguments in usual.items()}
+    harness.compare(f"{RATE_ROWS:,} captions and ids, shuffled", ours, others, options)
+
+
+def images(folder: Path, options: Any) -> None:
+    source = al.image_folder(options.folder).source
+    files = [source.locate(index) for index in range(len(source))]
+    harness.isolated(partial(peers.write_images, folder, files))
+    prepared = {each: folder / each / "toy/1.0.0" for each in ("array_record", "tfrecord")}
+    table, parquet, lmdb = (folder / f"images.{each}" for each in ("json", "parquet", "lmdb"))
+    coco = partial(al.coco_captions, folder / "coco.json", folder)
+    jobs = [
+        ("Pillow", peers.image_table, table, {"table": partial(al.table, table), "COCO": coco}),
+        ("Hugging Face", peers.image_parquet, parquet, {"Parquet": partial(al.table, parquet)}),
+        ("lmdb, pickle", peers.image_lmdb, lmdb, {"LMDB": partial(al.lmdb, lmdb)}),
+        (
+            *("TFDS's ArrayRecord source", peers.image_tfds, prepared["array_record"]),
+            {name: partial(al.tfds, path, "train") for name, path in prepared.items()},
+        ),
+    ]
+    settings = {"batch_size": IMAGE_BATCH, "num_workers": options.workers}
+    for peer, make, path, sources in jobs:
+        ours = {
+            f"anyloader torch, {name}": harness.through(
+                "torch", lambda data=data: main_job(data()), **settings
+            )
+            for name, data in sources.items()
+        }
+        other = {f"torch, {peer}": torch_peer(make, path, IMAGE_BATCH, options.workers)}
+        harness.compare("Captioned photos: random crop, flip, normalise", ours, other, options)
+
+
+def main() -> None:
+    parts = {"scale": scale, "text": text, "images": images}
+    parser = harness.arguments(__doc__)
+    parser.set_defaults(seconds=3, rounds=1)
+    parser.add_argument("folder", help="an image folder of JPEG files")
+    parser.add_argument("--rows", type=int, default=5_000_000)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["ANYLOADER_CACHE"] = f"{folder}/cache"
+        for name in options.parts:
+            parts[name](Path(folder), options)
+
+
+if __name__ == "__main__":
+    main()
