@@ -11,8 +11,9 @@ with needs_extra("lightning"):
     from lightning.pytorch import LightningDataModule
 
 from anyloader.adapters.torch import DataLoader, gather, keep
-from anyloader.builders import Builder, from_builder, from_config
-from anyloader.builders.config import only_trains
+from anyloader.builders.builder import Builder
+from anyloader.builders.config import from_builder, from_config
+from anyloader.builders.loading import for_evaluation
 from anyloader.options import Options, override
 from anyloader.recipes.recipe import Recipe
 from anyloader.sources.wrapped import wrap
@@ -118,12 +119,10 @@ class DataModule(LightningDataModule):
 
     def _make(self, stage: str, data: Any) -> DataLoader:
         own = {key: value for key, value in (self._stages[stage] or {}).items() if key != "split"}
-        options = {"shuffle": True} if stage == "train" and "shuffle" not in data.defaults else {}
-        options |= {
-            key: value
-            for key, value in self._options.items()
-            if stage == "train" or not only_trains(key, value)
-        }
+        if stage == "train":
+            options = {"shuffle": data.defaults.get("shuffle", True), **self._options}
+        else:
+            options = for_evaluation(self._options)
         if self.trainer is not None and self.trainer.strategy.root_device.type == "cuda":
             options.setdefault("device", self.trainer.strategy.root_device)
         general = own.keys() & Options.__dataclass_fields__.keys()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -20,7 +20,7 @@ class GroupPeers:
     """The `Peers` of a process group, or of all ranks."""
 
     def __init__(self, group: Any) -> None:
-        self._group: Any = group or dist.group.WORLD
+        self._group = cast(Any, group or dist.group.WORLD)
         self._store = self._group.get_group_store()
         self.name, self.count = f"rank {dist.get_rank()}", self._group.size()
         # torchrun's store outlives a restart, and sibling groups may share one.

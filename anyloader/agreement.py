@@ -18,7 +18,8 @@ from anyloader.sampler.plan import Cursor
 
 # How long a loader's first statements wait for the other processes. Later answers still count.
 PATIENCE_SECONDS = 3.0
-_DISPUTED = 1 << 32  # Added to a statement's count of processes by one that differs.
+# Added to a statement's count of processes by the first that differs. JAX counts in int32.
+_DISPUTED = 1 << 30
 _REMEDY = (
     "Give every process the same dataset and arguments, and call set_epoch and load_state_dict "
     "on all of them alike. The loader deals each its own rows and draws, so do not add the rank "
@@ -88,14 +89,15 @@ class Agreement:
     def _state(self, peers: Peers, topic: str, facts: Mapping[str, Any], wait: bool) -> None:
         key, mine = f"{self._key}/{topic}", json.dumps([peers.name, facts])
         (_, ours), (other, theirs) = json.loads(mine), json.loads(peers.first(key, mine))
-        differences = [
+        differences = "; ".join(
             f"{name} is {theirs.get(name)!r} on {other} and {ours.get(name)!r} on {peers.name}"
             for name in theirs | ours
             if theirs.get(name) != ours.get(name)
-        ]
-        if differences:
-            peers.first(f"{key}/differences", "; ".join(differences))
-        peers.add(f"{key}/count", _DISPUTED if differences else 1)
+        )
+        if not differences:
+            peers.add(f"{key}/count", 1)
+        elif peers.first(f"{key}/differences", differences) == differences:
+            peers.add(f"{key}/count", _DISPUTED)
         self._unanswered.append(key)
         deadline = time.monotonic() + PATIENCE_SECONDS
         while wait and self._patient and not self._is_answered(peers, key):

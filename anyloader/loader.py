@@ -31,6 +31,9 @@ class _Sent(NamedTuple):
 class Loader:
     """Batches of NumPy arrays. `options.py` and docs/loaders.md describe the arguments."""
 
+    _engine: Engine | None
+    _ahead: _Sent | None
+
     def __init__(
         self,
         data: Any,
@@ -154,8 +157,7 @@ class Loader:
         self._progress = Progress(self.options.num_epochs)
         self._to_skip = self.options.consumed_samples
         self._log = FailureLog(len(self.data), self.options.max_failure_rate)
-        self._engine: Engine | None = None
-        self._ahead: _Sent | None = None
+        self._engine = self._ahead = None
         self._agreement = Agreement()
 
     def _bind(self) -> Engine:

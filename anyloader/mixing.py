@@ -14,30 +14,17 @@ from anyloader.dataset import Concat, Dataset, View
 from anyloader.errors import check_integer
 from anyloader.registry import call_with
 from anyloader.sampler.blocks import Blocked
-from anyloader.sampler.buckets import AspectBuckets, Buckets, LengthBuckets
+from anyloader.sampler.buckets import Buckets
 from anyloader.sampler.lanes import Interleaved, Lane, lane_seed
 from anyloader.sampler.orders import Order, Plain, Schedule, Setting, bind
 from anyloader.sampler.plan import Plan
 from anyloader.sampler.shares import by_name
-from anyloader.sampler.strategies import STRATEGIES, Menu, Strategy, register_strategy
+from anyloader.sampler.strategies import STRATEGIES, Strategy
 from anyloader.sampler.turns import Turns
-from anyloader.sampler.weighted import ClassBalanced, Weighted
 from anyloader.samples import Sample
 from anyloader.sources.source import digest
 from anyloader.sources.wrapped import wrap
 from anyloader.transforms.labels import Label, add_field
-
-__all__ = [
-    "AspectBuckets",
-    "ClassBalanced",
-    "LengthBuckets",
-    "Menu",
-    "Strategy",
-    "Weighted",
-    "mix",
-    "mix_batches",
-    "register_strategy",
-]
 
 BATCH_SIZES = ("batch_size", "global_batch_size")
 
@@ -141,7 +128,7 @@ class SampleMix(Mix):
         self.needs_order = bool(self.weights or epoch_size or any(self.own))
 
     def order_with(self, order: Order | None) -> Order:
-        """Buckets hold samples of all the parts. Other orders keep the weights, inside each part."""
+        """Buckets hold samples of all the parts. Other orders keep the weights, in each part."""
         spans_parts = isinstance(order, Buckets) or not self.needs_order
         return order if order and spans_parts else _MixOrder(order)
 
@@ -174,7 +161,8 @@ class _ByPart(Builder):
             label = [Label("dataset_name", str(name), True)] * (source.tags and not collate_fn)
             steps = (self.data.pipeline, *label)
             data = Dataset(_OnePart(source, number), steps, None, self.data.image_cache)
-            builders.append(Builder(**plain | {"data": data, "collate_fn": collate_fn}))
+            own_settings: dict[str, Any] = {"data": data, "collate_fn": collate_fn}
+            builders.append(Builder(**plain | own_settings))
         return builders
 
 

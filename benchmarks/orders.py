@@ -141,7 +141,9 @@ def main() -> None:
             for name in (PLAIN, "mix", "mix_batches, ratios", "AspectBuckets over a mix")
         }
         plain = {PLAIN: contenders.pop(PLAIN)}
-        harness.compare(f"The main image job through {options.interface}", contenders, plain, options)
+        harness.compare(
+            f"The main image job through {options.interface}", contenders, plain, options
+        )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Length and aspect-ratio buckets."""
 
+import functools
+import operator
 import os
 from collections import Counter
 from itertools import islice
@@ -60,7 +62,7 @@ def test_every_image_comes_once_in_its_nearest_shape(shaped):
     loader = al.Loader(data, 8, shuffle=True, order=al.AspectBuckets(), num_workers=0)
     assert len(loader) == sum(-(-np.bincount(kinds) // 8))
     batches = list(loader)
-    assert sorted(sum(indices(batches), [])) == list(range(90))
+    assert sorted(functools.reduce(operator.iadd, indices(batches), [])) == list(range(90))
     for batch in batches:
         assert {SHAPES[kind] for kind in kinds[batch["index"]]} == {batch["image"].shape[1:3]}
         assert np.array_equal(batch["image"][0], data[batch["index"][0]]["image"])
@@ -88,14 +90,20 @@ def test_sizes_are_read_once_and_again_when_a_file_changes(tmp_path, monkeypatch
     assert measure.image_sizes(al.image_folder(tmp_path, exif=False), None)[1].tolist() == [24, 50]
     os.remove(tmp_path / "000.jpg")
     loader = al.Loader(
-        data.map(ResizeToBucket(SHAPES)), 8, order=al.AspectBuckets(), on_error="mask", num_workers=0
+        data.map(ResizeToBucket(SHAPES)),
+        8,
+        order=al.AspectBuckets(),
+        on_error="mask",
+        num_workers=0,
     )
     assert [batch["valid"].tolist() for batch in loader] == [[False, True, True, False]]
 
 
 def test_sizes_of_images_that_a_function_makes_or_a_table_states():
     table = al.from_arrays({"h": [20, 50, 21], "w": [44, 24, 40]})
-    data = table.map(lambda row: row | {"image": picture(row["h"], row["w"])}, ResizeToBucket(SHAPES))
+    data = table.map(
+        lambda row: row | {"image": picture(row["h"], row["w"])}, ResizeToBucket(SHAPES)
+    )
     for sizes in (None, ("h", "w"), [[1, 2], [2, 1], [1, 2]]):
         loader = al.Loader(data, 2, order=al.AspectBuckets(sizes=sizes), num_workers=0)
         assert indices(loader) == [[1], [0, 2]]
@@ -120,7 +128,9 @@ def test_two_sources_and_three_shapes_on_four_ranks_resumed_on_two(shaped):
     sources = np.concatenate([batch["source"][batch["valid"]] for batch in whole])
     assert (len(sources), sources.mean()) == (400, pytest.approx(0.3, abs=0.01))
     for batch in whole:
-        assert {SHAPES[k] for k in kinds[batch["index"][batch["valid"]]]} == {batch["image"].shape[1:3]}
+        assert {SHAPES[k] for k in kinds[batch["index"][batch["valid"]]]} == {
+            batch["image"].shape[1:3]
+        }
 
 
 def test_length_buckets_compile_once_each(tokenize):
@@ -167,7 +177,9 @@ def test_ranks_have_one_width_at_each_step(tokenize, certain):
     if not certain:
         data = data.random_map(lambda text, rng: text + " w" * rng.integers(3), field="text")
     options = {"order": al.LengthBuckets(), "last_batch": "pad", "num_workers": 0}
-    ranks = [al.Loader(data.map(tokenize), 2, True, rank=r, world_size=2, **options) for r in (0, 1)]
+    ranks = [
+        al.Loader(data.map(tokenize), 2, True, rank=r, world_size=2, **options) for r in (0, 1)
+    ]
     assert all(a["tokens"].shape == b["tokens"].shape for a, b in zip(*ranks, strict=True))
 
 

@@ -1,6 +1,8 @@
 """Builders, processors and configs."""
 
+import functools
 import json
+import operator
 import os
 import sys
 from itertools import islice
@@ -59,7 +61,9 @@ def test_a_default_config_may_be_a_file(tmp_path):
 def test_loader_defaults_and_their_precedence():
     recipe = al.from_builder("counting")
     assert recipe.train.defaults == {"global_batch_size": 512, "shuffle": True}
-    assert recipe.val.defaults == recipe.test.defaults == {**recipe.train.defaults, "shuffle": False}
+    assert (
+        recipe.val.defaults == recipe.test.defaults == {**recipe.train.defaults, "shuffle": False}
+    )
     with pytest.raises(ValueError, match="512 rows does not divide over 3 ranks"):
         len(al.Loader(recipe.train, rank=0, world_size=3))
     own = {"loader": {"batch_size": 2}, "splits": {"test": {"loader": {"batch_size": 3}}}}
@@ -155,7 +159,7 @@ def test_mixing_by_sample_from_a_config():
     recipe = al.from_config({"datasets": {"a": counting(), "b": counting()}, "mixing": mixing})
     (batch,) = al.Loader(recipe.train)
     assert np.bincount(batch["source"]).tolist() == [10, 30]
-    assert sum(indices(al.Loader(recipe.val)), []) == list(range(12))
+    assert functools.reduce(operator.iadd, indices(al.Loader(recipe.val)), []) == list(range(12))
 
 
 def with_processor(entry):

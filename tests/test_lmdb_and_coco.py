@@ -58,7 +58,7 @@ def test_object_arrays_deep_nesting_and_false_sizes_are_refused():
         (pickle.dumps(loop), "limit of 64 levels"),
         (pickle.dumps(np.dtype), "not plain data"),
         (b"\x80\x04Nr\xff\xff\xff\x7f.", "memo"),
-        (b"\x80\x04\x8e" + (2**40).to_bytes(8, "little") + b".", "expected"),
+        (b"\x80\x04\x8e" + (2**40).to_bytes(8, "little") + b".", "cut short"),
     ):
         with pytest.raises(al.BadSampleError, match=f"here: .*{message}"):
             loads_plain(data, "here")

@@ -227,7 +227,9 @@ def test_class_balance():
     assert label_counts(data, al.ClassBalanced()) == [40, 40, 40]
     assert label_counts(data, al.ClassBalanced(power=0.5, epoch_size=160)) == [100, 40, 20]
     assert label_counts(data.rename(label="y"), al.ClassBalanced("y"), "y") == [40, 40, 40]
-    assert label_counts(data.map(lambda y: int(y > 0), field="label"), al.ClassBalanced()) == [60] * 2
+    assert (
+        label_counts(data.map(lambda y: int(y > 0), field="label"), al.ClassBalanced()) == [60] * 2
+    )
     assert label_counts(al.wrap([(y,) for y in labels], "label"), al.ClassBalanced()) == [40] * 3
     with pytest.raises(ValueError, match="Did you mean 'label'"):
         label_counts(data, al.ClassBalanced("labels"))

@@ -87,7 +87,7 @@ def test_any_rows_of_a_step_can_be_built():
     rng, builder = np.random.default_rng(0), Builder(DATA.map(MIXUP, CUTMIX))
     for samples in range(1, 9):
         indices = np.r_[rng.permutation(22)[:samples], np.full(8 - samples, 22)]
-        plan = Plan(0, Cursor(0, samples), indices, samples, {}, Cursor(0, 0))
+        plan = Plan(0, Cursor(0, samples), indices, samples, {}, Cursor(0, 0), None)
         whole, rows = builder.build(plan, range(8)).batch, np.sort(rng.permutation(8)[:4])
         assert_same(builder.build(plan, rows).batch, {k: v[rows] for k, v in whole.items()})
 

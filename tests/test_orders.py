@@ -42,7 +42,7 @@ ORDERS = {
     "constant": lambda rng: (batches(rng, "constant", idx=1), False),
     "round_robin": lambda rng: (batches(rng, "round_robin", start_idx=1), False),
     "random": lambda rng: (batches(rng, "random"), False),
-    "ratios": lambda rng: (batches(rng, "ratios", sampling_ratios=dict(a=1, b=4, c=2)), False),
+    "ratios": lambda rng: (batches(rng, "ratios", sampling_ratios={"a": 1, "b": 4, "c": 2}), False),
     "buckets": lambda rng: (buckets(rng, int(rng.integers(60, 90))), True),
     "scaled buckets": lambda rng: (buckets(rng, 150, scale_batch=True), True),
     "weighted buckets": lambda rng: (buckets(rng, within=al.Weighted(1 + rng.random(70))), False),

@@ -7,18 +7,11 @@ from typing import Any
 from anyloader.builders.builder import Config
 from anyloader.builders.processors import as_entry, look_up
 from anyloader.dataset import Dataset
-from anyloader.mixing import (
-    BATCH_SIZES,
-    AspectBuckets,
-    ClassBalanced,
-    LengthBuckets,
-    Weighted,
-    mix,
-    mix_batches,
-)
+from anyloader.mixing import BATCH_SIZES, mix, mix_batches
 from anyloader.options import Options, override
 from anyloader.registry import Registry, call_with, check_keys
-from anyloader.sampler.buckets import Buckets
+from anyloader.sampler.buckets import AspectBuckets, Buckets, LengthBuckets
+from anyloader.sampler.weighted import ClassBalanced, Weighted
 
 _FUNCTIONS = ("collate_fn", "worker_init_fn")
 _LOADER = [each.name for each in dataclasses.fields(Options)]

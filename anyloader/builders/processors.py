@@ -3,15 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
-from importlib import import_module
-from pkgutil import iter_modules
 from typing import Any
 
-import anyloader
 from anyloader import transforms
 from anyloader.builders.reading import resolve
 from anyloader.builders.words import SimpleSentence, SimpleWord, Vocab
 from anyloader.registry import Registry, call_with, check_keys, parameters
+from anyloader.text.opening import tokenizer
 from anyloader.transforms.functions import Rename, Select
 
 _ENTRY = ("type", "params")
@@ -27,9 +25,7 @@ def _rename(**names: str) -> Rename:
 
 @cache
 def _built_in() -> dict[str, Any]:
-    inside = (each.name for each in iter_modules(transforms.__path__, "anyloader.transforms."))
-    modules = [transforms, *map(import_module, inside)]
-    public = {n: getattr(each, n) for each in modules for n in getattr(each, "__all__", ())}
+    public = {name: getattr(transforms, name) for name in transforms.__all__}
     return {
         **{
             name: value
@@ -96,7 +92,7 @@ def _argument(name: str, value: Any, data_dir: str, where: str) -> Any:
     if isinstance(value, list):
         return tuple(_argument(name, each, data_dir, where) for each in value)
     if name == "tokenizer" and isinstance(value, str):
-        return anyloader.tokenizer(resolve(value, data_dir, may_be_name=True))
+        return tokenizer(resolve(value, data_dir, may_be_name=True))
     if name in ("mean", "std") and isinstance(value, str):
         constants = {each: getattr(transforms, each) for each in transforms.__all__}
         check_keys({value: None}, filter(str.isupper, constants), where)

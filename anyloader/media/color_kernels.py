@@ -31,9 +31,9 @@ _plus, _minus, _times = map(_in_16_bits, ("add", "sub", "mul"))
 
 @kernel(inline="always")
 def blend(value: int, base: int, factor: float) -> int:
-    """base + factor * (value - base), clipped and rounded down, as Pillow has it."""
+    """base + factor * (value - base), clipped and rounded, as Pillow has it from 13.1 on."""
     exact = float32(base) + float32(factor) * (float32(value) - float32(base))
-    return uint8(min(max(int32(exact), int32(0)), int32(255)))
+    return uint8(min(max(int32(exact + float32(0.5)), int32(0)), int32(255)))
 
 
 @kernel(inline="always")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
-from anyloader.errors import bad_sample
+from anyloader.errors import BadSampleError, bad_sample
 from anyloader.limits import MAX_PIXELS
 from anyloader.media import jpeg, jpeg_header
 from anyloader.media.image_cache import ACTIVE
@@ -77,8 +77,11 @@ class EncodedImage:
             if self._header and (pixels := jpeg.decode(self.data, self._header, box)) is not None:
                 return pixels
             with _strict_pillow(), self._open() as image:
+                self._check_size(image.height, image.width)  # It may read another frame header.
                 return box.cut(to_rgb(image))
-        except _PILLOW_ERRORS as error:
+        except BadSampleError:
+            raise
+        except (*_PILLOW_ERRORS, Image.DecompressionBombError) as error:
             raise bad_sample(self.origin, f"the image is truncated or damaged ({error})") from None
 
     def _inspect(self) -> tuple[int, int, int]:

@@ -129,7 +129,7 @@ def from_json(data: bytes, member: Callable[[str], Any], clip: Callable[..., Any
         if "$" not in found or found.keys() != {"$", "value"}:
             return found
         kind, value = found["$"], found["value"]
-        special = {
+        special: dict[str, Callable[[Any], Any]] = {
             "member": member,
             "frames": lambda parts: clip(*parts),
             "dict": dict,

@@ -19,8 +19,7 @@ from anyloader.packing.manifest import Manifest
 from anyloader.packing.members import IMAGE_KINDS, VIDEO_KINDS, from_json, from_npy, parse_extension
 from anyloader.samples import Sample
 from anyloader.sources.source import digest
-from anyloader.sources.tar import TarShards
-from anyloader.sources.webdataset import _Origin as Origin
+from anyloader.sources.tar import Origin, TarShards
 
 _MAPPED_SHARDS = 256
 _DAMAGE = (

@@ -20,8 +20,8 @@ def reencode(file: VideoFile, size: tuple[int, int], quality: int) -> bytes:
     options = {"crf": str(round(51 - quality / 3)), "preset": "veryfast", "tune": "fastdecode"}
     with av.open(out := io.BytesIO(), "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=timeline.rate, options=options)
-        stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
         codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = height, width, "yuv420p"
         stream.time_base = codec.time_base = timeline.tick
         codec.gop_size, codec.max_b_frames, codec.thread_count = _GOP, 0, 1
         codec.colorspace, codec.color_range = _BT601, _LIMITED_RANGE

@@ -30,8 +30,6 @@ from anyloader.sources.folder import ImageFolder
 from anyloader.sources.source import digest
 from anyloader.sources.wrapped import wrap
 
-__all__ = ["pack"]
-
 _CHUNK_BYTES = 1 << 23
 _CHUNK_SAMPLES = 256
 _TRIAL_DRAWS = 12
@@ -59,7 +57,9 @@ class _Chunks:
 
     def __getitem__(self, number: int) -> Sample:
         indices = self._indices(number)
-        recoder, parts, skipped, fields = Recoder(self.recoding, self.jpegtran), [], [], []
+        recoder, skipped = Recoder(self.recoding, self.jpegtran), []
+        parts: list[bytes] = []
+        fields: list[str] = []
         self.data.prefetch(indices)
         for index, key in zip(
             indices, draw_keys(0, 0, indices[0], indices.stop).tolist(), strict=True

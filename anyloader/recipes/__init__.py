@@ -1,7 +1,9 @@
 """Whole pipelines of well-known systems, with their defaults and their batch field names."""
 
-from anyloader.exports import from_modules
+from anyloader.recipes.albef import retrieval
+from anyloader.recipes.nemo import clip
 from anyloader.recipes.recipe import Recipe
+from anyloader.recipes.video import ava, kinetics, something_something
+from anyloader.recipes.virtex import captioning
 
-__all__ = ["Recipe"]
-__getattr__ = from_modules(__name__, "albef", "nemo", "virtex", "video")
+__all__ = ["Recipe", "ava", "captioning", "clip", "kinetics", "retrieval", "something_something"]

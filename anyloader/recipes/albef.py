@@ -16,8 +16,6 @@ from anyloader.storage import Locations
 from anyloader.transforms.captions import flat_texts
 from anyloader.transforms.tokens import Padding
 
-__all__ = ["retrieval"]
-
 
 def retrieval(
     train_files: Locations | None = None,

@@ -17,8 +17,6 @@ from anyloader.storage import Locations
 from anyloader.transforms.functions import Rename
 from anyloader.transforms.geometry import Size, as_size
 
-__all__ = ["clip"]
-
 
 def clip(
     train_shards: Locations | None = None,
@@ -54,7 +52,7 @@ def clip(
     extras: dict[str, Any] = {"train_transform": train_transform, "eval_transform": eval_transform}
     text: Any = Rename({"text": "captions"})
     if tokenizer is not None:
-        names = {"tokens": "captions", "mask": "caption_mask"}
+        names: dict[str, Any] = {"tokens": "captions", "mask": "caption_mask"}
         text = T.Tokenize(tokenizer, context_length, pad_id=pad_id, **names)
         extras |= {"tokenize": text, "tokenizer": text.tokenizer}
 

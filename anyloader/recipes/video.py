@@ -18,8 +18,6 @@ from anyloader.sources.video_list import video_list
 from anyloader.sources.video_views import video_views
 from anyloader.storage import exists, join, resolve
 
-__all__ = ["ava", "kinetics", "something_something"]
-
 _MODELS = ("timesformer", "slowfast", "c2d", "i3d", "slow", "x3d")
 
 
@@ -229,7 +227,10 @@ def ava(
         data = video_ava.ava(frames, root, min_score=min_score, skip_missing=skip_missing, **given)
         source: Any = data.source
         names[name] = source.video_names
-        per_box = {"boxes": ("boxes", "ori_boxes"), "per_box": ("label", "metadata")}
+        per_box: dict[str, Any] = {
+            "boxes": ("boxes", "ori_boxes"),
+            "per_box": ("label", "metadata"),
+        }
         count = max_boxes or source.max_boxes
         collate = T.JoinBoxes(**per_box) if layout == "joined" else T.PadBoxes(count, **per_box)
         inside = T.ClipBoxes(inclusive_boxes=True)

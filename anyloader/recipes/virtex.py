@@ -11,8 +11,6 @@ from anyloader.sources.coco import coco_captions
 from anyloader.sources.lmdb import lmdb
 from anyloader.transforms.tokens import Padding
 
-__all__ = ["captioning"]
-
 
 def captioning(
     root: str | os.PathLike[str] | None = None,

@@ -17,8 +17,6 @@ from anyloader.sampler.batching import Rows
 from anyloader.sampler.orders import Plain, Schedule, Setting
 from anyloader.sampler.permutation import permute
 
-__all__ = ["ShardLocal"]
-
 _LANES = 64
 _STREAMS = 256
 _RUN_BYTES = 16 << 20

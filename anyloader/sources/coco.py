@@ -17,8 +17,6 @@ from anyloader.sources.index import Index, Strings, Watch, cached_index
 from anyloader.sources.source import digest
 from anyloader.storage import MAX_RECORD_BYTES, expand, open_file, stamp
 
-__all__ = ["coco_captions"]
-
 _FIELDS = ("image", "image_id", "captions")
 
 
@@ -87,7 +85,7 @@ def _parse(location: str) -> dict[str, Any]:
 
 def _member(location: str, section: str, number: int, entry: Any, name: str, kind: type) -> Any:
     value = entry.get(name) if isinstance(entry, dict) else None
-    if type(value) is kind and (kind is str or abs(value) < 2**63):
+    if type(value) is kind and not (isinstance(value, int) and abs(value) >> 63):
         return value
     raise ValueError(
         f"{location}, {section}[{number}]: expected {'text' if kind is str else 'an integer'} in "

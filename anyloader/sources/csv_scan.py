@@ -124,7 +124,8 @@ def _is_steady(lines: list[str], delimiter: str) -> bool:
 
 
 def _read(location: str, options: CsvOptions, dialect: _Dialect, quoted: bool) -> _Reading:
-    names, blocks, first = list(options.names or ()), [], dialect.start
+    names, first = list(options.names or ()), dialect.start
+    blocks: list[Block] = []
     any_quoted = needless = False
     for window in windows(location, _OPEN_QUOTE):
         cells, ends, used, stray = kernels.split_csv(

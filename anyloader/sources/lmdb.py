@@ -15,8 +15,6 @@ from anyloader.sources.source import digest
 from anyloader.sources.unpickle import loads_plain
 from anyloader.storage import MAX_RECORD_BYTES
 
-__all__ = ["lmdb"]
-
 _IDENTITY_RECORDS = 8
 
 

@@ -45,7 +45,8 @@ def find_places(file: BinaryIO, chunk: Any, has_levels: bool) -> dict[int, Place
     """The places of a column chunk's values, by their hash. Those stored oddly are left out."""
     at = chunk.dictionary_page_offset if chunk.has_dictionary_page else 0
     at = at or chunk.data_page_offset
-    end, places = at + chunk.total_compressed_size, {}
+    end = at + chunk.total_compressed_size
+    places: dict[int, Place] = {}
     try:
         while at < end:
             file.seek(at)
@@ -102,12 +103,12 @@ def snappy_blocks(data: np.ndarray) -> np.ndarray:
     at += 1
     cuts = [(at, 0)]
     while at < len(data):
-        tag = np.int64(data[at])
+        tag = numba.int64(data[at])
         kind, length = tag & 3, (tag >> 2) + 1
         extra = max(length - 60, 0) if kind == 0 else 1 << (kind - 1)
         number = 0
         for place in range(extra):
-            number |= np.int64(data[at + 1 + place]) << 8 * place
+            number |= numba.int64(data[at + 1 + place]) << 8 * place
         at += 1 + extra
         if kind == 0:  # Bytes as they are.
             length = number + 1 if extra else length

@@ -34,8 +34,6 @@ from anyloader.sources.text_files import CsvOptions, TextFiles
 from anyloader.storage import Locations, expand, is_remote, parent
 from anyloader.storage.locations import bare
 
-__all__ = ["table"]
-
 _FORMATS = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),

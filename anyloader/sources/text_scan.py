@@ -2,7 +2,7 @@
 
 import codecs
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -79,7 +79,7 @@ class Window:
                 found[name] = dict.fromkeys(_KINDS[code], where) | found[name]
         cells = spans - starts[:, None, None]
         lines = self.line + np.searchsorted(self._breaks, starts)
-        checksum = zlib.crc32(self.array[: self.used])
+        checksum = zlib.crc32(self.array[: self.used].data)
         return Block(self.offset + starts, _narrowed(lines), _narrowed(cells), found, checksum)
 
 
@@ -93,7 +93,7 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
     return array.astype(np.min_scalar_type(array.max(initial=0)))
 
 
-def windows(location: str, hint: str) -> Iterator[Window]:
+def windows(location: str, hint: str) -> Generator[Window]:
     """Windows that cover a file. The last ends in a newline. `hint` explains an endless row."""
     with open_file(location) as file:
         data = file.read(_WINDOW_BYTES)

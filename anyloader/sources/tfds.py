@@ -22,8 +22,6 @@ from anyloader.sources.source import digest
 from anyloader.sources.tfds_features import Leaf, find_leaves, parse_example
 from anyloader.sources.tfds_records import FORMATS, Records
 
-__all__ = ["tfds"]
-
 _INFO = "dataset_info.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _VERSION = re.compile(r"\d+\.\d+\.\d+")

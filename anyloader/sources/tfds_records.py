@@ -172,4 +172,8 @@ class ParquetRecords:
         self._files.prefetch(rows, [self._COLUMN])
 
 
-FORMATS = {"tfrecord": TfRecords, "array_record": ArrayRecords, "parquet": ParquetRecords}
+FORMATS: dict[str, Any] = {
+    "tfrecord": TfRecords,
+    "array_record": ArrayRecords,
+    "parquet": ParquetRecords,
+}

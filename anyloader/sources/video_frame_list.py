@@ -83,7 +83,8 @@ class FrameList:
 def _scan(location: str, watch: Watch) -> Index:
     watch(location)
     names: dict[str, int] = {}
-    videos, labels = array("i"), set()
+    videos = array("i")
+    labels: set[Any] = set()
 
     def paths() -> Iterator[str]:
         for name, path, frame_labels in _records(location):

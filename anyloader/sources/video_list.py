@@ -91,7 +91,8 @@ def _index(location: str, separator: str | None) -> Index:
 def _scan(location: str, separator: str | None, watch: Watch) -> Index:
     watch(location)
     official, records = _records(location, separator)
-    paths, numbers, labels = [], [], []
+    paths, labels = [], []
+    numbers: list[int] = []
     names: dict[str, int] = {}
     first_kind = None
     for line, path, label in records:

@@ -12,8 +12,10 @@ from anyloader import storage
 from anyloader.dataset import Dataset
 from anyloader.errors import bad_sample, suggest
 from anyloader.media.image import open_image
+from anyloader.packing.manifest import MANIFEST
+from anyloader.packing.reader import open_pack
 from anyloader.samples import Sample
-from anyloader.sources.tar import TarShards
+from anyloader.sources.tar import Origin, TarShards
 from anyloader.sources.tar_fields import (
     DECODING_ERRORS,
     NAMED,
@@ -27,25 +29,11 @@ from anyloader.sources.unpickle import loads_plain
 from anyloader.storage import Locations
 from anyloader.storage.locations import bare
 
-__all__ = ["webdataset"]
-
 KEY = "__key__"
 # Compressed shards are found too, so that they get an error and are not passed over.
 _SUFFIXES = (".tar", ".tgz", *(f".tar.{each}" for each in ("gz", "bz2", "xz", "zst", "lz4")))
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test|testing)(?![a-z])")
-
-
-class _Origin:
-    """Names a member, but only once a message needs it."""
-
-    __slots__ = ("extension", "index", "tars")
-
-    def __init__(self, tars: TarShards, index: int, extension: str) -> None:
-        self.tars, self.index, self.extension = tars, index, extension
-
-    def __str__(self) -> str:
-        return self.tars.locate(self.index, self.extension)
 
 
 class _Field(NamedTuple):
@@ -112,7 +100,7 @@ class WebDataset:
         for name, extension, decode in plan:
             data = members[extension]
             if decode is None:
-                sample[name] = open_image(data, _Origin(tars, index, extension), self.exif)
+                sample[name] = open_image(data, Origin(tars, index, extension), self.exif)
                 continue
             try:
                 sample[name] = decode(data)
@@ -259,7 +247,7 @@ def _pack_folder(shards: Locations) -> str | None:
     folder = storage.resolve(shards)
     if storage.is_remote(folder) and bare(folder).lower().endswith((*_SUFFIXES, ".pkl", "*", "}")):
         return None
-    return folder if storage.exists(storage.join(folder, "anyloader-pack.json")) else None
+    return folder if storage.exists(storage.join(folder, MANIFEST)) else None
 
 
 def webdataset(
@@ -283,8 +271,6 @@ def webdataset(
     if isinstance(fields, str):
         raise TypeError(f"fields takes a list of names, such as [{fields!r}].")
     if root is None and (pack := _pack_folder(shards)):
-        from anyloader.packing.reader import open_pack
-
         if (key, decoders, index, exif) != ("first_dot", None, None, True):
             raise ValueError(
                 f"{pack} is a pack, which says itself how it is read: give only fields."

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 MAX_FILES = 2_000_000  # That one pattern of braces may name.
 
@@ -105,7 +105,7 @@ def expand_braces(given: str | os.PathLike[str]) -> list[str]:
         return [resolve(text)]
     try:
         found = list(islice(braceexpand(text, escape=False), MAX_FILES + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise ValueError(f"The braces in {resolve(text)} do not pair up.") from None
     if len(found) > MAX_FILES:
         raise ValueError(f"{resolve(text)} names more than the limit of {MAX_FILES:,} files.")

@@ -50,7 +50,7 @@ def stamps(locations: Sequence[str]) -> list[Stamp]:
     folders = defaultdict(list)
     for location in locations:
         folders[parent(location)].append(location)
-    found = {}
+    found: dict[str, Stamp] = {}
     for folder, files in folders.items():
         if len(files) >= _WORTH_LISTING:
             with suppress(AccessError, FileNotFoundError):
@@ -206,7 +206,8 @@ def _download_ranges(ranges: Iterable[tuple[RemoteFile, int, int]]) -> None:
         if (room := room - size) < 0:
             break
         key = file.location, offset, size
-        _waiting[key] = _waiting.pop(key, None) or _threads.submit(file.download, offset, size)
+        started = _waiting.pop(key, None)
+        _waiting[key] = started or _threads.submit(file.download, offset, size)
     excess = sum(size for _, _, size in list(_waiting)) - _WAITING_BYTES
     for key in list(_waiting) if excess > 0 else ():  # The oldest were never read.
         if excess > 0 and (abandoned := _waiting.pop(key, None)):

@@ -34,7 +34,7 @@ def train_sentencepiece(
     if not any(texts):
         raise ValueError("There are no captions to train a tokenizer on.")
     model = io.BytesIO()
-    usual = {
+    usual: dict[str, Any] = {
         "model_type": "bpe",
         "character_coverage": 1.0,
         "bos_piece": "[SOS]",

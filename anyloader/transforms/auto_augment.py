@@ -15,8 +15,6 @@ from anyloader.randomness import Rng
 from anyloader.transforms.color import ByteTransform
 from anyloader.transforms.geometry import as_boxes, filter_name
 
-__all__ = ["RandAugment", "TrivialAugmentWide"]
-
 Fill = float | Sequence[float] | None
 
 _WARPS = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")

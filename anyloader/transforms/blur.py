@@ -11,8 +11,6 @@ from anyloader.randomness import Rng
 from anyloader.transforms.color import ByteTransform
 from anyloader.transforms.geometry import Size, check_range
 
-__all__ = ["GaussianBlur"]
-
 MAX_KERNEL_SIZE = 4095
 
 

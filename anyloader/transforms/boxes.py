@@ -14,8 +14,6 @@ from anyloader.samples import Sample
 from anyloader.transforms.base import ImageTransform, StepView, Transform, require_field
 from anyloader.transforms.geometry import as_boxes
 
-__all__ = ["ClipBoxes", "JoinBoxes", "PadBoxes"]
-
 Names = str | Sequence[str]
 
 
@@ -30,7 +28,7 @@ class ClipBoxes(ImageTransform):
         return image
 
     def apply_to_boxes(self, boxes: Any, drawn: None, size: tuple[int, int]) -> np.ndarray:
-        return as_boxes(boxes).clip(0, np.float32(size[::-1] * 2) - self.inclusive_boxes)
+        return as_boxes(boxes).clip(0, np.array(size[::-1] * 2, np.float32) - self.inclusive_boxes)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,6 @@ from anyloader.media.pixels import Box
 from anyloader.randomness import Rng
 from anyloader.transforms.geometry import Geometric, Geometry, as_size
 
-__all__ = ["ResizeToBucket"]
-
 Shape = tuple[int, int]
 
 

@@ -15,8 +15,6 @@ from anyloader.transforms.compose import Compose, Step
 from anyloader.transforms.geometry import as_boxes, check_probability
 from anyloader.transforms.mixup import Mix, Mixing
 
-__all__ = ["RandomApply", "RandomChoice", "RandomVerticalFlip"]
-
 
 class _Branching(Transform):
     """Takes at most one of its branches: for each sample or, if they mix, for each batch."""

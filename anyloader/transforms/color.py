@@ -16,8 +16,6 @@ from anyloader.randomness import Rng
 from anyloader.transforms.base import ImageTransform
 from anyloader.transforms.geometry import check_probability
 
-__all__ = ["ColorJitter", "RandomGrayscale", "RandomSolarize"]
-
 Spread = float | Sequence[float] | None
 # Operations in order: the name of a kernel of `color_kernels`, and its amount.
 Adjustments = list[tuple[str, float]]

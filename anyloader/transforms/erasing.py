@@ -15,8 +15,6 @@ from anyloader.randomness import Rng
 from anyloader.transforms.base import ImageTransform
 from anyloader.transforms.geometry import check_probability, check_range
 
-__all__ = ["RandomErasing"]
-
 
 class Patch(NamedTuple):
     box: Box

@@ -16,7 +16,8 @@ from anyloader.transforms.base import CROP_SCALE, ImageTransform
 
 Size = int | Sequence[int]
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
-_ROUNDINGS = {"floor": math.floor, "round": round, "ceil": math.ceil}  # Halves go to even.
+# With "round", halves go to even.
+_ROUNDINGS: dict[str, Any] = {"floor": math.floor, "round": round, "ceil": math.ceil}
 
 
 class Geometry(NamedTuple):

@@ -14,8 +14,6 @@ from anyloader.randomness import Rng, make_key
 from anyloader.samples import Sample
 from anyloader.transforms.base import Field, StepView, Transform, image_fields, require_field
 
-__all__ = ["CutMix", "MixUp"]
-
 
 class Blend(NamedTuple):
     own: float  # The share of its own label that a row keeps.

@@ -9,8 +9,6 @@ from anyloader.randomness import Rng
 from anyloader.transforms.base import CROP, CROP_SCALE, ImageTransform
 from anyloader.transforms.geometry import Geometric, Geometry, Sized, filter_name, short_side_to
 
-__all__ = ["RandomShortSide", "ReverseChannels", "ViewCrop"]
-
 
 @dataclass(frozen=True)
 class RandomShortSide(Geometric):

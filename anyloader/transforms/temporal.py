@@ -20,8 +20,6 @@ from anyloader.randomness import Rng
 from anyloader.samples import Sample
 from anyloader.transforms.base import FRAMES_SCALE, SKIP_PIXELS, VIEW, Transform, require_field
 
-__all__ = ["KeyframeClip", "Pathways", "SampleClip", "SampleSegments", "SelectFrames"]
-
 
 def _clip(sample: Sample, name: str, user: object) -> Pixels:
     kind = type(user).__name__

@@ -10,8 +10,6 @@ from anyloader.samples import Sample, leaves
 from anyloader.transforms.base import Field, Transform, image_fields, require_field
 from anyloader.transforms.compose import Compose, Step
 
-__all__ = ["Views"]
-
 
 class Views(Transform):
     """Replace the image by one field for each view, each with draws of its own.
