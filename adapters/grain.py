@@ -48,6 +48,8 @@ class DataLoader(Loader, grain.IterDataset):
     def __iter__(self) -> "DatasetIterator":
         return DatasetIterator(self)
 
+    __str__ = Loader.__repr__  # Grain's own gives only the class.
+
     def __getstate__(self) -> dict[str, Any]:
         return {n: value for n, value in super().__getstate__().items() if n != "_devices"}
 
@@ -61,6 +63,9 @@ class DataLoader(Loader, grain.IterDataset):
 
     def _placement(self) -> DevicePlacement:
         return self._devices
+
+    def _described(self) -> dict[str, Any]:
+        return {"sharding": self.sharding}
 
     def _peers(self) -> ClientPeers | None:
         return ClientPeers(self._devices.members) if jax.distributed.is_initialized() else None

@@ -203,6 +203,9 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
             raise ValueError(f"Rank {torch.distributed.get_rank()} is not in this process_group.")
         return Ranks(rank, torch.distributed.get_world_size(self.process_group))
 
+    def _described(self) -> dict[str, Any]:
+        return {**super()._described(), "device": str(self.device)}
+
     def _peers(self) -> GroupPeers | None:
         # Ranks given by hand need not be those of any process group.
         return GroupPeers(self.process_group) if is_distributed() and not self._ranks else None

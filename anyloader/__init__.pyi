@@ -5,6 +5,7 @@ from .builders.processors import register_processor
 from .builders.standard import register_builder
 from .dataset import Dataset, concat
 from .errors import BadSampleError
+from .inspection.preview import preview
 from .loader import Loader
 from .media.video import open_video
 from .mixing import mix, mix_batches
@@ -59,6 +60,7 @@ __all__ = [
     "open_video",
     "pack",
     "pool_views",
+    "preview",
     "recipes",
     "register_builder",
     "register_processor",

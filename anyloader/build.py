@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anyloader import stopwatch
 from anyloader.collate import Allocate, Collator, Mismatch
 from anyloader.dataset import Dataset
 from anyloader.errors import BadSampleError, PipelineError
@@ -30,6 +31,7 @@ Watch = Callable[[int], None]
 class Built(NamedTuple):
     batch: Any
     failures: list[Failure]
+    seconds: dict[str, float]  # By stage.
 
 
 @dataclass(frozen=True)
@@ -61,15 +63,17 @@ class Builder:
         if isinstance(rows, range):
             rows = np.arange(rows.start, rows.stop)
         step = _Step(self, plan, rows, watch, self.data.batch_stages)
-        if self.collate_fn is None:
-            with self.data.keep_globals():
-                batch = step.collate(allocate, self.defers)
-        else:
-            with preserved_globals():
-                samples = step.samples()
-                seed_globals(Rng(step.keys[step.model_rows[0]]).bits())
-                batch = self.collate_fn(samples)
-        return Built(batch, step.failures)
+        with stopwatch.Stopwatch() as seconds:
+            if self.collate_fn is None:
+                with self.data.keep_globals():
+                    batch = step.collate(allocate, self.defers)
+            else:
+                with preserved_globals():
+                    samples = step.samples()
+                    seed_globals(Rng(step.keys[step.model_rows[0]]).bits())
+                    stopwatch.enter("collate_fn")
+                    batch = self.collate_fn(samples)
+        return Built(batch, step.failures, seconds)
 
     @cached_property
     def defers(self) -> bool:
@@ -116,7 +120,9 @@ class _Step:
         stages = self.stages
         for number, stage in enumerate(stages):
             self.stages = stages[:number]
+            outer = stopwatch.enter(type(stage).__name__)
             batch = stage.finish(batch, self)
+            stopwatch.enter(outer)
         return batch
 
     def samples(self) -> list[Any]:
@@ -210,6 +216,7 @@ class _Step:
             except Mismatch:
                 raise
             except Exception as error:
+                stopwatch.enter(stopwatch.COLLATE)
                 if is_passing(error) and attempts < len(RETRY_PAUSES):
                     time.sleep(RETRY_PAUSES[attempts])
                     attempts += 1

@@ -33,6 +33,10 @@ class Column(Protocol):
     def finish(self) -> Any: ...
 
 
+class CollateError(PipelineError):
+    """Samples differ in a way that keeps them from being stacked."""
+
+
 class Mismatch(Exception):
     """A value cannot be stacked with an earlier one."""
 
@@ -41,8 +45,8 @@ class Mismatch(Exception):
         self.path: Path = ()
         self.rows: tuple[int, int] | None = None  # If not the first and the current one.
 
-    def explain(self, first: str, second: str) -> PipelineError:
-        return PipelineError(
+    def explain(self, first: str, second: str) -> CollateError:
+        return CollateError(
             f"Cannot collate {field_name(self.path) if self.path else 'the samples'}: {first} has "
             f"{self.earlier}, but {second} has {_describe(self.value)}. Make them alike (resize "
             "or crop images, pad or cast the rest), leave the field out with select(), or pass "

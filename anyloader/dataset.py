@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from anyloader import stopwatch
 from anyloader.collate import Allocate, join_columns
 from anyloader.errors import PipelineError
 from anyloader.media.image_cache import ACTIVE, ImageCache
@@ -62,7 +63,9 @@ class Dataset:
 
     def __repr__(self) -> str:
         steps = "".join(f"\n  {each!r}" for each in self.pipeline.transforms)
-        return f"Dataset({self.source!r}, {self._size:,} samples){steps}"
+        classes = getattr(self.source, "classes", None)
+        counts = f"{self._size:,} samples" + (f", {len(classes):,} classes" if classes else "")
+        return f"Dataset({self.source!r}, {counts}){steps}"
 
     def map(self, *transforms: Step, field: str | None = None) -> "Dataset":
         """Add transforms, or functions from a sample to a sample.
@@ -139,7 +142,9 @@ class Dataset:
             else:
                 if self._source_is_users:
                     seed_globals(key)
+                stage = stopwatch.enter(stopwatch.READ)
                 sample = self.source[index]
+                stopwatch.enter(stage)
         finally:
             if outer:
                 ACTIVE.reset(outer)
@@ -150,10 +155,10 @@ class Dataset:
 
     def load_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
         """Whole columns of a `columnar` dataset."""
+        stage = stopwatch.enter(stopwatch.READ)
         columns = self.source.read_batch(indices, allocate)  # type: ignore[union-attr]
-        for each in self.pipeline.transforms:
-            columns = each.transform(columns, Rng(0))
-        return columns
+        stopwatch.enter(stage)
+        return self.pipeline.transform(columns, Rng(0)) if self.pipeline.transforms else columns
 
     def prefetch(self, indices: Iterable[int]) -> None:
         """Tell sources on slow storage which samples are about to be loaded, in that order."""
@@ -176,8 +181,14 @@ class Dataset:
     def describe(self, index: int) -> str:
         """For messages: the sample's index, and its file or record where that is known."""
         source, there = self.origin(index)
-        where = f" ({source.locate(there)})" if hasattr(source, "locate") else ""
-        return f"sample {index}{where}"
+        return f"sample {index}" + (
+            f" ({source.locate(there)})" if hasattr(source, "locate") else ""
+        )
+
+    def locate(self, index: int) -> str:
+        """A sample's file or record, or else its source and its index there."""
+        source, there = self.origin(index)
+        return source.locate(there) if hasattr(source, "locate") else f"{source!r}[{there}]"
 
     def walk(self) -> Iterator["Dataset"]:
         """The datasets that this one is made of, then itself."""

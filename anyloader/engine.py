@@ -48,6 +48,7 @@ class Engine:
             data, options.collate_fn, options.on_error, options.with_valid, defer_normalize, joined
         )
         self.pool: Pool | None = None
+        self.has_started = False
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -68,6 +69,7 @@ class Engine:
 
     def fetch(self, at: Cursor) -> tuple[Built, Mapping | None]:
         """The step at `at`, from the workers if there are any."""
+        self.has_started = True
         if self.workers and not (self.pool and self.pool.is_open):
             self._start_pool()
         return self.pool.get(at, self.locate) if self.pool else (self.build_here(at), None)
@@ -79,7 +81,7 @@ class Engine:
     def close(self) -> None:
         if self.pool:
             self.pool.close()
-        self.pool = None
+        self.pool, self.has_started = None, False
 
     def _start_pool(self) -> None:
         options = self.options

@@ -6,6 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_REMEDY = (
+    ' Repair or remove it, or give the loader on_error="replace" (training) or on_error="mask" '
+    "(evaluation)."
+)
+
 
 class BadSampleError(ValueError):
     """One sample cannot be read. The message names the file, the record and the remedy."""
@@ -17,10 +22,19 @@ class PipelineError(ValueError):
 
 def bad_sample(origin: object, problem: object) -> BadSampleError:
     """The error for an unreadable sample at `origin`, a file or a record of one."""
-    return BadSampleError(
-        f"{origin}: {str(problem).rstrip('.')}. Repair or remove it, or give the loader "
-        'on_error="replace" (training) or on_error="mask" (evaluation).'
-    )
+    return BadSampleError(f"{origin}: {str(problem).rstrip('.')}.{_REMEDY}")
+
+
+def cause_of(error: Exception) -> str:
+    """What went wrong with a sample, without the advice that is meant for a loader's user."""
+    if isinstance(error, BadSampleError):
+        return str(error).replace(_REMEDY, "")
+    return f"{type(error).__name__}: {error}"
+
+
+def printable(text: str) -> str:
+    """`text` with control characters written out, so that a terminal or a page only shows it."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 @contextmanager

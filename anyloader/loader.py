@@ -1,11 +1,13 @@
 """The NumPy loader. The adapters are subclasses that say where rows go and how they get there."""
 
 import os
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self, Unpack
 
 from anyloader.agreement import Agreement, Peers
 from anyloader.build import Built
+from anyloader.dataset import Dataset
 from anyloader.engine import Engine, choose_workers
 from anyloader.errors import check_integer
 from anyloader.failures import Failure, FailureLog
@@ -15,6 +17,7 @@ from anyloader.sampler.orders import Step
 from anyloader.sampler.plan import Cursor
 from anyloader.sampler.progress import Pass, Progress, first_epoch, read_state, save_state
 from anyloader.sources.wrapped import wrap
+from anyloader.stats import Meter, Stats
 from anyloader.transforms.base import require_field
 from anyloader.workers import handle
 
@@ -25,6 +28,7 @@ class _Sent(NamedTuple):
     at: Cursor
     batch: Any
     failures: list[Failure]
+    seconds: dict[str, float]
     error: Exception | None = None
 
 
@@ -72,6 +76,21 @@ class Loader:
     def __bool__(self) -> bool:
         return True
 
+    def __repr__(self) -> str:
+        usual = vars(Options(batch_size=1)) | {"batch_size": None, "num_workers": None}
+        given = vars(self.options) | {"num_workers": self.num_workers} | self._described()
+        shown = [f"{name}={value!r}" for name, value in given.items() if usual.get(name) != value]
+        epoch, position = self._progress.mark.cursor
+        return (
+            f"{type(self).__name__}({', '.join(shown)})\n"
+            f"at sample {position:,} of epoch {max(epoch, 0)}, over {self.data!r}"
+        )
+
+    @property
+    def named_epoch(self) -> int:
+        """The last one given to `set_epoch`, or 0."""
+        return self._progress.named_epoch
+
     @property
     def steps_per_epoch(self) -> int:
         return self._bind().sampler.schedule.steps(self._progress.mark.cursor.epoch)
@@ -103,13 +122,26 @@ class Loader:
         """
         engine = self._bind()
         schedule = engine.sampler.schedule
-        epoch = self._progress.named_epoch if epoch is None else check_integer("epoch", epoch)
+        epoch = self.named_epoch if epoch is None else check_integer("epoch", epoch)
         engine.sampler.seek(Cursor(epoch, 0))  # Refuses an epoch without steps.
         schedule.check(epoch, 0)
         epoch, step = schedule.locate(epoch, check_integer("step", step))
         at = Cursor(epoch, schedule.position(epoch, step))
         width = engine.sampler.seek(at)[1].width
         return self._finish(self._dispatch(at, width, engine.build_here(at), None).batch)
+
+    def stats(self, reset: bool = False) -> Stats:
+        """Speed, waiting and the time of each stage so far. `reset` then counts anew."""
+        stats = self._meter.stats(self.num_workers, self.data.columnar)
+        if reset:
+            self._meter.reset()
+        return stats
+
+    def as_one_process(self) -> Dataset:
+        """The dataset, carrying the arguments under which one process gets the global batches."""
+        size = self._bind().sampler.schedule.setting.batching.size
+        options = vars(self.options) | {"batch_size": None, "global_batch_size": size}
+        return self.data.with_defaults(**options)
 
     def close(self) -> None:
         """Stop the workers. Batches stay good, and iterating again starts new workers."""
@@ -131,6 +163,12 @@ class Loader:
     def _placement(self) -> Placement:
         """Asked anew for each pass, since a loader may be made before its process group."""
         return self._ranks if self._ranks and self.options.shard else Ranks(0, 1)
+
+    def _described(self) -> dict[str, Any]:
+        """Its own arguments, for `repr`."""
+        return (
+            {"rank": self._ranks.rank, "world_size": self._ranks.processes} if self._ranks else {}
+        )
 
     def _peers(self) -> Peers | None:
         """The processes that must load the same run as this one, if they can be reached."""
@@ -159,6 +197,7 @@ class Loader:
         self._log = FailureLog(len(self.data), self.options.max_failure_rate)
         self._engine = self._ahead = None
         self._agreement = Agreement()
+        self._meter = Meter()
 
     def _bind(self) -> Engine:
         placement, engine = self._placement(), self._engine
@@ -189,22 +228,31 @@ class Loader:
         batch = built.batch
         if (names := self.options.as_tuple) is not None:  # The rest need not travel.
             batch = {name: require_field(batch, name, "as_tuple") for name in names}
-        return _Sent(at, self._send(batch, width, memory), built.failures)
+        return _Sent(at, self._send(batch, width, memory), built.failures, built.seconds)
 
     def _finish(self, sent: Any) -> Any:
         batch, names = self._receive(sent), self.options.as_tuple
         return batch if names is None else tuple(batch[name] for name in names)
 
-    def _deliver(self, engine: Engine, at: Cursor, width: int, following: Cursor) -> Any:
+    def _deliver(
+        self, engine: Engine, at: Cursor, width: int, following: Cursor, last: float | None
+    ) -> Any:
+        """The batch at `at`. `last` is when this pass handed over the one before."""
+        asked = time.perf_counter()
+        if not engine.has_started:
+            self._meter.expect_start(engine.workers)
         sent, self._ahead = self._ahead, None
         if sent is None or sent.at != at:
             sent = self._dispatch(at, width, *engine.fetch(at))
         if sent.error:
             raise sent.error
-        self._log.record(len(engine.placement.rows(width)), sent.failures)
+        rows = len(engine.placement.rows(width))
+        self._log.record(rows, sent.failures)
         if engine.pool and self._sends_ahead():
             self._send_ahead(engine, following)
-        return self._finish(sent.batch)
+        batch = self._finish(sent.batch)
+        self._meter.record(rows, asked - (last or asked), time.perf_counter() - asked, sent.seconds)
+        return batch
 
     def _send_ahead(self, engine: Engine, cursor: Cursor) -> None:
         at, step = engine.sampler.seek(cursor)
@@ -212,7 +260,7 @@ class Loader:
             try:
                 self._ahead = self._dispatch(at, step.width, *engine.fetch(at))
             except Exception as error:
-                self._ahead = _Sent(at, None, [], error)
+                self._ahead = _Sent(at, None, [], {}, error)
 
 
 class Batches:
@@ -223,6 +271,7 @@ class Batches:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._bound: tuple[Engine, Pass] | None = None
+        self._handed_over: float | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -237,9 +286,9 @@ class Batches:
         # At steps 0, 1, 2, 4, 8 and so on, which hears late processes at next to no cost.
         if not current.batches & (current.batches - 1) and engine.placement.processes > 1:
             loader._compare(engine, current, engine.sampler.at_end(following))
-        batch = loader._deliver(engine, at, step.width, following)
+        batch = loader._deliver(engine, at, step.width, following, self._handed_over)
         loader._progress.advance(current, following, engine.sampler)
-        self.latest = at, step
+        self.latest, self._handed_over = (at, step), time.perf_counter()
         return batch
 
     @property

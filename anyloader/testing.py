@@ -2,21 +2,19 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from itertools import islice
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
-from anyloader.errors import check_choice
+from anyloader.frameworks import installed, loader_class
 from anyloader.loader import Loader
 from anyloader.options import override
 from anyloader.samples import Path, field_name, from_user, leaves
 from anyloader.sources.wrapped import wrap
-
-_ADAPTERS = {"torch": ("torch", ["torch"]), "jax": ("grain", ["jax", "grain"])}
 
 Fields = dict[Path, Any]
 
@@ -31,6 +29,7 @@ def assert_parity(
     frameworks: Iterable[str] | None = None,
     sharding: Any = None,
     device: Any = "cpu",
+    progress: bool | None = False,
     **options: Any,
 ) -> list[str]:
     """Raise AssertionError unless every way of loading `data` gives the same global batches.
@@ -41,14 +40,11 @@ def assert_parity(
     first `steps` steps, and then, from saved state, as many on each side of the epoch's end.
 
     `batch_size` is the global one. `options` go to the loaders, and default to the dataset's
-    own, or else to shuffling with a padded last batch.
-    Returns the names of the ways that were checked.
+    own, or else to shuffling with a padded last batch. `progress=None` shows a bar on a
+    terminal. Returns the names of the ways that were checked.
     """
-    loaders: dict[str, Callable[..., Loader]] = {"numpy": Loader}
-    for name in _installed() if frameworks is None else frameworks:
-        check_choice("frameworks", name, ["numpy", *_ADAPTERS])
-        if name in _ADAPTERS:
-            loaders[name] = import_module(f"anyloader.adapters.{_ADAPTERS[name][0]}").DataLoader
+    names = installed() if frameworks is None else ["numpy", *frameworks]
+    loaders = {name: loader_class(name) for name in names}
     devices = import_module("jax").device_count() if "jax" in loaders else 1
     data = wrap(data)
     usual = override({"shuffle": True, "last_batch": "pad"}, data.defaults)
@@ -61,12 +57,15 @@ def assert_parity(
     reference = Loader(data, num_workers=0, **options)
     windows = _windows(reference, steps)
 
+    bar = tqdm(unit=" loaders", leave=False, disable=None if progress is None else not progress)
+
     def run(name: str, workers: int = 0, **more: Any) -> list[Fields]:
         with loaders[name](data, num_workers=workers, **options, **extras[name], **more) as loader:
             batches = []
             for state, count in windows:
                 loader.load_state_dict(json.loads(json.dumps(state)))
                 batches += [_on_host(batch) for batch in islice(loader, count)]
+        bar.update()
         return batches
 
     expected, checked = run("numpy"), []
@@ -86,11 +85,8 @@ def assert_parity(
             checked.append(f"torch on {world} ranks")
             for rank, batches in enumerate(ranks):
                 _compare(batches, run("torch", rank=rank, world_size=world), checked[-1])
+    bar.close()
     return checked
-
-
-def _installed() -> list[str]:
-    return [name for name, (_, modules) in _ADAPTERS.items() if all(map(find_spec, modules))]
 
 
 def _can_deal(data: Any, world_size: int, options: dict[str, Any]) -> bool:

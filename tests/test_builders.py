@@ -113,7 +113,7 @@ tags: false
 """
 
 
-@pytest.mark.parametrize("framework", ["numpy", "torch", "grain"])
+@pytest.mark.parametrize("framework", ["numpy", "torch", "jax"])
 def test_a_file_gives_the_batches_of_the_same_pipeline_in_python(tmp_path, framework):
     for split in ("train", "val"):
         write_folder(tmp_path / "pets" / split, ["cat", "dog"], 4)

@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, reduce
-from importlib import import_module
 from typing import Any
 
 from anyloader.builders.builder import Builder, Config, defaults_of, prepare
@@ -19,7 +18,8 @@ from anyloader.builders.processors import by_key, make_processor
 from anyloader.builders.reading import merge, read_config, resolve
 from anyloader.builders.standard import FunctionBuilder, make_builder
 from anyloader.dataset import Dataset
-from anyloader.errors import check_choice, suggest
+from anyloader.errors import suggest
+from anyloader.frameworks import loader_class
 from anyloader.loader import Loader
 from anyloader.options import override
 from anyloader.recipes.recipe import Recipe
@@ -31,12 +31,6 @@ Given = str | os.PathLike[str] | Mapping[str, Any]
 
 _TOP = ("datasets", "dataset_config", "loader", "splits", "mixing", "data_dir", "build_dir", "tags")
 _OURS = ("builder", "data_dir", "splits", "processors", "loader")
-_LOADERS = {
-    "numpy": ("anyloader", "Loader"),
-    "torch": ("anyloader.adapters.torch", "DataLoader"),
-    "grain": ("anyloader.adapters.grain", "DataLoader"),
-    "jax": ("anyloader.adapters.grain", "DataLoader"),
-}
 
 
 def from_config(config: Given) -> Recipe:
@@ -68,13 +62,11 @@ def from_builder(builder: Any, config: Given | None = None, **top: Any) -> Recip
 
 
 def loaders(config: Given | Recipe, framework: str = "numpy", **options: Any) -> dict[str, Loader]:
-    """A loader for each split, for "numpy", "torch" or "grain".
+    """A loader for each split, for "numpy", "torch" or "jax".
 
     All get `options`, but those that would drop or repeat samples go to training splits only.
     """
-    check_choice("framework", framework, _LOADERS)
-    module, name = _LOADERS[framework]
-    loader = getattr(import_module(module), name)
+    loader = loader_class(framework)
     recipe = config if isinstance(config, Recipe) else from_config(config)
     return {
         split: loader(data, **(options if is_training(split) else for_evaluation(options)))

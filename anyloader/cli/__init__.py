@@ -5,11 +5,14 @@ import json
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from importlib import import_module
+from typing import TextIO
 
-COMMANDS = ("pack", "index")
-# Exit codes. 1 is a command's own finding, such as a bad file.
-UNUSABLE, INTERRUPTED = 2, 130
+from anyloader.errors import printable
+
+COMMANDS = ("check", "preview", "bench", "parity", "pack", "index")
+FAILED, UNUSABLE, INTERRUPTED = 1, 2, 130  # Exit codes.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,14 +28,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
     try:
-        return arguments.run(arguments)
+        # What users' own code prints must not end up in the JSON.
+        with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+            result, lines, passed = arguments.run(arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:
         if arguments.traceback:
             traceback.print_exc()
         message = "\n".join([str(error) or repr(error), *getattr(error, "__notes__", ())])
-        print(f"anyloader {arguments.command}: {message}", file=sys.stderr)
+        _show(f"anyloader {arguments.command}: {message}".split("\n"), sys.stderr)
         if arguments.json:
             print(json.dumps({"error": message}))
         return UNUSABLE
+    _show([json.dumps(result)] if arguments.json else lines, sys.stdout)
+    return 0 if passed else FAILED
+
+
+def _show(lines: list[str], stream: TextIO) -> None:
+    text = "\n".join(map(printable, lines))
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)

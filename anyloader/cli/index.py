@@ -1,10 +1,8 @@
 """Index tar shards once, in a file that every host and every copy of the data can use."""
 
 import argparse
-import json
 import multiprocessing
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -17,6 +15,7 @@ from typing import get_args
 from tqdm import tqdm
 
 from anyloader import storage
+from anyloader.cli.outcome import Outcome
 from anyloader.errors import check_integer
 from anyloader.sources.index import Index, write_index
 from anyloader.sources.tar_index import INDEX_NAME, Portable, common_folder
@@ -45,7 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", type=int, help="processes that scan (default: by the cores)")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> Outcome:
     locations = list(dict.fromkeys(find_shards(arguments.shards, arguments.root, splits=True)))
     folder = common_folder(locations)
     output = storage.resolve(arguments.output or storage.join(folder, INDEX_NAME))
@@ -61,20 +60,17 @@ def run(arguments: argparse.Namespace) -> int:
         workers = 2 * usable_cores() if total > _WORTH_PROCESSES else 1
     scans = _scan(locations, stamps, arguments.key, check_integer("--workers", workers, 1))
     samples = ignored = 0
-    with tqdm(total=total, unit="B", unit_scale=True, desc="Indexing", file=sys.stderr) as bar:
+    with tqdm(total=total, unit="B", unit_scale=True, desc="Indexing", disable=None) as bar:
         for location, stamp, shard in zip(locations, stamps, scans, strict=True):
             entries[bare(location).removeprefix(bare(folder).rstrip("/") + "/")] = shard, stamp
             samples, ignored = samples + len(shard.samples), ignored + shard.ignored
             bar.update(stamp.size)
     _write(output, Portable.make(entries, arguments.key))
-    if arguments.json:
-        counts = {"shards": len(locations), "samples": samples, "ignored_members": ignored}
-        print(json.dumps({"index": output, **counts, "bytes": total}))
-    else:
-        print(f"Indexed {samples:,} samples in {len(locations):,} shards: {output}")
-        if ignored:
-            print(f"{ignored:,} members are hidden or have no extension, and are ignored.")
-    return 0
+    lines = [f"Indexed {samples:,} samples in {len(locations):,} shards: {output}"]
+    if ignored:
+        lines.append(f"{ignored:,} members are hidden or have no extension, and are ignored.")
+    counts = {"shards": len(locations), "samples": samples, "ignored_members": ignored}
+    return Outcome({"index": output, **counts, "bytes": total}, lines)
 
 
 def _check_output(output: str) -> None:

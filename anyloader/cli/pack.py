@@ -1,9 +1,9 @@
 """Write a dataset as WebDataset shards that load fastest. Lossless unless you ask otherwise."""
 
 import argparse
-import json
 
 from anyloader.cli import source
+from anyloader.cli.outcome import Outcome
 from anyloader.packing.manifest import MANIFEST, Manifest
 from anyloader.packing.writer import pack
 
@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", type=int, help="default: one for each core")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> Outcome:
     packed = pack(
         source.open_source(arguments),
         arguments.dest,
@@ -33,12 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
     )
     manifest = Manifest.read(arguments.dest)
     size, shards = sum(shard["bytes"] for shard in manifest.shards), len(manifest.shards)
-    if arguments.json:
-        counts = {"samples": len(packed), "shards": shards, "bytes": size}
-        print(json.dumps({**counts, "skipped": manifest.skipped}))
-        return 0
-    print(f"Packed {len(packed):,} samples into {shards:,} shards of {size / 1e6:,.1f} MB in all.")
+    result = {"samples": len(packed), "shards": shards, "bytes": size, "skipped": manifest.skipped}
+    lines = [f"Packed {len(packed):,} samples into {shards:,} shards of {size / 1e6:,.1f} MB."]
     if manifest.skipped:
-        print(f"Left out {len(manifest.skipped):,} bad samples, which {MANIFEST} lists.")
-    print(f"Load them with al.webdataset({arguments.dest!r}).")
-    return 0
+        lines.append(f"Left out {len(manifest.skipped):,} bad samples, which {MANIFEST} lists.")
+    return Outcome(result, [*lines, f"Load them with al.webdataset({arguments.dest!r})."])

@@ -13,6 +13,7 @@ from typing import Any
 import anyloader as al
 from anyloader import storage
 from anyloader.errors import suggest
+from anyloader.packing.manifest import MANIFEST
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 _VARIABLE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")
@@ -54,8 +55,7 @@ def open_source(arguments: argparse.Namespace) -> al.Dataset:
             raise ValueError(f"{name} has no split {split!r}. {suggest(split, found)}")
         found = found[split]
     if isinstance(found, al.Loader):
-        options = {key: value for key, value in vars(found.options).items() if value is not None}
-        return found.data.with_defaults(**options)
+        return found.as_one_process()
     return al.wrap(found)
 
 
@@ -64,7 +64,7 @@ def _kind(name: str) -> str:
     if os.path.isdir(name):
         for pattern, kind in (
             ("*.tar", "shards"),
-            ("anyloader-pack.json", "shards"),
+            (MANIFEST, "shards"),
             ("dataset_info.json", "tfds"),
             ("data.mdb", "lmdb"),
             ("*.parquet", "table"),

@@ -72,6 +72,13 @@ class EncodedImage:
             pixels = pixels[:: -1 if upside_down else 1, :: -1 if mirrored else 1]
         return pixels.swapaxes(0, 1) if transposed else pixels
 
+    def verify(self) -> None:
+        """Decode all of it, and also refuse damage that a decoder would paint over."""
+        if self._header is None or (damage := jpeg.find_damage(self.data)) is None:
+            self.read(Box(0, 0, *self.shape[:2]))
+        elif damage:
+            raise bad_sample(self.origin, f"the JPEG is damaged ({damage})")
+
     def _decode(self, box: Box) -> np.ndarray:
         try:
             if self._header and (pixels := jpeg.decode(self.data, self._header, box)) is not None:

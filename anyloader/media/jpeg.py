@@ -12,6 +12,7 @@ from anyloader.media.pixels import Box
 
 # What libjpeg says when a scan goes on after the last row that it was asked for.
 _STOPPED_EARLY = re.compile(r"extraneous bytes before marker 0xd[0-79]")
+_SPARE_BYTES = re.compile(r"(\d+) extraneous bytes")
 # Upsampled chroma is blended with its neighbour, up to this many pixels away.
 _CHROMA_REACH = 2
 # Below this many pixels, preparing a cut takes longer than it saves.
@@ -34,6 +35,21 @@ def decode(data: bytes, header: Header, box: Box) -> np.ndarray | None:
     lowered = bytearray(data)  # With a lower height in its header, the decoder stops early.
     struct.pack_into(">H", lowered, header.frame_at, height)
     return _decode(lowered, height, header.width, box)
+
+
+def find_damage(data: bytes) -> str | None:
+    """What is wrong with the coded data: "" if nothing, and None if only Pillow can tell."""
+    try:
+        simplejpeg.decode_jpeg(data)
+    except ValueError as error:
+        complaint = str(error)
+        if spare := _SPARE_BYTES.search(complaint):
+            # Some writers pad the end of a scan. What damage leaves over is of many values.
+            end = data.rfind(b"\xff\xd9")
+            is_padding = len(set(data[end - int(spare[1]) : end])) <= 2
+            return None if is_padding or not _STOPPED_EARLY.search(complaint) else complaint
+        return complaint if "corrupt" in complaint.lower() else None
+    return ""
 
 
 def _decode(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from anyloader import stopwatch
 from anyloader.errors import PipelineError
 
 FILTER_RADIUS = {"nearest": 0, "bilinear": 1, "bicubic": 2}
@@ -108,6 +109,12 @@ class Pixels:
     def dtype(self) -> np.dtype:
         return self.source.dtype if self.affine is None else _FLOAT32
 
+    @property
+    def is_untouched(self) -> bool:
+        """Whether no work is pending but decoding."""
+        whole = self.shape == self.source.shape and self.dtype == self.source.dtype
+        return whole and not (self.resized or self.flipped or self.planar)
+
     def crop(self, box: Box) -> "Pixels":
         """`box` must lie inside the image."""
         top, left, _, width = self.window
@@ -169,7 +176,9 @@ class Pixels:
 
     def settle(self) -> "Pixels":
         """Decode, crop, resize and flip now, so that values made from the result share the work."""
+        stage = stopwatch.enter(stopwatch.RESIZE)
         frames = self._frames()
+        stopwatch.enter(stage)
         new = Pixels.of(Decoded(frames if len(self.source.shape) == 4 else frames[0]))
         new.affine, new.planar, new.flat = self.affine, self.planar, self.flat
         return new
@@ -180,6 +189,7 @@ class Pixels:
 
         if out is None:
             out = np.empty(self.shape, self.dtype)
+        stage = stopwatch.enter(stopwatch.RESIZE)
         frames = self._frames()
         if frames.dtype != _UINT8:
             out[...] = (np.moveaxis(frames, -1, 0) if self.planar else frames).reshape(out.shape)
@@ -190,6 +200,7 @@ class Pixels:
             kernels.write_bytes(frames, out.reshape(-1))
         else:
             kernels.write_floats(frames, self.affine, out.reshape(-1))
+        stopwatch.enter(stage)
         return out
 
     def _copy(self) -> "Pixels":
@@ -221,7 +232,9 @@ class Pixels:
         return frames[:, :, ::-1] if flip else frames
 
     def _read(self, box: Box) -> np.ndarray:
+        stage = stopwatch.enter(stopwatch.DECODE)
         pixels = self.source.read(box)
+        stopwatch.enter(stage)
         return pixels[None] if pixels.ndim == 3 else pixels
 
 

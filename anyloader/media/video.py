@@ -63,6 +63,11 @@ class VideoFile:
         """Every frame in turn, as upright uint8 (H, W, 3), in the memory of one."""
         return (self._upright(self._decoder.to_rgb(frame)) for _, frame in self._decoder.sequence())
 
+    def verify(self) -> None:
+        """Decode every frame, which finds damage that a clip may never reach."""
+        for _ in self._decoder.sequence():
+            pass
+
     def read(self, numbers: list[int], upcoming: Sequence[int] = ()) -> np.ndarray:
         """These frames, as upright uint8 (T, H, W, 3), which the caller does not write to.
 

@@ -33,12 +33,15 @@ class FrameFiles:
             if place and number == numbers[place - 1]:
                 out[place] = out[place - 1]
                 continue
-            image = self.open_frame(number)
-            if image.shape != self.shape[1:]:
-                found, first = (f"{shape[1]}x{shape[0]}" for shape in (image.shape, self.shape[1:]))
-                raise bad_sample(image.origin, f"this frame is {found}, and the first is {first}")
-            out[place] = image.read(box)
+            out[place] = self.frame(number).read(box)
         return out
+
+    def frame(self, number: int) -> EncodedImage:
+        image = self.open_frame(number)
+        if image.shape != self.shape[1:]:
+            found, first = (f"{shape[1]}x{shape[0]}" for shape in (image.shape, self.shape[1:]))
+            raise bad_sample(image.origin, f"this frame is {found}, and the first is {first}")
+        return image
 
     def take(self, frames: list[int], upcoming: list[int]) -> "FrameFiles":
         return FrameFiles(self.open_frame, self.numbers[frames], self.shape[1:3], self.fps)

@@ -11,7 +11,7 @@ from PIL import Image
 from anyloader.errors import PipelineError, check_integer
 from anyloader.media.image import EncodedImage
 from anyloader.media.jpeg_tiles import tiled
-from anyloader.media.pixels import Box, Pixels, as_pixels
+from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.media.video import VideoClip, VideoFile
 from anyloader.media.video_frames import FrameFiles
 from anyloader.packing.members import AS_STORED, File, Frames
@@ -75,7 +75,7 @@ class Recoder:
             value = as_pixels(value, name)
         if not isinstance(value, Pixels):
             return value
-        source = value.source if _is_untouched(value) else None
+        source = value.source if value.is_untouched else None
         if isinstance(source, VideoClip) and np.array_equal(
             source.numbers, range(len(source.file))
         ):
@@ -100,9 +100,7 @@ class Recoder:
         )
 
     def _stored(self, image: EncodedImage) -> File:
-        image.read(
-            Box(0, 0, *image.shape[:2])
-        )  # A crop may never reach the damage that this finds.
+        image.verify()
         with Image.open(io.BytesIO(image.data)) as opened:
             kind = _KINDS.get(opened.format or "", str(opened.format).lower())
         data = self._tiled(image.data) if kind == "jpg" else image.data
@@ -121,14 +119,8 @@ class Recoder:
         if recoding.max_side or recoding.quality:
             quality = recoding.quality or _DEFAULT_QUALITY
             return File("mp4", reencode(file, recoding.size(*file.size), quality))
-        for _ in file.frames():  # To find any damage now.
-            pass
+        file.verify()
         data = file.read_bytes()
         # Only a hint for other tools: the format is always read from the bytes.
         kind = {b"RIFF": "avi", b"\x1aE\xdf\xa3": "webm" if b"webm" in data[:64] else "mkv"}
         return File(kind.get(data[:4], "mp4"), data)
-
-
-def _is_untouched(pixels: Pixels) -> bool:
-    whole = pixels.shape == pixels.source.shape and pixels.dtype == pixels.source.dtype
-    return whole and not (pixels.resized or pixels.flipped or pixels.planar)

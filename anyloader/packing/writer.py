@@ -14,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from anyloader.dataset import Dataset
-from anyloader.errors import BadSampleError, check_integer
+from anyloader.errors import BadSampleError, cause_of, check_integer
 from anyloader.failures import is_samples_fault
 from anyloader.files import atomic_write, file_lock
 from anyloader.loader import Loader
@@ -72,7 +72,7 @@ class _Chunks:
             except Exception as error:
                 if not is_samples_fault(error):
                     raise
-                problem = str(error).partition(" Repair or remove it")[0]
+                problem = cause_of(error)
                 if not self.skip_bad:
                     raise BadSampleError(
                         f"{self.data.describe(index)} cannot be packed. {problem} Repair it and "

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from anyloader import stopwatch
 from anyloader.randomness import Rng, make_key
 from anyloader.samples import Sample
 from anyloader.transforms.after_mixing import note_mixing
@@ -27,14 +28,20 @@ class Compose(Transform):
         self._salted = []
         for each in self.transforms:
             name = type(each).__name__
-            self._salted.append((each, make_key(name, self.places[name])))
+            stage = repr(each)[:60] if isinstance(each, Function) else name
+            self._salted.append((each, make_key(name, self.places[name]), stage))
             self.places[name] += 1
             note_mixing(each, self.places)
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         key, params = rng.bits(), rng.params
-        for each, salt in self._salted:
+        outer = None
+        for each, salt, stage in self._salted:
+            before = stopwatch.enter(stage)
+            outer = outer or before
             sample = each.transform(sample, Rng(key ^ salt, params))
+        if outer:
+            stopwatch.enter(outer)
         return sample
 
     def children(self) -> tuple[Transform, ...]:

@@ -1,0 +1,1 @@
+"""Looking at a dataset: checking every sample, and contact sheets of batches."""

@@ -1,0 +1,180 @@
+"""A batch as cards: each row's pictures as a person can see them, and its other fields as text."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from anyloader.dataset import Dataset
+from anyloader.media.pixels import Pixels, as_pixels
+from anyloader.samples import Sample, leaves
+from anyloader.transforms.base import Transform
+from anyloader.transforms.output import Normalize
+from anyloader.transforms.spatial import ReverseChannels
+from anyloader.transforms.tokens import Tokenize
+
+MAX_FRAMES_SHOWN = 16
+# Pictures outside this range of long sides are scaled into it. Others keep every pixel.
+_SMALLEST, _LARGEST = 128, 512
+_LONGEST_TEXT = 400
+_BOX_COLOUR = (255, 40, 160)
+_MASK_COLOURS = (np.arange(256)[:, None] * (97, 57, 181) % 256).astype(np.uint8)
+
+
+class Strip(NamedTuple):
+    """One field's image, or frames of its clip."""
+
+    title: str
+    frames: list[Image.Image]
+
+
+class Card(NamedTuple):
+    title: str
+    strips: list[Strip]
+    lines: list[str]
+
+
+def split_rows(batch: Mapping[str, Any]) -> list[Sample]:
+    """Each row of a batch as a sample. Joined boxes go to the row that leads them."""
+    count = len(batch["index"])
+    boxes: Any = batch.get("boxes")
+    owners = boxes[:, 0] if getattr(boxes, "shape", ())[1:] == (5,) else None
+
+    def part(name: str, value: Any, row: int) -> Any:
+        if isinstance(value, Mapping):
+            return {key: part(key, each, row) for key, each in value.items()}
+        if isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray):
+            return [part(name, each, row) for each in value]  # Pathways.
+        if isinstance(value, str):
+            return value
+        is_per_box = owners is not None and getattr(value, "ndim", 0) == 2
+        if is_per_box and len(value) == len(owners):  # type: ignore[arg-type]
+            return value[owners == row, name.endswith("boxes") :]
+        return value[row] if len(value) == count else value
+
+    return [{name: part(name, value, row) for name, value in batch.items()} for row in range(count)]
+
+
+def make_card(data: Dataset, row: int, sample: Sample) -> Card:
+    index = int(sample["index"])
+    if index == len(data):
+        return Card(f"Row {row}: filler", [], ["Not valid."])
+    title = f"Row {row}: {data.describe(index)}"
+    if not sample.get("valid", True):
+        return Card(title, [], ["Not valid: it could not be loaded."])
+    steps = list(_steps(data, index))
+    tokenizers = [step for step in steps if isinstance(step, Tokenize)]
+    hidden = {"index", "valid", "box_mask"}
+    hidden |= {n for t in tokenizers for n in (t.mask, t.lengths, t.reversed_tokens) if n}
+    strips, lines = [], []
+    for path, value in leaves(sample):
+        name = ".".join(map(str, path))
+        if pixels := _as_picture(name, value):
+            frames = _visible(name, pixels, steps)
+            shape = "x".join(map(str, value.shape))
+            shown = _drawn(frames, _boxes(name, sample))
+            note = f", {len(shown)} frames shown" if len(shown) < len(frames) else ""
+            strips.append(Strip(f"{name}: {value.dtype} {shape}{note}", shown))
+        elif name not in hidden:
+            text = _as_text(name, value, sample, tokenizers, getattr(data, "classes", None))
+            lines.append(f"{name}: {text[:_LONGEST_TEXT]}{'...' * (len(text) > _LONGEST_TEXT)}")
+    return Card(title, strips, lines)
+
+
+def _steps(data: Dataset, index: int) -> Iterator[Transform]:
+    """The transforms that one sample goes through."""
+    if data.parts:
+        yield from _steps(*data.source.find(index))  # type: ignore[union-attr]
+    yield from data.pipeline.walk()
+
+
+def _as_picture(name: str, value: Any) -> Pixels | None:
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "buif":
+        return None
+    is_named = any(word in name for word in ("image", "img", "mask", "depth"))
+    if not (value.ndim in (3, 4) or (value.ndim == 2 and is_named)) or not value.size:
+        return None
+    pixels = as_pixels(value, name)
+    return pixels if pixels.channels in (1, 3, 4) and min(pixels.size) > 1 else None
+
+
+def _visible(name: str, pixels: Pixels, steps: Sequence[Transform]) -> np.ndarray:
+    """uint8 RGB (T, H, W, 3), with the pipeline's normalisation undone."""
+    values = pixels.source.array[..., :3]  # type: ignore[attr-defined]
+    values = values.reshape(-1, *values.shape[-3:])
+    if values.shape[-1] == 1 and values.dtype.kind != "f" and "mask" in name:
+        return _MASK_COLOURS[values[..., 0].astype(np.uint8)]
+    if values.dtype != np.uint8:
+        values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
+        fitting = [
+            step
+            for step in steps
+            if isinstance(step, Normalize) and np.size(step.mean) in (1, values.shape[-1])
+        ]
+        if fitting and "depth" not in name:
+            step = next((each for each in fitting if each.field == name), fitting[-1])
+            values = values * np.float32(step.std) + np.float32(step.mean)  # type: ignore[arg-type]
+        elif values.min() < 0 or values.max() > 1:  # Normalised by code that we cannot see.
+            values = (values - values.min()) / (np.ptp(values) or 1)
+        values = np.rint(values.clip(0, 1) * 255).astype(np.uint8)
+    if any(isinstance(step, ReverseChannels) for step in steps):
+        values = values[..., ::-1]
+    return np.broadcast_to(values, (*values.shape[:-1], 3))
+
+
+def _boxes(name: str, sample: Sample) -> np.ndarray:
+    boxes: Any = sample.get(f"{name}_boxes", sample.get("boxes"))
+    if np.shape(boxes)[1:] != (4,):
+        return np.empty((0, 4))
+    boxes = np.asarray(boxes, float)
+    return boxes[np.isfinite(boxes).all(1) & sample.get("box_mask", True)]
+
+
+def _drawn(frames: np.ndarray, boxes: np.ndarray) -> list[Image.Image]:
+    height, width = frames.shape[1:3]
+    side = max(height, width)
+    scale = min(_LARGEST / side, max(_SMALLEST // side, 1))
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+    how = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BILINEAR
+    chosen = np.linspace(0, len(frames) - 1, min(len(frames), MAX_FRAMES_SHOWN)).round()
+    images = [Image.fromarray(frames[int(n)].copy()).resize(size, how) for n in chosen]
+    for image in images:
+        for corners in np.sort(boxes.reshape(-1, 2, 2), axis=1) * scale:
+            ImageDraw.Draw(image).rectangle(corners.ravel().tolist(), outline=_BOX_COLOUR, width=2)
+    return images
+
+
+def _as_text(
+    name: str, value: Any, sample: Sample, tokenizers: list[Tokenize], classes: list[str] | None
+) -> str:
+    if not isinstance(value, np.ndarray | np.generic | int):
+        return str(value)
+    array = np.asarray(value)
+    for step in tokenizers:
+        if name == step.tokens and array.ndim:
+            rows = array.reshape(-1, array.shape[-1])
+            kept = np.reshape(sample.get(step.mask or "", np.ones_like(rows)), rows.shape) > 0
+            texts = (step.tokenizer.decode(ids[on]) for ids, on in zip(rows, kept, strict=True))
+            return " | ".join(texts)
+    if "box_mask" in sample and array.ndim > 1 and len(array) == len(sample["box_mask"]):
+        array = array[sample["box_mask"]]
+    if name in ("label", "labels") and (text := _labels(array, dict(enumerate(classes or ())))):
+        return text
+    return " ".join(np.array2string(array, precision=3, threshold=24, suppress_small=True).split())
+
+
+def _labels(array: np.ndarray, names: dict[int, str]) -> str | None:
+    """A class by its name, or the shares of mixed labels, or each box's actions."""
+
+    def called(label: int) -> str:
+        return f"{label} ({names[label]})" if label in names else str(label)
+
+    if not array.ndim:
+        return called(int(array)) if array.dtype.kind in "iu" else None
+    if array.dtype.kind != "f" or not array.size or array.min() < 0 or array.max() > 1:
+        return None
+    return " | ".join(
+        ", ".join(f"{called(n)} {row[n]:.2g}" for n in np.flatnonzero(row).tolist())
+        for row in array.reshape(-1, array.shape[-1])
+    )

@@ -1,0 +1,44 @@
+"""`al.preview`: any step of any epoch, as the model gets it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from anyloader.collate import CollateError
+from anyloader.errors import check_integer
+from anyloader.inspection.cards import make_card, split_rows
+from anyloader.inspection.sheet import ContactSheet
+from anyloader.loader import Loader
+from anyloader.options import override
+from anyloader.sources.wrapped import wrap
+
+_USUAL_BATCH_SIZE = 16
+
+
+def preview(
+    data: Any, step: int = 0, epoch: int | None = None, *, rows: int = 64, **options: Any
+) -> ContactSheet:
+    """The first `rows` rows of the global batch that `batch_at(step, epoch)` gives.
+
+    `data` is a loader of any framework, or a dataset with loader `options`. A `collate_fn` is
+    left out, and samples that cannot be stacked are shown as they are.
+    """
+    check_integer("rows", rows, 1)
+    if isinstance(data, Loader):
+        epoch = data.named_epoch if epoch is None else epoch
+        data = data.as_one_process()
+    data = wrap(data)
+    options = override(override({"batch_size": _USUAL_BATCH_SIZE}, data.defaults), options)
+    options |= {"num_workers": 0, "as_tuple": None, "collate_fn": None}
+    try:
+        batch = Loader(data, **options).batch_at(step, epoch)
+        if not isinstance(batch, Mapping) or "index" not in batch:
+            raise TypeError("This step comes from a dataset of the mix with its own collate_fn.")
+        samples = split_rows(batch)
+    except CollateError:
+        # Any transform makes a wrapped dataset give dicts, and this one changes nothing.
+        options["collate_fn"] = list
+        samples = Loader(data.rename(), **options).batch_at(step, epoch)
+    cards = [make_card(data, row, sample) for row, sample in enumerate(samples[:rows])]
+    shown = f"{len(cards)} of {len(samples)}" if len(cards) < len(samples) else len(cards)
+    title = f"Step {step} from epoch {epoch or 0}, {shown} rows: {data.source!r}"
+    return ContactSheet(title, cards)

@@ -1,0 +1,70 @@
+"""`loader.stats()` names the stage that was slowed on purpose, and `repr` says what a loader is."""
+
+import json
+import time
+
+import pytest
+
+import anyloader as al
+from anyloader.adapters.grain import DataLoader as GrainLoader
+from anyloader.adapters.torch import DataLoader as TorchLoader
+from tests.helpers import augmented, numbers
+
+PAUSE = 0.01  # Sleeping is never shorter than this, however busy the machine is.
+
+
+def dawdle(value):
+    time.sleep(PAUSE)
+    return value
+
+
+class SlowStorage:
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return dawdle({"x": index})
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("stage", ["read", "dawdle", "collate_fn"])
+def test_the_slowed_stage_is_the_bottleneck(stage, workers):
+    data = {"read": al.wrap(SlowStorage()), "dawdle": numbers(24).map(dawdle)}.get(stage)
+    collate_fn = None if data else lambda samples: [dawdle(each) for each in samples]
+    with al.Loader(data or numbers(24), 2, num_workers=workers, collate_fn=collate_fn) as loader:
+        list(loader)
+    stats = loader.stats()
+    assert stats.bottleneck == stage and stats.stages[stage] >= PAUSE
+    assert (stats.batches, stats.samples) == (12 - max(workers, 1), 24 - 2 * max(workers, 1))
+    assert stats.startup_seconds >= 2 * PAUSE and f"Bottleneck: {stage}." in str(stats)
+    assert json.loads(json.dumps(stats.as_dict()))["workers"] == workers
+
+
+@pytest.mark.parametrize("kind", [al.Loader, TorchLoader, GrainLoader])
+def test_training_time_is_told_from_waiting_and_from_time_between_passes(kind, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0] + 1)
+    loader = kind(numbers(32), 8)
+    assert loader.stats().bottleneck is None
+    for _ in range(2):
+        for _ in loader:
+            now[0] += 2
+        now[0] += 100  # Validation.
+    stats = loader.stats(reset=True)
+    assert (stats.seconds, stats.waited_seconds, stats.bottleneck) == (12, 0, "training")
+    assert loader.stats().batches == 0
+
+
+def test_decoding_for_a_users_function_counts_as_decoding(folder):
+    loader = al.Loader(augmented(al.image_folder(folder).map(dict)), 8, num_workers=0)
+    list(loader)
+    assert {"read", "decode", "dict", "resize and write"} <= loader.stats().stages.keys()
+
+
+@pytest.mark.parametrize("kind", [al.Loader, TorchLoader, GrainLoader])
+def test_repr_has_the_arguments_the_position_and_the_pipeline(kind, folder):
+    loader = kind(augmented(al.image_folder(folder)), 8, True, drop_last=True, num_workers=0)
+    next(batches := iter(loader)), next(batches)
+    for part in ("batch_size=8, shuffle=True", "sample 16 of epoch 0", "42 samples, 3 classes"):
+        assert part in repr(loader) == str(loader)
+    assert "RandomResizedCrop(size=16" in repr(loader) and "timeout" not in repr(loader)
