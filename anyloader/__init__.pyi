@@ -19,7 +19,7 @@ from .sources.arrays import from_arrays
 from .sources.coco import coco_captions
 from .sources.folder import image_folder
 from .sources.lmdb import lmdb
-from .sources.tables import table
+from .sources.tables.table import table
 from .sources.tfds import tfds
 from .sources.video_ava import ava
 from .sources.video_frame_list import frame_list, something_something

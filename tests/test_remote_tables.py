@@ -8,7 +8,7 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.sources import parquet
+from anyloader.sources.tables import parquet
 from tests.helpers import assert_same, encode
 from tests.servers import serve
 from tests.test_parquet import write_rows

@@ -13,7 +13,8 @@ import pytest
 from PIL import Image
 
 import anyloader as al
-from anyloader.sources import index, text_scan
+from anyloader.sources import index
+from anyloader.sources.tables import text_scan
 from tests.helpers import assert_same, encode, picture, run_script
 
 CAPTIONS = ["NA", "null", "", " a, b; c ", 'a "big"\ndog\r\n', '"', "猫 🐈 é", "12", "\\", "a\tb"]

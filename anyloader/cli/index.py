@@ -24,7 +24,7 @@ from anyloader.sources.webdataset import find_shards
 from anyloader.storage import Stamp
 from anyloader.storage.locations import bare
 from anyloader.storage.retries import with_retries
-from anyloader.storage.stores import store_of
+from anyloader.storage.schemes import store_of
 from anyloader.workers.resources import usable_cores
 
 # Less than this is scanned before other processes would have started.

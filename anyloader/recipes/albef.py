@@ -11,7 +11,7 @@ from anyloader.dataset import Dataset, View
 from anyloader.recipes.recipe import Recipe
 from anyloader.samples import Sample
 from anyloader.sources.arrays import from_arrays
-from anyloader.sources.tables import table
+from anyloader.sources.tables.table import table
 from anyloader.storage import Locations
 from anyloader.transforms.captions import flat_texts
 from anyloader.transforms.tokens import Padding

@@ -154,7 +154,7 @@ class ParquetRecords:
 
     def __init__(self, locations: list[str], counts: list[int]) -> None:
         with needs_extra("tfds"):
-            from anyloader.sources.parquet import ParquetFiles
+            from anyloader.sources.tables.parquet import ParquetFiles
         self._files = ParquetFiles(locations)
         self._firsts = self._files.files.starts.tolist()
         for location, found, count in zip(locations, np.diff(self._firsts), counts, strict=True):

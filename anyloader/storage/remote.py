@@ -14,7 +14,8 @@ from anyloader.randomness import make_key
 from anyloader.storage.block_cache import block_cache
 from anyloader.storage.locations import Range, Stamp, bare, parent
 from anyloader.storage.retries import AccessError, changed, with_retries
-from anyloader.storage.stores import WholeFileOnly, store_of
+from anyloader.storage.schemes import store_of
+from anyloader.storage.stores import WholeFileOnly
 from anyloader.storage.threads import Threads
 
 BLOCK = 1 << 20

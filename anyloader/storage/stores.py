@@ -1,11 +1,9 @@
 """Single requests to object stores, through fsspec. Callers add the retries and the cache."""
 
 import glob
-import os
 import time
 from collections.abc import Callable, Coroutine
 from datetime import datetime
-from functools import cache
 from typing import Any
 
 from anyloader.errors import PipelineError, needs_extra
@@ -100,19 +98,3 @@ class S3(Store):
             return await answer["Body"].read()
         finally:
             answer["Body"].close()
-
-
-def store_of(location: str) -> Store:
-    return _store(location[: location.index(":")].lower())
-
-
-@cache
-def _store(scheme: str) -> Store:
-    if scheme in ("http", "https"):
-        with needs_extra("remote"):
-            from anyloader.storage.web import Web
-        return Web(scheme)
-    return S3(scheme) if scheme in ("s3", "s3a") else Store(scheme)
-
-
-os.register_at_fork(after_in_child=_store.cache_clear)

@@ -15,7 +15,10 @@ from anyloader.errors import bad_sample, check_integer, needs_extra, suggest
 from anyloader.media.image import open_image
 from anyloader.media.pixels import Pixels
 from anyloader.samples import Sample
-from anyloader.sources.columns import (
+from anyloader.sources.image_paths import as_root, open_image_at
+from anyloader.sources.pieces import Pieces, join
+from anyloader.sources.source import digest
+from anyloader.sources.tables.columns import (
     BYTES,
     FILE,
     NESTED,
@@ -27,10 +30,8 @@ from anyloader.sources.columns import (
     decide,
     merge_kinds,
 )
-from anyloader.sources.image_paths import as_root, open_image_at
-from anyloader.sources.pieces import Pieces, join
-from anyloader.sources.source import digest
-from anyloader.sources.text_files import CsvOptions, TextFiles
+from anyloader.sources.tables.text_files import TextFiles
+from anyloader.sources.tables.text_scan import CsvOptions
 from anyloader.storage import Locations, expand, is_remote, parent
 from anyloader.storage.locations import bare
 
@@ -210,7 +211,7 @@ def _open_parts(locations: list[str], format: str | None, options: CsvOptions) -
     for kind, files in groupby(locations, lambda location: format or _format(location)):
         if kind == "parquet":
             with needs_extra("tables"):
-                from anyloader.sources.parquet import ParquetFiles
+                from anyloader.sources.tables.parquet import ParquetFiles
             parts.append(ParquetFiles(list(files)))
         else:
             parts.append(TextFiles(list(files), options if kind == "csv" else None))

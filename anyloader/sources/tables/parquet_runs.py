@@ -92,7 +92,7 @@ class Values:
         return [chunk.take(_from_numpy(rows)).to_pylist()]
 
     def _fetch(self, numbers: list[int]) -> bytes:
-        from anyloader.sources.parquet_pages import Place
+        from anyloader.sources.tables.parquet_pages import Place
 
         place, run = Place(*numbers), self._run
         stored = read_range(run.location, place.offset, place.size, run.stamp)
@@ -283,7 +283,7 @@ def _places(run: Run, reader: pq.ParquetFile, file: Any) -> pa.Array | None:
         return None
     if _bytes_per_row(run, metadata) < _LARGE_VALUE_BYTES:
         return None
-    from anyloader.sources.parquet_pages import CODECS, Place, find_places
+    from anyloader.sources.tables.parquet_pages import CODECS, Place, find_places
 
     places: list[Place | None] = []
     for number in run.groups:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anyloader.limits import MAX_ROW_BYTES
-from anyloader.sources.columns import HUGE, MISSING, NESTED, NULL, TEXT, TYPED, WIDE, Kinds
+from anyloader.sources.tables.columns import HUGE, MISSING, NESTED, NULL, TEXT, TYPED, WIDE, Kinds
 from anyloader.storage import open_file
 
 _WINDOW_BYTES = 1 << 20
@@ -19,6 +19,17 @@ _KINDS = (
     *((MISSING,), (NULL,), ("bool",), ("int64",), ("int64", WIDE), ("int64", HUGE)),
     *(("float64",), (TEXT,), (NESTED,)),
 )
+
+
+class CsvOptions(NamedTuple):
+    delimiter: str | None = None
+    quoted: bool | None = None
+    names: tuple[str, ...] | None = None
+    skip_lines: int = 0
+
+
+def unquote(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if cell.startswith('"') else cell
 
 
 class Block(NamedTuple):

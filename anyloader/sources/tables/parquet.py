@@ -12,8 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from anyloader.sources import parquet_runs
-from anyloader.sources.columns import (
+from anyloader.sources.index import Index, Watch, cached_index
+from anyloader.sources.pieces import Pieces
+from anyloader.sources.source import digest
+from anyloader.sources.tables import parquet_runs
+from anyloader.sources.tables.columns import (
     BYTES,
     FILE,
     NESTED,
@@ -25,10 +28,14 @@ from anyloader.sources.columns import (
     Kinds,
     merge_kinds,
 )
-from anyloader.sources.index import Index, Watch, cached_index
-from anyloader.sources.parquet_runs import Run, Values, as_damage, dtype_of, leaves_of, values_of
-from anyloader.sources.pieces import Pieces
-from anyloader.sources.source import digest
+from anyloader.sources.tables.parquet_runs import (
+    Run,
+    Values,
+    as_damage,
+    dtype_of,
+    leaves_of,
+    values_of,
+)
 from anyloader.storage import Range, Stamp, is_remote, open_file, prefetch_ranges, stamps
 
 # A dataset that decodes to less than this is kept in memory, and leaves nothing in the cache.

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from anyloader.limits import MAX_COLUMNS, MAX_NESTING
-from anyloader.sources import table_kernels as kernels
-from anyloader.sources.columns import NESTED, number_paths
-from anyloader.sources.text_scan import Block, Window, mark_typed, windows
+from anyloader.sources.tables import kernels
+from anyloader.sources.tables.columns import NESTED, number_paths
+from anyloader.sources.tables.text_scan import Block, Window, mark_typed, windows
 
 _SHAPE = "A table is an array of objects, or one object on each line."
 _REMEDY = "Correct or remove this row."

@@ -9,11 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from anyloader.limits import MAX_COLUMNS
-from anyloader.sources import table_kernels as kernels
-from anyloader.sources.columns import NULL, STRAY
 from anyloader.sources.folder import IMAGE_EXTENSIONS
-from anyloader.sources.text_files import CsvOptions, unquote
-from anyloader.sources.text_scan import Block, Window, windows
+from anyloader.sources.tables import kernels
+from anyloader.sources.tables.columns import NULL, STRAY
+from anyloader.sources.tables.text_scan import Block, CsvOptions, Window, unquote, windows
 
 _DELIMITERS = "\t,;|"
 _LINE = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n)")

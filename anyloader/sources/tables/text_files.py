@@ -4,15 +4,15 @@ import json
 import mmap
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from anyloader.errors import PipelineError
-from anyloader.sources.columns import MISSING, Column, Kinds, merge_kinds
 from anyloader.sources.index import Index, Watch, cached_index
 from anyloader.sources.source import digest
-from anyloader.sources.text_scan import Block
+from anyloader.sources.tables.columns import MISSING, Column, Kinds, merge_kinds
+from anyloader.sources.tables.text_scan import Block, CsvOptions, unquote
 from anyloader.storage import (
     Stamp,
     is_remote,
@@ -25,17 +25,6 @@ from anyloader.storage import (
 
 # Each holds a descriptor.
 _MAPPED_FILES = 128
-
-
-class CsvOptions(NamedTuple):
-    delimiter: str | None = None
-    quoted: bool | None = None
-    names: tuple[str, ...] | None = None
-    skip_lines: int = 0
-
-
-def unquote(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if cell.startswith('"') else cell
 
 
 class TextFiles:
@@ -78,8 +67,8 @@ class TextFiles:
         return list(map(unquote, texts)) if self._quoted[file] else texts
 
     def read(self, rows: np.ndarray, columns: Sequence[Column]) -> list[Any]:
-        from anyloader.sources import table_kernels as kernels
-        from anyloader.sources.json_scan import parse
+        from anyloader.sources.tables import kernels
+        from anyloader.sources.tables.json_scan import parse
 
         cells = self._cells.take(rows, axis=0).astype(np.int64)
         files = self._file_ends.searchsorted(rows, side="right")
@@ -169,8 +158,8 @@ def _map(location: str, version: object) -> mmap.mmap | None:
 def _scan(
     locations: list[str], versions: list[Stamp], options: CsvOptions | None, watch: Watch
 ) -> Index:
-    from anyloader.sources.csv_scan import scan_csv
-    from anyloader.sources.json_scan import check_width, scan_json
+    from anyloader.sources.tables.csv_scan import scan_csv
+    from anyloader.sources.tables.json_scan import check_width, scan_json
 
     blocks: list[Block] = []
     kinds: dict[str, Kinds] = {}

@@ -1,0 +1,1 @@
+"""`table()`: CSV, TSV, JSON, JSON Lines and Parquet files as rows of typed columns."""

@@ -1,0 +1,23 @@
+"""The store that serves each kind of URL. A process has one of each."""
+
+import os
+from functools import cache
+
+from anyloader.errors import needs_extra
+from anyloader.storage.stores import S3, Store
+
+
+def store_of(location: str) -> Store:
+    return _store(location[: location.index(":")].lower())
+
+
+@cache
+def _store(scheme: str) -> Store:
+    if scheme in ("http", "https"):
+        with needs_extra("remote"):
+            from anyloader.storage.web import Web
+        return Web(scheme)
+    return S3(scheme) if scheme in ("s3", "s3a") else Store(scheme)
+
+
+os.register_at_fork(after_in_child=_store.cache_clear)
