@@ -18,11 +18,13 @@ from anyloader.sampler.batching import Rows
 from anyloader.sampler.plan import Plan
 from anyloader.samples import Sample, for_user
 from anyloader.sources.wrapped import Wrapped
+from anyloader.stacking import load_stacked, stacked_fields
 from anyloader.transforms.base import SKIP_PIXELS, BatchStage
 from anyloader.transforms.mixup import mixings
 
 NO_SAMPLE = -1
 _SUBSTITUTES = 100
+_WORTH_STACKING = 4  # Rows.
 
 # Told which sample is about to be loaded, and NO_SAMPLE after the last. It may raise.
 Watch = Callable[[int], None]
@@ -80,6 +82,10 @@ class Builder:
         return self.defer_normalize and not any(s.reads_pixels for s in self.data.batch_stages)
 
     @cached_property
+    def stacked(self) -> set[str]:
+        return stacked_fields(self.data)
+
+    @cached_property
     def keeps_items(self) -> bool:
         """Whether `collate_fn` gets the tuples of a wrapped dataset as that dataset made them."""
         return self.collate_fn is not None and all(
@@ -113,7 +119,7 @@ class _Step:
         return self.plan.keys.tolist()
 
     def collate(self, allocate: Allocate, defer: bool) -> Sample:
-        batch = self._whole_columns(allocate) if self.data.columnar else None
+        batch = self._whole_columns(allocate, defer)
         if batch is None:
             batch = self._row_by_row(Collator(len(self.rows), allocate, defer))
         batch = self._labelled(batch, slice(None))
@@ -156,9 +162,16 @@ class _Step:
             np.empty, False
         )
 
-    def _whole_columns(self, allocate: Allocate) -> Sample | None:
+    def _whole_columns(self, allocate: Allocate, defer: bool) -> Sample | None:
+        """The batch, if it can be made with no work for each sample."""
+        data, plan, rows = self.data, self.plan, self.model_rows
         try:
-            return self.data.load_columns(self.plan.indices[self.model_rows], allocate)
+            if data.columnar:
+                return data.load_columns(plan.indices[rows], allocate)
+            if len(rows) < _WORTH_STACKING or not (fields := self.builder.stacked):
+                return None
+            indices, keys = plan.indices[rows], plan.keys[rows]
+            return load_stacked(data, fields, indices, keys, plan.params, allocate, defer)
         except Exception as error:
             if not is_passing(error) and not is_samples_fault(error):
                 raise

@@ -155,10 +155,15 @@ class Dataset:
 
     def load_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
         """Whole columns of a `columnar` dataset."""
+        columns = self.read_columns(indices, allocate)
+        return self.pipeline.transform(columns, Rng(0)) if self.pipeline.transforms else columns
+
+    def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
+        """The same before this dataset's own transforms."""
         stage = stopwatch.enter(stopwatch.READ)
         columns = self.source.read_batch(indices, allocate)  # type: ignore[union-attr]
         stopwatch.enter(stage)
-        return self.pipeline.transform(columns, Rng(0)) if self.pipeline.transforms else columns
+        return columns
 
     def prefetch(self, indices: Iterable[int]) -> None:
         """Tell sources on slow storage which samples are about to be loaded, in that order."""

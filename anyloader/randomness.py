@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +17,10 @@ _MASK = (1 << 64) - 1
 _STRIDE = 0x9E3779B97F4A7C15
 NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
 
-_Bits = TypeVar("_Bits", int, np.ndarray)
 
-
-def hash_at(key: int, counter: _Bits) -> _Bits:
-    """Value number `counter` (an int or a uint64 array) of the SplitMix64 stream `key`."""
-    z = (key + (counter + 1) * _STRIDE) & _MASK
+def hash_at(key: Any, counter: Any) -> Any:
+    """Value number `counter` of the SplitMix64 stream `key`. Each is an int or a uint64 array."""
+    z = (key + ((counter + 1) * _STRIDE & _MASK)) & _MASK
     z = ((z ^ (z >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     z = ((z ^ (z >> 27)) * 0x94D049BB133111EB) & _MASK
     return z ^ (z >> 31)
@@ -43,7 +41,7 @@ class Rng:
 
     __slots__ = ("_count", "key", "params")
 
-    def __init__(self, key: int, params: Mapping[str, Any] = NO_PARAMS) -> None:
+    def __init__(self, key: Any, params: Mapping[str, Any] = NO_PARAMS) -> None:
         self.key = key
         self.params = params
         self._count = -1
@@ -65,6 +63,16 @@ class Rng:
 
     def generator(self) -> np.random.Generator:
         return np.random.Generator(np.random.PCG64(self.bits()))
+
+
+class RowsRng(Rng):
+    """The draws of many samples at once: `key` is a uint64 array, and so is each draw."""
+
+    __slots__ = ()
+
+    def below(self, bound: int) -> Any:
+        bits = self.bits()  # The top of a 128-bit product, for a bound under 2**32.
+        return ((bits >> 32) * bound + ((bits & 0xFFFFFFFF) * bound >> 32)) >> 32
 
 
 def seed_globals(key: int) -> None:

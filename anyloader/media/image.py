@@ -5,6 +5,7 @@ import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -38,12 +39,13 @@ _TURNS = {
 class EncodedImage:
     """The bytes of an image file as a `PixelSource`. `origin` names it in errors."""
 
-    __slots__ = ("_header", "_turn", "data", "origin", "shape")
+    __slots__ = ("_header", "_opened", "_turn", "data", "origin", "shape")
     dtype = np.dtype(np.uint8)
 
     def __init__(self, data: bytes, origin: object, exif: bool = True) -> None:
         self.data = data
         self.origin = origin
+        self._opened: Image.Image | None = None
         self._header = jpeg_header.read_header(data)
         height, width, orientation = self._header[:3] if self._header else self._inspect()
         self._check_size(height, width)
@@ -94,11 +96,11 @@ class EncodedImage:
     def _inspect(self) -> tuple[int, int, int]:
         """Height, width and orientation, from the header of a file that is left to Pillow."""
         try:
-            with self._open() as image:
-                # Pillow turns a TIFF by itself. For a PNG, its own getexif would decode it.
-                exif = {} if image.format == "TIFF" else Image.Image.getexif(image)
-                found = image.height, image.width, exif.get(_ORIENTATION_TAG, 1)
-                ending = {"PNG": b"IEND", "JPEG": b"\xff\xd9"}.get(image.format or "", b"")
+            self._opened = image = self._open()
+            # Pillow turns a TIFF by itself. For a PNG, its own getexif would decode it.
+            exif = Image.Image.getexif(image) if image.info and image.format != "TIFF" else {}
+            found = image.height, image.width, exif.get(_ORIENTATION_TAG, 1)
+            ending = {"PNG": b"IEND", "JPEG": b"\xff\xd9"}.get(image.format or "", b"")
         except Image.DecompressionBombError:
             raise bad_sample(
                 self.origin, f"it is over the limit of {MAX_PIXELS:,} pixels"
@@ -114,16 +116,21 @@ class EncodedImage:
         return found
 
     def _open(self) -> Image.Image:
-        Image.init()
+        """The image that `_inspect` opened, once, and after that a new one."""
+        opened, self._opened = self._opened, None
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            return Image.open(
-                io.BytesIO(self.data), formats=[f for f in _FORMATS if f in Image.OPEN]
-            )
+            return opened or Image.open(io.BytesIO(self.data), formats=_readable_formats())
 
     def _check_size(self, height: int, width: int) -> None:
         if not 0 < height * width <= MAX_PIXELS:
             problem = f"it has {width}x{height} pixels, and the limit is {MAX_PIXELS:,}"
             raise bad_sample(self.origin, problem)
+
+
+@cache
+def _readable_formats() -> list[str]:
+    Image.init()
+    return [each for each in _FORMATS if each in Image.OPEN]
 
 
 @contextmanager

@@ -192,6 +192,21 @@ def resize_lines(
     return out
 
 
+@kernel((_FRAMES, int64[:, ::1], int64, int64))
+def cut_each(frames: np.ndarray, moves: np.ndarray, height: int, width: int) -> np.ndarray:
+    """A box of each frame. `moves` has their tops, their lefts, and whether to mirror them."""
+    count, _, _, channels = frames.shape
+    out = np.empty((count, height, width, channels), np.uint8)
+    rows = out.reshape(count * height, width * channels)
+    for frame in range(count):
+        top, left, mirrored = moves[:, frame]
+        box = frames[frame : frame + 1, top : top + height, left : left + width]
+        box = box[:, :, :: -1 if mirrored else 1]
+        for y in range(height):
+            _read_row(box, 0, y, rows[frame * height + y])
+    return out
+
+
 @kernel((_FRAMES, uint8[::1]))
 def write_bytes(frames: np.ndarray, out: np.ndarray) -> None:
     """Copy (T, H, W, C), however it is strided, into flat `out`."""
@@ -220,9 +235,12 @@ def write_floats(frames: np.ndarray, affine: np.ndarray, out: np.ndarray) -> Non
                 line[i] = float32(row[i]) * scale[i] + shift[i]
 
 
-@kernel([(_FRAMES, strided(float32, 2), kind[::1]) for kind in (uint8, float32)])
-def write_planes(frames: np.ndarray, affine: np.ndarray, out: np.ndarray) -> None:
-    """Write (T, H, W, C) into flat `out` as (C, T, H, W), through `affine` if `out` is float."""
+@kernel([(_FRAMES, strided(float32, 2), kind[::1], boolean) for kind in (uint8, float32)])
+def write_planes(frames: np.ndarray, affine: np.ndarray, out: np.ndarray, is_clip: bool) -> None:
+    """Write (T, H, W, C) into flat `out`, through `affine` if that is float.
+
+    A clip becomes (C, T, H, W), and anything else (T, C, H, W).
+    """
     count, height, width, channels = frames.shape
     area = height * width
     pixels, planes = np.empty(channels * area, np.uint8), np.empty((channels, area), np.uint8)
@@ -238,7 +256,8 @@ def write_planes(frames: np.ndarray, affine: np.ndarray, out: np.ndarray) -> Non
                 for channel in range(channels):
                     planes[channel, i] = pixels[channels * i + channel]
         for channel in range(channels):
-            plane, target = planes[channel], out[(channel * count + frame) * area :]
+            place = channel * count + frame if is_clip else frame * channels + channel
+            plane, target = planes[channel], out[place * area :]
             if out.itemsize == 1:
                 simd.copy_bytes(int64(target.ctypes.data), int64(plane.ctypes.data), area)
             else:

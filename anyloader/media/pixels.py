@@ -123,8 +123,10 @@ class Pixels:
         new.window = Box(top + box.top, left, box.height, box.width)
         return new
 
-    def flip(self) -> "Pixels":
-        """Mirror left and right."""
+    def flip(self, chosen: bool = True) -> "Pixels":
+        """Mirror left and right, if `chosen`."""
+        if not chosen:
+            return self
         new = self._copy()
         new.flipped = not self.flipped
         return new
@@ -133,7 +135,7 @@ class Pixels:
         if (height, width) == self.size:
             return self
         if self.resized or self.flipped or self.affine is not None:
-            return Pixels.from_array(self.render()).resize(height, width, filter_, antialias)
+            return self.from_array(self.render()).resize(height, width, filter_, antialias)
         new = self._copy()
         new.resized = _Resize(self.window, height, width, FILTER_RADIUS[filter_], antialias)
         new.window = Box(0, 0, height, width)
@@ -152,7 +154,7 @@ class Pixels:
         else:
             widths = [(0, 0)] * len(frames) + [(top, bottom), (left, right), (0, 0)]
             padded = np.pad(inner, widths, mode)  # type: ignore[call-overload]
-        return Pixels.from_array(padded[..., 0] if self.flat else padded)
+        return self.from_array(padded[..., 0] if self.flat else padded)
 
     def normalize(self, affine: np.ndarray | None) -> "Pixels":
         """Map uint8 channel c to the float32 value * affine[0, c] + affine[1, c]."""
@@ -194,8 +196,7 @@ class Pixels:
         if frames.dtype != _UINT8:
             out[...] = (np.moveaxis(frames, -1, 0) if self.planar else frames).reshape(out.shape)
         elif self.planar:
-            affine = _IDENTITY if self.affine is None else self.affine
-            kernels.write_planes(frames, affine, out.reshape(-1))
+            kernels.write_planes(frames, self._factors, out.reshape(-1), True)
         elif self.affine is None:
             kernels.write_bytes(frames, out.reshape(-1))
         else:
@@ -203,10 +204,14 @@ class Pixels:
         stopwatch.enter(stage)
         return out
 
+    @property
+    def _factors(self) -> np.ndarray:
+        return _IDENTITY if self.affine is None else self.affine
+
     def _copy(self) -> "Pixels":
         # Several times faster than dataclasses.replace, and called for each transform.
         geometry = self.source, self.resized, self.window, self.flipped
-        return Pixels(*geometry, self.affine, self.planar, self.flat)
+        return type(self)(*geometry, self.affine, self.planar, self.flat)
 
     def _frames(self) -> np.ndarray:
         """The window as (T, H, W, C), resized and flipped."""

@@ -72,6 +72,8 @@ class Transform(ABC):
 
     # Whether `transform` also works on a dict of whole columns, without drawing.
     columnar: ClassVar[bool] = False
+    # Whether it also works on a `Stack` of small images, with the draws of a `RowsRng`.
+    stackable: ClassVar[bool] = False
     # Whether it calls users' code, around which the global generators are seeded.
     runs_user_code: ClassVar[bool] = False
 

@@ -34,12 +34,12 @@ class Compose(Transform):
             note_mixing(each, self.places)
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
-        key, params = rng.bits(), rng.params
+        key, params, kind = rng.bits(), rng.params, type(rng)
         outer = None
         for each, salt, stage in self._salted:
             before = stopwatch.enter(stage)
             outer = outer or before
-            sample = each.transform(sample, Rng(key ^ salt, params))
+            sample = each.transform(sample, kind(key ^ salt, params))
         if outer:
             stopwatch.enter(outer)
         return sample

@@ -70,7 +70,7 @@ class Geometric(ImageTransform):
             image = image.crop(drawn.crop)
         if drawn.size:
             image = image.resize(*drawn.size, filter_, self.antialias is not False)
-        return image.flip() if drawn.flip else image
+        return image if drawn.flip is False else image.flip(drawn.flip)
 
     @cached_property
     def _filter(self) -> str:
@@ -153,6 +153,7 @@ class Resize(Sized):
     antialias: bool | None = True
     _: KW_ONLY
     rounding: str = "floor"
+    stackable = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -182,6 +183,7 @@ class CenterCrop(Sized):
 
     _: KW_ONLY
     rounding: str = "round"
+    stackable = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -204,6 +206,7 @@ class RandomCrop(Sized):
     pad_if_needed: bool = False
     fill: Any = 0
     padding_mode: str = "constant"
+    stackable = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -275,12 +278,10 @@ class RandomHorizontalFlip(Geometric):
     p: float = 0.5
     _: KW_ONLY
     inclusive_boxes: bool = False
+    stackable = True
 
     def __post_init__(self) -> None:
         check_probability(self.p)
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
-        return _FLIP if rng.random() < self.p else _KEEP
-
-
-_FLIP, _KEEP = Geometry(flip=True), Geometry()
+        return Geometry(None, None, None, rng.random() < self.p)

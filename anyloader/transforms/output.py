@@ -26,7 +26,7 @@ class Normalize(ImageTransform):
     mean: Sequence[float] | float
     std: Sequence[float] | float
     inplace: bool = False
-    takes_channels_first = True
+    takes_channels_first = stackable = True
 
     def __post_init__(self) -> None:
         for name in ("mean", "std"):
@@ -64,6 +64,8 @@ def _affine(mean: tuple[float, ...], std: tuple[float, ...], channels: int, top:
 @dataclass(frozen=True)
 class ChannelsFirst(ImageTransform):
     """(H, W, C) to (C, H, W), (T, H, W, C) to (C, T, H, W), and grey (H, W) to (1, H, W)."""
+
+    stackable = True
 
     def apply(self, image: Pixels, drawn: None) -> Pixels:
         return image.channels_first()

@@ -1,0 +1,66 @@
+"""Small images in arrays, taken through their transforms a batch at a time.
+
+The transforms and their draws are those of the usual way, sample by sample, and so are the bytes.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from anyloader.collate import Allocate, Unnormalized
+from anyloader.dataset import Dataset
+from anyloader.media.pixels import lookup_table
+from anyloader.media.stack import Stack
+from anyloader.randomness import RowsRng
+from anyloader.samples import Sample
+from anyloader.transforms.base import ImageTransform
+from anyloader.transforms.functions import Rename
+from anyloader.transforms.output import ChannelsFirst, Normalize
+
+
+def stacked_fields(data: Dataset) -> set[str]:
+    """The fields that `load_stacked` would stack. None if `data` cannot be loaded that way."""
+    steps = data.pipeline.transforms
+    moving = [step for step in steps if not step.columnar]
+    # Only the class itself vouches for this. A user's subclass may draw in any way.
+    if not all(vars(type(step)).get("stackable") for step in moving) or not len(data):
+        return set()
+    if not (bare := Dataset(data.source)).columnar or bare.runs_user_code:
+        return set()
+    fields = {step.field or "image" for step in moving if isinstance(step, ImageTransform)}
+    first = bare.load_columns(np.zeros(1, np.int64), np.empty)
+    fits = all(
+        name in first and "mask" not in name and Stack.can_hold(first[name]) for name in fields
+    )
+    # With a rename on the way, a name may stand for another field.
+    is_plain = "boxes" not in first and not any(isinstance(step, Rename) for step in steps)
+    # Work after a Normalize is on floats, which a `Stack` does not hold.
+    after = moving[
+        next((n + 1 for n, s in enumerate(moving) if type(s) is Normalize), len(moving)) :
+    ]
+    is_plain &= all(type(step) is ChannelsFirst for step in after)
+    return {str(name) for name in fields} if fits and is_plain else set()
+
+
+def load_stacked(
+    data: Dataset,
+    fields: set[str],
+    indices: np.ndarray,
+    keys: np.ndarray,
+    params: Mapping[str, Any],
+    allocate: Allocate,
+    defer: bool,
+) -> Sample:
+    """The batch of `indices`. With `defer`, a pending `Normalize` is left to the device."""
+    columns = data.read_columns(indices, np.empty)
+    columns |= {name: Stack.from_array(columns[name]) for name in fields}
+    batch = data.pipeline.transform(columns, RowsRng(keys, params))
+    for name in fields & batch.keys():
+        images = batch[name]
+        if defer and images.affine is not None:
+            table, axis = lookup_table(images.affine), 1 if images.planar else 3
+            batch[name] = Unnormalized(images.normalize(None).render_rows(allocate), table, axis)
+        else:
+            batch[name] = images.render_rows(allocate)
+    return batch
