@@ -7,6 +7,7 @@ from .dataset import Dataset, concat
 from .errors import BadSampleError
 from .inspection.preview import preview
 from .loader import Loader
+from .media.image import open_image
 from .media.video import open_video
 from .mixing import mix, mix_batches
 from .packing.writer import pack
@@ -57,6 +58,7 @@ __all__ = [
     "loaders",
     "mix",
     "mix_batches",
+    "open_image",
     "open_video",
     "pack",
     "pool_views",

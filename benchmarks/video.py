@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import anyloader as al
 from anyloader.recipes import kinetics
 from benchmarks import harness, video_peers
 from benchmarks.video_clips import make_clips
@@ -16,7 +17,7 @@ from benchmarks.video_clips import make_clips
 # For each size: how many clips, their height and width, and the batch size.
 SIZES = {"340x256": (6, 256, 340, 4), "720p": (3, 720, 1280, 2)}
 # Each name is a file of its own to the loaders, so that none can reuse what it has opened.
-NAMES = 600
+NAMES, PACKED_NAMES = 600, 18
 
 
 def link_clips(clips: list[str], folder: Path) -> list[str]:
@@ -31,13 +32,15 @@ def link_clips(clips: list[str], folder: Path) -> list[str]:
 
 
 def training(title: str, folder: Path, job: video_peers.Job, options: Any) -> None:
-    ours = harness.everywhere(
-        lambda: kinetics(folder, rate=job.rate).train,
-        batch_size=job.batch_size,
-        num_workers=job.workers,
-    )
-    if title != "train 8x32, 340x256" and not options.all_interfaces:
-        ours = {"anyloader torch": ours["anyloader torch"]}
+    train = kinetics(folder, rate=job.rate).train
+    height, width = al.open_video(job.files[0]).size
+    # A short side of 256 and short GOPs. Enough names that one seldom comes twice running.
+    some = al.Dataset(train.source).subset(range(PACKED_NAMES))
+    packed = al.pack(some, folder / "packed", max_side=-(-256 * width // height))
+    ours = {}
+    for label, data in {"": train, ", packed": packed.map(train.pipeline)}.items():
+        make = partial(al.wrap, data)
+        ours |= harness.everywhere(make, label, batch_size=job.batch_size, num_workers=job.workers)
     readers = video_peers.torchcodec, video_peers.decord
     peers = {each.__name__: partial(video_peers.train, each, job) for each in readers}
     harness.compare(f"{title}, batches of {job.batch_size}", ours, peers, options)
@@ -64,12 +67,8 @@ def testing(title: str, folder: Path, job: video_peers.Job, options: Any) -> Non
 
 def main() -> None:
     parser = harness.arguments(__doc__)
-    parser.set_defaults(rounds=1, seconds=4)
     parser.add_argument("photos", help="an image folder to make the clips from")
     parser.add_argument("--jobs", default="", help="a pattern for the jobs to run, such as 720p")
-    parser.add_argument(
-        "--all-interfaces", action="store_true", help="NumPy and Grain in every job"
-    )
     options = parser.parse_args()
 
     seconds = options.seconds

@@ -176,3 +176,18 @@ def test_a_dataset_carries_loader_defaults_that_arguments_override():
     )
     assert [len(batch["x"]) for batch in al.Loader(data)] == [4, 4]
     assert [len(batch["x"]) for batch in al.Loader(data, 6, last_batch="short")] == [6, 4]
+
+
+def test_a_wrapped_source_names_its_records_and_its_content():
+    class Records(list):
+        def locate(self, index):
+            return f"line {index + 1}"
+
+        def identity(self):
+            return repr(self)
+
+    data = al.wrap(Records([{"x": 1}, {"x": 0}])).map(lambda sample: {"y": 1 // sample["x"]})
+    with pytest.raises(ZeroDivisionError, match="line 2"):
+        al.Loader(data, 2, num_workers=0).batch_at(0)
+    with pytest.raises(ValueError, match="dataset was"):
+        al.Loader(Records([{"x": 1}] * 2), 2).load_state_dict(al.Loader(data, 2).state_dict())

@@ -1,7 +1,7 @@
 """The manual's code runs, and its links lead somewhere.
 
-A page's ```python blocks run in order as one program, in a folder that `prepare` in
-tests/docs_data/<page>.py has filled. A ```py block is a fragment, and is only parsed.
+A page's ```python blocks run in order as one program, beside an image folder "photos" and
+whatever `prepare` in tests/docs_data/<page>.py adds. A ```py block is only parsed.
 """
 
 import ast
@@ -13,7 +13,7 @@ from types import ModuleType
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, write_folder
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 by_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -34,6 +34,7 @@ def anchors(page):
 @by_page
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    write_folder(tmp_path / "photos", ["ant", "bee", "cat"], 4)
     if find_spec(name := f"tests.docs_data.{page.stem.lower()}"):
         import_module(name).prepare(tmp_path)
     # Workers get its functions by value, as they get a script's.

@@ -31,6 +31,8 @@ class Wrapped:
         self.fields = (fields,) if isinstance(fields, str) else fields and tuple(fields)
         self.columnar = callable(getattr(source, "read_batch", None))
         self.classes = _class_names(source)
+        if callable(getattr(source, "locate", None)):
+            self.locate = source.locate
 
     def __len__(self) -> int:
         return len(self.source)
@@ -68,6 +70,8 @@ class Wrapped:
         return from_user(dict(zip(names, values, strict=True)))
 
     def identity(self) -> str:
+        if callable(getattr(self.source, "identity", None)):
+            return f"wrap:{self.source.identity()}"
         # Nothing can be known about the content without running the user's code.
         return f"wrap:{type(self.source).__name__}"
 
