@@ -1,17 +1,11 @@
-"""Arrays in memory: shuffled CIFAR-sized rows, where the cost of a batch is nearly all overhead.
+"""Arrays in memory: shuffled CIFAR-sized rows, where the cost of a batch is nearly all overhead."""
 
-With --cpu it prints, in place of that, the CPU time that the training process spends on a batch.
-"""
-
-import time
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 
 import numpy as np
 
 import anyloader as al
-from anyloader import transforms as T
 from benchmarks import harness
 
 
@@ -52,20 +46,10 @@ def stock_grain(rows: int, batch_size: int) -> Iterator[int]:
         yield len(batch["label"])
 
 
-def cpu_per_batch(contender: harness.Contender, steps: int) -> float:
-    """Microseconds of CPU time in this process, on all of its threads."""
-    batches = iter(contender())
-    sum(islice(batches, 20))
-    start = time.process_time()
-    sum(islice(batches, steps))
-    return (time.process_time() - start) / steps * 1e6
-
-
 def main() -> None:
     parser = harness.arguments(__doc__)
     parser.add_argument("--rows", type=int, default=50_000)
     parser.add_argument("--batch-size", type=int, default=256)
-    parser.add_argument("--cpu", action="store_true", help="print CPU time for each batch")
     parser.set_defaults(seconds=3)
     options = parser.parse_args()
     rows, size, workers = options.rows, options.batch_size, options.workers
@@ -73,17 +57,7 @@ def main() -> None:
     def data() -> al.Dataset:
         return al.from_arrays(columns(rows))
 
-    def augmented() -> al.Dataset:
-        normalize = T.Normalize(T.IMAGENET_MEAN, T.IMAGENET_STD)
-        return data().map(T.RandomHorizontalFlip(), normalize, T.ChannelsFirst())
-
     ours = harness.everywhere(data, batch_size=size)
-    if options.cpu:
-        ours |= harness.everywhere(augmented, ", workers", batch_size=size, num_workers=workers)
-        print(f"{harness.machine()}\n\n| Loader | CPU µs for a batch of {size} |\n|---|---:|")
-        for name, contender in ours.items():
-            print(f"| {name} | {harness.isolated(partial(cpu_per_batch, contender, 400)):.0f} |")
-        return
     peers = {
         "torch, no workers": partial(stock_torch, rows, size, 0),
         "torch, workers": partial(stock_torch, rows, size, workers),

@@ -14,7 +14,6 @@ import numpy as np
 
 from anyloader.transforms import IMAGENET_MEAN, IMAGENET_STD
 
-SIZE = 224
 MEAN, STD = (255 * np.array(values, np.float32) for values in (IMAGENET_MEAN, IMAGENET_STD))
 
 
@@ -26,6 +25,7 @@ class Job:
     workers: int
     uint8: bool = False
     device: str = "cpu"
+    size: int = 224
 
 
 class _Files:
@@ -63,7 +63,7 @@ def stock_torch(job: Job) -> Iterator[int]:
     from torchvision import transforms as tv
 
     last = [tv.PILToTensor()] if job.uint8 else [tv.ToTensor(), tv.Normalize(MEAN / 255, STD / 255)]
-    transform = tv.Compose([tv.RandomResizedCrop(SIZE), tv.RandomHorizontalFlip(), *last])
+    transform = tv.Compose([tv.RandomResizedCrop(job.size), tv.RandomHorizontalFlip(), *last])
     return _torch_loader(job, lambda path: transform(Image.open(path).convert("RGB")))
 
 
@@ -73,13 +73,13 @@ def tuned_torchvision(job: Job) -> Iterator[int]:
     from torchvision.transforms import v2
 
     normalize = v2.Compose([v2.ToDtype(torch.float32), v2.Normalize([*MEAN], [*STD], inplace=True)])
-    steps = [v2.RandomResizedCrop(SIZE), v2.RandomHorizontalFlip()]
+    steps = [v2.RandomResizedCrop(job.size), v2.RandomHorizontalFlip()]
     transform = v2.Compose(steps if job.uint8 or job.device == "cuda" else [*steps, normalize])
     finish = None if job.uint8 else normalize
     return _torch_loader(job, lambda path: transform(decode_image(path, mode="RGB")), finish)
 
 
-def _opencv_sample(path: str, uint8: bool) -> np.ndarray:
+def _opencv_sample(path: str, job: Job) -> np.ndarray:
     import cv2
 
     cv2.setNumThreads(0)
@@ -92,9 +92,9 @@ def _opencv_sample(path: str, uint8: bool) -> np.ndarray:
             top, left = random.randint(0, height - rows), random.randint(0, width - columns)
             image = image[top : top + rows, left : left + columns]
             break
-    image = cv2.resize(image, (SIZE, SIZE), interpolation=cv2.INTER_AREA)
+    image = cv2.resize(image, (job.size, job.size), interpolation=cv2.INTER_AREA)
     planes = np.stack(cv2.split(cv2.flip(image, 1) if random.random() < 0.5 else image))
-    if uint8:
+    if job.uint8:
         return planes
     values = planes.astype(np.float32)
     values -= MEAN[:, None, None]
@@ -112,7 +112,7 @@ def spdl(job: Job) -> Iterator[int]:
     pipeline = (
         PipelineBuilder()
         .add_source(shuffled())
-        .pipe(lambda path: _opencv_sample(path, job.uint8), concurrency=job.workers + 1)
+        .pipe(lambda path: _opencv_sample(path, job), concurrency=job.workers + 1)
         .aggregate(job.batch_size)
         .pipe(np.stack)
         .add_sink(4)
@@ -126,7 +126,7 @@ def grain(job: Job, processes: bool) -> Iterator[int]:
     import grain
 
     samples = grain.MapDataset.source(job.files).shuffle(0).repeat()
-    samples = samples.map(lambda path: _opencv_sample(path, job.uint8))
+    samples = samples.map(lambda path: _opencv_sample(path, job))
     reading = grain.ReadOptions(0, 0) if processes else grain.ReadOptions(job.workers, 500)
     batches = samples.to_iter_dataset(reading).batch(job.batch_size)
     if processes:
@@ -143,7 +143,7 @@ def dali(job: Job) -> Iterator[int]:
         images = fn.decoders.image_random_crop(
             data, random_area=[0.08, 1], random_aspect_ratio=[3 / 4, 4 / 3], num_attempts=10
         )
-        images = fn.resize(images, size=[SIZE, SIZE], interp_type=types.INTERP_LINEAR)
+        images = fn.resize(images, size=[job.size, job.size], interp_type=types.INTERP_LINEAR)
         output = (
             {"dtype": types.UINT8} if job.uint8 else {"mean": MEAN.tolist(), "std": STD.tolist()}
         )
@@ -165,12 +165,22 @@ def write_ffcv(job: Job, path: str, mode: str) -> None:
     writer.from_indexed_dataset(_Files(job, lambda file: Image.open(file).convert("RGB")))
 
 
-def ffcv(job: Job, path: str) -> Iterator[int]:
+def ffcv(job: Job, path: str, shift: int = 0) -> Iterator[int]:
+    """With `shift`, whole images are moved by up to so many pixels, as is usual for CIFAR."""
     from ffcv import transforms
-    from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
+    from ffcv.fields.decoders import (
+        IntDecoder,
+        RandomResizedCropRGBImageDecoder,
+        SimpleRGBImageDecoder,
+    )
     from ffcv.loader import Loader, OrderOption
 
-    image = [RandomResizedCropRGBImageDecoder((SIZE, SIZE)), transforms.RandomHorizontalFlip()]
+    image = [
+        RandomResizedCropRGBImageDecoder((job.size, job.size)),
+        transforms.RandomHorizontalFlip(),
+    ]
+    if shift:
+        image[:1] = SimpleRGBImageDecoder(), transforms.RandomTranslate(shift)
     if not job.uint8:
         image.append(transforms.NormalizeImage(MEAN, STD, np.float32))
     loader = Loader(

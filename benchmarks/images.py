@@ -14,10 +14,10 @@ from anyloader import transforms as T
 from benchmarks import harness, image_peers
 
 
-def main_job(data: al.Dataset, uint8: bool = False) -> al.Dataset:
+def main_job(data: al.Dataset, uint8: bool = False, size: int = 224) -> al.Dataset:
     normalize = [] if uint8 else [T.Normalize(T.IMAGENET_MEAN, T.IMAGENET_STD)]
     return data.map(
-        T.RandomResizedCrop(224), T.RandomHorizontalFlip(), *normalize, T.ChannelsFirst()
+        T.RandomResizedCrop(size), T.RandomHorizontalFlip(), *normalize, T.ChannelsFirst()
     )
 
 
@@ -43,12 +43,32 @@ def peers_for(job: image_peers.Job, scratch: Path, only: str) -> dict[str, harne
     return peers
 
 
+def draw(medians: dict[str, float], path: str) -> None:
+    from matplotlib import pyplot, rcParams
+
+    rcParams["svg.fonttype"] = "none"
+    shown = {n: m for n, m in medians.items() if not re.match("anyloader (NumPy|Grain)", n)}
+    raw = [name for name in shown if name.endswith("raw")]
+    groups = {"From JPEGs": [name for name in shown if name not in raw], "From raw pixels": raw}
+    heights = [len(names) + 0.5 for names in groups.values()]
+    figure, panels = pyplot.subplots(2, figsize=(7, 4.6), height_ratios=heights, layout="tight")
+    for panel, (title, names) in zip(panels, groups.items(), strict=True):
+        names.sort(key=shown.__getitem__)
+        colours = ["#1f6feb" if name.startswith("anyloader") else "#9aa4af" for name in names]
+        bars = panel.barh(names, [shown[name] for name in names], color=colours)
+        panel.bar_label(bars, fmt="{:,.0f}", padding=3)
+        panel.set_title(f"{title}, images a second", loc="left")
+        panel.set(xticks=[], xmargin=0.1, frame_on=False)
+    figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+
+
 def main() -> None:
     parser = harness.arguments(__doc__)
     parser.add_argument("folder", help="an image folder of JPEG files")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--uint8", action="store_true", help="leave out the normalisation")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--chart", metavar="FILE.svg", help="also draw the medians")
     options = parser.parse_args()
 
     folder = al.image_folder(options.folder)
@@ -80,7 +100,9 @@ def main() -> None:
             f"{len(files)} images, {'uint8' if options.uint8 else 'float32'} batches of "
             f"{options.batch_size} on {options.device}. The pack is {growth:.3f}x their size."
         )
-        harness.compare(title, ours, peers_for(job, scratch, options.only), options)
+        medians = harness.compare(title, ours, peers_for(job, scratch, options.only), options)
+    if options.chart:
+        draw(medians, options.chart)
 
 
 if __name__ == "__main__":
