@@ -136,7 +136,6 @@ class _Stack:
     def __init__(self, first: np.ndarray | Pixels, collator: Collator) -> None:
         self._shape, self._dtype = first.shape, first.dtype
         self._allocate = collator.allocate
-        self._described = _describe(first)
         self._affine, self._planar = None, False
         if collator.defer and isinstance(first, Pixels) and (first.planar or not first.flat):
             self._affine, self._planar = first.affine, first.planar
@@ -147,7 +146,7 @@ class _Stack:
         lazy = isinstance(value, Pixels)
         alike = lazy or isinstance(value, np.ndarray | np.generic)
         if not alike or value.shape != self._shape or value.dtype != self._dtype:
-            raise Mismatch(self._described, value)
+            raise Mismatch(f"shape {self._shape} and dtype {self._dtype}", value)
         if self._affine is not None:
             if lazy and value.affine is self._affine and value.planar == self._planar:
                 value = value.normalize(None)

@@ -30,9 +30,15 @@ def stamp(path: str) -> Stamp:
 
 def read_file(path: str) -> bytes:
     try:
-        with open(path, "rb", buffering=0) as file:
-            check_size(path, os.fstat(file.fileno()).st_size)
-            return file.readall()
+        descriptor = os.open(path, os.O_RDONLY)  # `open` makes twice as many system calls.
+        try:
+            check_size(path, size := os.fstat(descriptor).st_size)
+            data = os.read(descriptor, size + 1)
+            while len(data) < size and (more := os.read(descriptor, size - len(data))):
+                data += more
+            return data
+        finally:
+            os.close(descriptor)
     except _UNREADABLE as error:
         raise bad_sample(path, error.strerror) from None
 
