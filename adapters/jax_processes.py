@@ -18,6 +18,8 @@ from anyloader.sources.source import digest
 class ClientPeers:
     """The `Peers` of some processes under `jax.distributed`."""
 
+    store_ended: tuple[type[Exception], ...] = ()  # It waits for every process before it ends.
+
     def __init__(self, members: Sequence[int]) -> None:
         self._client: Any = distributed.global_state.client
         self.name, self.count = f"process {jax.process_index()}", len(members)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from anyloader.errors import needs_extra
 
@@ -12,7 +12,7 @@ with needs_extra("torch"):
     import torch
 
 from anyloader.adapters import torch_trainers as trainers
-from anyloader.adapters.torch_processes import GroupPeers, gather, is_distributed, keep
+from anyloader.adapters.torch_processes import GroupPeers, gather, has_store, is_distributed, keep
 from anyloader.adapters.torch_samplers import BatchSampler, Sampler
 from anyloader.adapters.torch_transfer import CudaTransfer, to_device
 from anyloader.loader import Batches, Loader
@@ -55,6 +55,7 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
     use_stateful_dataloader, end_of_dataloader, remainder = True, False, 0
     _trainer_ranks: Ranks | None = None
     _gradient_state: Any = None
+    _step_is_uneven = False
     _index_log: Any = None
 
     def __init__(
@@ -194,7 +195,7 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
 
     def _placement(self) -> Ranks:
         if self._ranks or not self.options.shard:
-            return self._ranks if self._ranks and self.options.shard else Ranks(0, 1)
+            return cast(Ranks, super()._placement())
         if self._trainer_ranks and self.process_group is None:
             return self._trainer_ranks
         if not is_distributed():
@@ -208,7 +209,8 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
 
     def _peers(self) -> GroupPeers | None:
         # Ranks given by hand need not be those of any process group.
-        return GroupPeers(self.process_group) if is_distributed() and not self._ranks else None
+        group = self.process_group
+        return GroupPeers(group) if not self._ranks and has_store(group) else None
 
     def _normalizes_on_device(self) -> bool:
         chosen = self.normalize_on_device

@@ -16,6 +16,10 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def has_store(group: Any) -> bool:
+    return is_distributed() and dist.get_backend(group) not in ("mpi", "fake")
+
+
 class GroupPeers:
     """The `Peers` of a process group, or of all ranks."""
 
@@ -23,6 +27,7 @@ class GroupPeers:
         self._group = cast(Any, group or dist.group.WORLD)
         self._store = self._group.get_group_store()
         self.name, self.count = f"rank {dist.get_rank()}", self._group.size()
+        self.store_ended: tuple[type[Exception], ...] = (dist.DistNetworkError,)
         # torchrun's store outlives a restart, and sibling groups may share one.
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         self._prefix = f"anyloader/{restart}/{dist.get_global_rank(self._group, 0)}/{self.count}/"

@@ -9,6 +9,7 @@ and where none is found the loader behaves as it does in a plain script.
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +46,8 @@ def join_lightning(loader: "DataLoader") -> bool:
     """
     if found := _asking("data_connector", "_process_dataloader"):
         strategy = found["trainer"].strategy
+        if found["stage"] == "train":
+            _settle_epoch(found["trainer"].fit_loop)
     elif found := _asking("fabric", "_setup_dataloader"):
         strategy = found["self"].strategy
     else:
@@ -52,6 +55,25 @@ def join_lightning(loader: "DataLoader") -> bool:
     ranks = getattr(strategy, "distributed_sampler_kwargs", None) or {}
     loader._trainer_ranks = Ranks(ranks.get("rank", 0), ranks.get("num_replicas", 1))
     return True
+
+
+def _settle_epoch(loop: Any) -> None:
+    """Mend Lightning's count as it resumes from a checkpoint made after an epoch's last hooks.
+
+    It would leave out the rest of an epoch that `max_steps`, `max_time` or `should_stop` cut
+    short. And under `max_steps` it would charge a finished epoch's batches to the next one.
+    """
+    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
+    is_closed = epochs.current.ready == epochs.current.processed
+    if not (loop.is_resuming and loop._combined_loader_states_to_load and is_closed):
+        return
+    # A hook that ends an epoch on purpose leaves a batch ready and not completed.
+    was_cut = not batches.is_last_batch and 0 < batches.current.ready == batches.current.completed
+    if was_cut:
+        for count in (epochs.current, epochs.total):
+            count.processed = count.completed = count.processed - 1
+    # The base class's setter, since the fit loop's own answers True whenever there is a max_steps.
+    type(loop.epoch_loop).restarting.fset(loop, was_cut)
 
 
 def rebuilt_by_lightning(loader: "DataLoader", batch_sampler: Any) -> bool:
@@ -100,8 +122,11 @@ def set_epoch(loader: "DataLoader", epoch: int) -> None:
 
 def lightning_holds_a_batch() -> bool:
     """Whether Lightning is saving while it holds a batch that it has not trained on."""
-    found = _asking("fit_loop", "on_save_checkpoint")
-    return bool(found and getattr(found["self"]._data_fetcher, "batches", None))
+    if not (found := _asking("fit_loop", "on_save_checkpoint")):
+        return False
+    if (fetcher := found["self"]._data_fetcher) is None:  # After `fit`, which threw it away.
+        return found["self"].max_batches == float("inf")
+    return bool(getattr(fetcher, "batches", None))
 
 
 def align_lightning(loader: "DataLoader") -> None:
@@ -129,6 +154,7 @@ def join_accelerate(loader: "DataLoader") -> None:
         return
     accelerator, placed = found["self"], found["device_placement"]
     loader._gradient_state = accelerator.gradient_state
+    accelerator.gather = partial(_gather_for_accelerate, accelerator.gradient_state)
     mesh = accelerator._prepare_device_mesh()
     sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True)) if mesh else {}
     alike = sizes.get("tp", 1) * sizes.get("cp", 1)  # Neighbours that need the same rows.
@@ -145,14 +171,31 @@ def telling_accelerate(
 ) -> Iterator[Any]:
     """`stream`, with its end marked for gradient accumulation and `gather_for_metrics`."""
     loader.end_of_dataloader, loader.remainder = False, 0
+    ranks = loader._placement().processes
     loader._gradient_state._add_dataloader(loader)
     try:
         for batch in stream:
             step = batches.latest[1]
             loader.end_of_dataloader, loader.remainder = batches.is_over, step.samples % step.width
+            loader._step_is_uneven = step.width % ranks > 0
             yield batch
     finally:
         loader._gradient_state._remove_dataloader(loader)
+
+
+def _gather_for_accelerate(gradient_state: Any, tensors: Any) -> Any:
+    """`Accelerator.gather`, which by itself needs as many rows on every rank."""
+    from accelerate.utils import gather, pad_across_processes, recursively_apply
+
+    def uneven(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = torch.atleast_1d(tensor)
+        counts = gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
+        padded = gather(pad_across_processes(tensor)).chunk(len(counts))
+        return torch.cat([rows[:count] for rows, count in zip(padded, counts, strict=True)])
+
+    if getattr(gradient_state.active_dataloader, "_step_is_uneven", False):
+        return recursively_apply(uneven, tensors, error_on_other_type=True)
+    return gather(tensors)
 
 
 def refuse_skipping() -> None:

@@ -30,10 +30,11 @@ _made_at: Counter[str] = Counter()
 
 
 class Peers(Protocol):
-    """The processes that share a loader, and their store, whose failures are RuntimeErrors."""
+    """The processes that share a loader, and their store."""
 
     name: str  # Of this process, such as "rank 1".
     count: int
+    store_ended: tuple[type[Exception], ...]  # What it raises once its process has finished.
 
     def first(self, key: str, value: str) -> str:
         """The value under `key`, which is `value` unless there was one."""
@@ -68,7 +69,7 @@ class Agreement:
         self, peers: Peers, settings: Mapping[str, Any], start: Cursor, step: int, is_last: bool
     ) -> None:
         """Before `step` of a pass from `start`: raise if a difference has come to light."""
-        with suppress(RuntimeError):  # The store ends with its process, which may finish first.
+        with suppress(*peers.store_ended):
             if not step:
                 self._began = start, peers.collectives()
             if not self._settings_stated:

@@ -88,7 +88,9 @@ def test_without_sharding_each_process_has_every_row(processes):
     assert [each["unsharded"] for each in processes] == [ALL, ALL]
 
 
-@pytest.mark.parametrize("name", ["seed", "samples", "the global batch size", "epoch"])
+@pytest.mark.parametrize(
+    "name", ["seed", "samples", "the global batch size", "epoch", "last_batch", "position"]
+)
 def test_every_process_is_told_what_they_disagree_on(processes, name):
     for each in processes:
         assert f" {name} is " in each["errors"][name] and "on process 1" in each["errors"][name]

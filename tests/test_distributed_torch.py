@@ -100,6 +100,8 @@ def test_distributed_evaluation_gives_the_one_process_metric(ranks, name, count)
         ("dataset", "samples", (64, 72)),
         ("batch size", "the global batch size", (8, 16)),
         ("epoch", "epoch", (0, 1)),
+        ("last_batch", "last_batch", ("'short'", "'drop'")),
+        ("position", "position", (0, 8)),
         ("ahead", "epoch", (5, 4)),
     ],
 )
@@ -108,6 +110,10 @@ def test_every_rank_is_told_what_they_disagree_on(ranks, case, name, values):
     for each in ranks:
         message = each["errors"][case]
         assert f"{name} is {zero} and {one}" in message or f"{name} is {one} and {zero}" in message
+
+
+def test_a_rank_that_does_not_shuffle_is_noticed(ranks):
+    assert all("disagree" in each["errors"]["shuffle"] for each in ranks)
 
 
 def test_a_rank_may_load_alone(ranks):
@@ -119,7 +125,7 @@ def test_accelerate_shards_once_and_resumes_and_knows_where_epochs_end(ranks):
     assert_joins_to([each["batches"] for each in found], unbroken())
     assert_joins_to([each["resumed"] for each in found], unbroken()[SAVED_AT:])
     for each in found:
-        assert each["same"] and each["gathered"] == list(range(21))
+        assert each["same"] and each["gathered"] == [*range(21), *range(21), *range(17)]
         assert each["synced"] == [False, True, False, True, True] * EPOCHS
 
 
@@ -134,6 +140,13 @@ def test_lightning_validates_tests_predicts_and_overfits_on_each_sample_once(ran
     assert zero["predicted"] == [[0, 1, 2, 3], [8, 9, 10, 11], [16, 17, 18]]
     assert one["predicted"] == [[4, 5, 6, 7], [12, 13, 14, 15], [19, 20]]
     assert one["overfitted"] == [[4, 5, 6, 7], [12, 13, 14, 15]] * 2
+
+
+def test_the_datamodule_under_ddp_trains_resumes_and_evaluates_on_each_sample_once(ranks):
+    zero, one = (each["datamodule"] for each in ranks)
+    assert_joins_to([zero["seen"], one["seen"]], unbroken())
+    assert zero["evaluations"] == one["evaluations"] == [list(range(21))] * 3 + [list(range(9))]
+    assert (zero["predicted"], one["predicted"]) == ([[0, 1, 2], [5, 6]], [[3, 4], [7, 8]])
 
 
 @pytest.mark.parametrize("saved_by", ["two", "one"])

@@ -91,14 +91,34 @@ def test_workers_are_set_up_and_end_with_the_pass_or_with_the_loader(tmp_path, p
         {"save_on_train_epoch_end": False},  # After each validation.
     ],
 )
-def test_lightning_resumes_from_every_checkpoint(tmp_path, when):
-    run = {"max_epochs": 3, "val_check_interval": 1.0 if any(when.values()) else 1}
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 9}])
+def test_lightning_resumes_from_every_checkpoint(tmp_path, when, limit):
+    run = {**limit, "val_check_interval": 1.0 if any(when.values()) else 1}
     saver = saving(tmp_path, **when)
     assert fit(make(), None, make(4), callbacks=[saver], **run) == epochs(3)
     steps = sorted(int(file.stem[5:]) for file in tmp_path.iterdir())
     assert len(steps) >= 3
     for step in steps[:6]:
         assert fit(make(), tmp_path / f"step={step}.ckpt", make(4), **run) == epochs(3)[step:]
+
+
+@pytest.mark.parametrize("num_epochs", [1, None])
+@pytest.mark.parametrize("validates", [False, True])
+@pytest.mark.parametrize("step", [4, 6])
+def test_a_stopped_lightning_run_resumes_inside_its_epoch(tmp_path, num_epochs, validates, step):
+    def loaders():
+        return make(num_epochs=num_epochs), make(4) if validates else None
+
+    def stopping(at):  # As max_time does.
+        return Model(lambda model: setattr(model.trainer, "should_stop", model.global_step == at))
+
+    stopped = trainer(max_epochs=4, callbacks=[saving(tmp_path)])
+    stopped.fit(stopping(step), *loaders())
+    stopped.save_checkpoint(tmp_path / "after.ckpt")
+    for name in (f"step={step}.ckpt", "after.ckpt"):
+        for limit in ({"max_steps": 12}, {"max_epochs": 4}):
+            trainer(**limit).fit(model := stopping(12), *loaders(), ckpt_path=tmp_path / name)
+            assert indices(model.seen) == epochs(4)[step:], (name, limit)
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 8), (8, 2), (4, 5)])

@@ -64,6 +64,8 @@ def disagreements(rank):
         "samples": error(64 + 8 * rank),
         "the global batch size": error(batch_size=4 + 4 * rank),
         "epoch": error(epoch=rank),
+        "last_batch": error(drop_last=bool(rank)),
+        "position": error(consumed_samples=8 * rank),
     }
     agreement.PATIENCE_SECONDS = 0.05
     return found | {"alone": error(seed=9) if rank == 0 else None}

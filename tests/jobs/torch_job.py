@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from anyloader import agreement
+from anyloader.adapters.lightning import DataModule
 from anyloader.adapters.torch import DataLoader, gather
 from tests.helpers import indices, numbers
 from tests.jobs.common import (
@@ -70,6 +71,9 @@ def disagreements(rank):
         "dataset": error(numbers(64 + 8 * rank)),
         "batch size": error(batch_size=4 + 4 * rank),
         "epoch": error(epoch=rank),
+        "shuffle": error(shuffle=bool(rank)),
+        "last_batch": error(drop_last=bool(rank)),
+        "position": error(consumed_samples=8 * rank),
     }
     agreement.PATIENCE_SECONDS = 0.05
     loader = Local(numbers(64), 4, shuffle=True)
@@ -105,8 +109,10 @@ def accelerate(folder):
     accelerator.wait_for_everyone()
     accelerator.load_state(folder / "accelerate")
     resumed = [*loader, *loader]
-    evaluation = accelerator.prepare(Local(numbers(21), 4, last_batch="pad"))
-    gathered = [accelerator.gather_for_metrics(batch["x"]) for batch in evaluation]
+    gathered = []
+    for count, rule in ((21, "pad"), (21, None), (17, None)):
+        evaluation = accelerator.prepare(Local(numbers(count), 4, last_batch=rule))
+        gathered += [accelerator.gather_for_metrics(batch)["x"] for batch in evaluation]
     return {
         "same": loader is made,
         "batches": batches,
@@ -148,6 +154,19 @@ def evaluation(rank):
     return found | {"evaluations": model.evaluations, "overfitted": indices(overfitted.seen)}
 
 
+def datamodule(folder):
+    """Stopped in mid-epoch, resumed from the checkpoint that Lightning then saves, and tested."""
+    sets = {"train": samples(40), "val": samples(21), "test": samples(9)}
+    model, two = Model(), partial(trainer, devices=2, num_sanity_val_steps=0)
+    stopped = two(max_steps=SAVED_AT, callbacks=[saving(folder / "datamodule")])
+    stopped.fit(model, DataModule(sets, num_workers=0, **TRAINING))
+    module, resumed = DataModule(sets, num_workers=0, **TRAINING), two(max_epochs=EPOCHS)
+    resumed.fit(model, module, ckpt_path=folder / "datamodule" / f"step={SAVED_AT}.ckpt")
+    resumed.test(model, module, verbose=False)
+    predicted = resumed.predict(model, module)
+    return {"seen": model.seen, "evaluations": model.evaluations, "predicted": predicted}
+
+
 def fit(model, checkpoint=None, workers=0, callbacks=()):
     training = DataLoader(samples(40), num_workers=workers, **TRAINING)
     trainer(devices=2, max_epochs=EPOCHS, callbacks=list(callbacks)).fit(
@@ -163,7 +182,7 @@ def first(folder):
     rank = dist.get_rank()
     results = {"plain": plain(rank, early), "errors": disagreements(rank)}
     results |= {"accelerate": accelerate(folder), "fabric": fabric(folder)}
-    results["evaluation"] = evaluation(rank)
+    results |= {"evaluation": evaluation(rank), "datamodule": datamodule(folder)}
 
     def after_step(model):
         if model.global_step == KILLED_AT:
