@@ -237,7 +237,7 @@ def check_replacing(url, put, monkeypatch):
     put("new")
     assert al.webdataset(url)[0] == {"text": "new"}
     monkeypatch.setenv("ANYLOADER_CACHE", os.environ["ANYLOADER_CACHE"] + " emptied")
-    with pytest.raises(PipelineError, match=r"a\.tar was replaced or removed"):
+    with pytest.raises(PipelineError, match=r"a\.tar was changed or removed"):
         before[0]
 
 

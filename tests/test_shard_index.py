@@ -1,6 +1,5 @@
 """`anyloader index`, and the index that is cached without it."""
 
-import argparse
 import json
 import os
 import random
@@ -9,7 +8,7 @@ import shutil
 import pytest
 
 import anyloader as al
-from anyloader.cli import index as command
+from anyloader.cli import main
 from anyloader.sources import tar_index
 from anyloader.sources.tar import TarShards
 from tests.helpers import run_script, start_script
@@ -18,10 +17,7 @@ from tests.test_webdataset import everything, labels
 
 
 def run_index(*words):
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--json", action="store_true")
-    command.configure(parser)
-    assert command.run(parser.parse_args(list(map(str, words)))) == 0
+    assert main(["index", *map(str, words)]) == 0
 
 
 @pytest.fixture
@@ -70,15 +66,16 @@ def test_only_new_and_changed_shards_are_scanned(tmp_path, scanned):
     assert sorted(scanned) == ["001.tar", "002.tar"]
 
 
-def test_read_only_data(tmp_path, scanned, monkeypatch):
+def test_read_only_data(tmp_path, scanned, monkeypatch, capsys):
     folder = write_shards(tmp_path / "data", [2, 1], images=False)[0].parent
     folder.chmod(0o555)
     access = os.access  # Root may write anywhere.
     monkeypatch.setattr(os, "access", lambda path, mode: path != str(folder) and access(path, mode))
-    with pytest.raises(PermissionError, match="--output"):
-        run_index(folder)
-    with pytest.raises(FileExistsError, match="is no index"):
-        run_index(folder, "--output", write_tar(tmp_path / "precious.tar", {"a.txt": ""}))
+    assert main(["index", str(folder)]) == 2
+    assert "--output" in capsys.readouterr().err
+    precious = write_tar(tmp_path / "precious.tar", {"a.txt": ""})
+    assert main(["index", str(folder), "--output", str(precious)]) == 2
+    assert "is no index" in capsys.readouterr().err
     run_index(folder, "--output", tmp_path / "my.index")
     assert labels(al.webdataset(folder, index=tmp_path / "my.index")) == [0, 1, 2]
     assert not scanned

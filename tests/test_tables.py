@@ -276,7 +276,7 @@ def test_the_index_is_reused_and_follows_the_file(tmp_path, monkeypatch):
     assert al.table(write(tmp_path / "copy.jsonl", as_lines(ROWS))).identity == first.identity
     write(path, as_lines(ROWS[:2]))
     assert al.table(path).identity != first.identity
-    with pytest.raises(ValueError, match="has changed since it was opened"):
+    with pytest.raises(ValueError, match="after the dataset was opened"):
         next(iter(al.Loader(first, batch_size=10, on_error="replace")))
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import re
 import shutil
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image
 
 import anyloader as al
 from anyloader import transforms as T
+from tests.fuzzing import with_one_odd_value
 from tests.helpers import assert_same, encode, picture, run_script
 from tests.tars import write_tar
 from tests.tfds_data import frame, import_tfds, prepare
@@ -188,6 +190,18 @@ def test_damaged_tfrecords_give_an_error_or_the_right_sample(prepared, tmp_path)
             assert al.tfds(folder, "train[:1]")[0].keys() == {"image", "label", "text"}
         except al.BadSampleError as error:
             assert f"{shard.name}, record 0" in str(error)
+
+
+@pytest.mark.parametrize("name", ["dataset_info.json", "features.json"])
+def test_fuzzed_descriptions_give_an_error_or_the_right_text(prepared, tmp_path, name):
+    folder = shutil.copytree(prepared["tfrecord"], tmp_path / "copy")
+    whole, rng = json.loads((folder / name).read_text()), random.Random(0)
+    for _ in range(400):
+        (folder / name).write_text(json.dumps(with_one_odd_value(rng, whole)))
+        try:
+            assert al.tfds(folder, "train")[0].get("text", TEXTS[0]) == TEXTS[0]
+        except (ValueError, FileNotFoundError) as error:
+            assert re.search(f"{re.escape(str(folder))}|no split|select", str(error))
 
 
 def test_one_dataset_gives_equal_batches_from_every_format(prepared, tmp_path):

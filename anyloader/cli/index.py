@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     _write(output, Portable.make(entries, arguments.key))
     lines = [f"Indexed {samples:,} samples in {len(locations):,} shards: {output}"]
     if ignored:
-        lines.append(f"{ignored:,} members are hidden or have no extension, and are ignored.")
+        lines.append(f"Members ignored as hidden or without an extension: {ignored:,}")
     counts = {"shards": len(locations), "samples": samples, "ignored_members": ignored}
     return Outcome({"index": output, **counts, "bytes": total}, lines)
 

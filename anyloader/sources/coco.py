@@ -80,6 +80,10 @@ def _parse(location: str) -> dict[str, Any]:
             f'{location} has no "annotations" list, as COCO\'s captions_train2017.json has. For a '
             "plain list of rows, use table()."
         )
+    if not isinstance(content.get("images") or [], list):
+        raise ValueError(
+            f'{location}: "images" must be a list, with an id and a file_name in each.'
+        )
     return content
 
 

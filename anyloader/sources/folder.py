@@ -12,13 +12,13 @@ from anyloader.media.image import open_image_file
 from anyloader.samples import Sample
 from anyloader.sources.index import Index, Strings, Watch, cached_index
 from anyloader.sources.source import digest
+from anyloader.sources.splits import HELD_OUT, TRAIN
+from anyloader.storage.locations import local_path
 
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".avif", ".jp2"),
 )
-_SPLITS = frozenset({"val", "valid", "validation", "dev", "eval", "test", "testing"})
-_TRAIN = frozenset({"train", "training"})
 
 
 class ImageFolder:
@@ -126,7 +126,7 @@ def _choose_classes(root: str, folders: list[str], given: Sequence[str] | None) 
         classes, where = train[1], f"the classes of {train[0]}, which labels must agree with"
     else:
         names = {name.lower() for name in folders}
-        if names & _TRAIN and names & _SPLITS and names <= _TRAIN | _SPLITS:
+        if names & TRAIN and names & HELD_OUT and names <= TRAIN | HELD_OUT:
             raise ValueError(
                 f"{root} holds the splits {folders}, not classes. Open one of them, or pass "
                 f"classes={folders} if these really are classes."
@@ -143,12 +143,12 @@ def _choose_classes(root: str, folders: list[str], given: Sequence[str] | None) 
 def _train_beside(root: str, folders: list[str]) -> tuple[str, list[str]] | None:
     """The training folder beside `root` and its classes, if `root` is a split of the same data."""
     parent, name = os.path.split(root)
-    if name.lower() in _TRAIN:
+    if name.lower() in TRAIN:
         return None
-    for spelling in (s for train in sorted(_TRAIN) for s in (train, train.title(), train.upper())):
+    for spelling in (s for train in sorted(TRAIN) for s in (train, train.title(), train.upper())):
         if os.path.isdir(path := os.path.join(parent, spelling)):
             classes = _in_class_order(_list(path)[0])
-            if classes and (name.lower() in _SPLITS or set(classes) & set(folders)):
+            if classes and (name.lower() in HELD_OUT or set(classes) & set(folders)):
                 return path, classes
     return None
 
@@ -162,7 +162,7 @@ def image_folder(
     beside `root` if there is one, so that splits agree, and otherwise those of `root`.
     `exif=False` keeps images as stored, whatever their orientation tag says.
     """
-    root = os.path.abspath(os.path.expanduser(root))
+    root = local_path(root, "image_folder")
     if not os.path.isdir(root):
         raise FileNotFoundError(f"{root} is not a folder.")
     return Dataset(ImageFolder(root, classes, exif))

@@ -14,6 +14,7 @@ from anyloader.samples import Sample
 from anyloader.sources.source import digest
 from anyloader.sources.unpickle import loads_plain
 from anyloader.storage import MAX_RECORD_BYTES
+from anyloader.storage.locations import local_path
 
 _IDENTITY_RECORDS = 8
 
@@ -139,7 +140,7 @@ def lmdb(path: str | os.PathLike[str], percentage: float = 100, seed: int = 0) -
     """
     if not 0 < percentage <= 100:
         raise ValueError(f"percentage must be above 0 and at most 100, not {percentage!r}.")
-    path = os.path.abspath(os.path.expanduser(path))
+    path = local_path(path, "lmdb")
     if os.path.isdir(path):
         path = os.path.join(path, "data.mdb")
     data = Dataset(Lmdb(path))

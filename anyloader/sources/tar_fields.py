@@ -2,11 +2,15 @@
 
 import io
 import json
+import math
 import zipfile
+import zlib
 from collections.abc import Callable, Sequence
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy
 
 from anyloader.sources.folder import IMAGE_EXTENSIONS
 from anyloader.storage import MAX_RECORD_BYTES
@@ -17,7 +21,7 @@ IMAGES = tuple(each[1:] for each in IMAGE_EXTENSIONS)
 # The first of these extensions that a sample has becomes the field.
 NAMED = {"image": IMAGES, "text": ("txt", "text"), "label": ("cls", "class")}
 # What Python's parsers raise for a damaged member.
-DECODING_ERRORS = (ValueError, OverflowError, RecursionError, EOFError, zipfile.BadZipFile)
+DECODING_ERRORS = (ValueError, OverflowError, RecursionError, EOFError, SyntaxError, TokenError)
 
 
 def field_names(extensions: Sequence[str]) -> dict[str, str]:
@@ -52,14 +56,23 @@ def _integer(data: bytes) -> int:
 
 
 def _array(data: bytes) -> np.ndarray:
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    """NumPy reserves the memory that a header claims before it reads, so that is checked first."""
+    version = npy.read_magic(stream := io.BytesIO(data))
+    read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > len(data):
+        raise ValueError(f"it is too short for its shape {shape}")
+    return npy.read_array(io.BytesIO(data), allow_pickle=False)
 
 
 def _arrays(data: bytes) -> dict[str, np.ndarray]:
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        if sum(each.file_size for each in archive.infolist()) > MAX_RECORD_BYTES:
-            raise ValueError(f"its arrays are over the limit of {MAX_RECORD_BYTES:,} bytes")
-        return {n.removesuffix(".npy"): _array(archive.read(n)) for n in archive.namelist()}
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if sum(each.file_size for each in archive.infolist()) > MAX_RECORD_BYTES:
+                raise ValueError(f"its arrays are over the limit of {MAX_RECORD_BYTES:,} bytes")
+            return {n.removesuffix(".npy"): _array(archive.read(n)) for n in archive.namelist()}
+    except (zipfile.BadZipFile, zlib.error, OSError, RuntimeError) as error:
+        raise ValueError(error) from None
 
 
 _DECODERS: dict[str, Decoder] = {

@@ -146,7 +146,7 @@ def _shards(folder: str, info: Any, split: Any, kind: str) -> list[tuple[str, in
         words["SHARD_X_OF_Y"] = f"{words['SHARD_INDEX']}-of-{words['NUM_SHARDS']}"
         template = split.get("filepathTemplate") or _TEMPLATE
         name = re.sub(r"\{(\w+)\}", lambda match: words[match[1]], template)
-        if count < 0 or name.startswith("/") or ".." in name.split("/"):
+        if count < 0 or name.startswith("/") or ".." in name.split("/") or not name.isprintable():
             raise ValueError(f"a shard is named {name!r} and has {count} records")
         shards.append((storage.join(folder, name), count))
     return shards

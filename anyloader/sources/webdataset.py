@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +14,7 @@ from anyloader.media.image import open_image
 from anyloader.packing.manifest import MANIFEST
 from anyloader.packing.reader import open_pack
 from anyloader.samples import Sample
+from anyloader.sources.splits import expand_one_split
 from anyloader.sources.tar import Origin, TarShards
 from anyloader.sources.tar_fields import (
     DECODING_ERRORS,
@@ -27,13 +27,11 @@ from anyloader.sources.tar_fields import (
 from anyloader.sources.tar_scan import KeyRule
 from anyloader.sources.unpickle import loads_plain
 from anyloader.storage import Locations
-from anyloader.storage.locations import bare
+from anyloader.storage.locations import bare, each_of
 
 KEY = "__key__"
 # Compressed shards are found too, so that they get an error and are not passed over.
 _SUFFIXES = (".tar", ".tgz", *(f".tar.{each}" for each in ("gz", "bz2", "xz", "zst", "lz4")))
-_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
-_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test|testing)(?![a-z])")
 
 
 class _Field(NamedTuple):
@@ -190,12 +188,10 @@ def find_shards(
 ) -> list[str]:
     """The tar files that `webdataset` would read. With `splits`, a folder may hold several."""
     found = []
-    for given in [shards] if isinstance(shards, str | os.PathLike) else shards:
+    expand = storage.expand if splits else expand_one_split
+    for given in each_of(shards):
         is_manifest = os.fspath(given).lower().endswith(".pkl")
-        locations = storage.expand(given if is_manifest else _under(root, given), _SUFFIXES)
-        if not splits:
-            _refuse_mixed_splits(storage.resolve(_under(root, given)), locations)
-        for each in locations:
+        for each in expand(given if is_manifest else _under(root, given), _SUFFIXES):
             found += _read_manifest(each, root) if bare(each).lower().endswith(".pkl") else [each]
     return found
 
@@ -224,18 +220,6 @@ def _read_manifest(location: str, root: str | os.PathLike[str] | None) -> list[s
             f"{error} It is listed in {location}. Pass root= with the folder that its names "
             "start from."
         ) from None
-
-
-def _refuse_mixed_splits(given: str, locations: list[str]) -> None:
-    """One folder often holds every split, and training on them all spoils the evaluation."""
-    folder = bare(given).rstrip("/") + "/"
-    names = [each.removeprefix(folder) for each in locations if each.startswith(folder)]
-    kinds = {(bool(_TRAIN.search(n.lower())), bool(_HELD_OUT.search(n.lower()))): n for n in names}
-    if (train := kinds.get((True, False))) and (held_out := kinds.get((False, True))):
-        raise ValueError(
-            f"{given} holds several splits, such as {train} and {held_out}. Name one with a "
-            f"subfolder or a glob. To read them all, pass the glob '{folder}**/*.tar'."
-        )
 
 
 def _pack_folder(shards: Locations) -> str | None:

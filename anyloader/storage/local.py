@@ -18,8 +18,14 @@ def find(path: str, suffixes: tuple[str, ...]) -> list[str]:
     """The files that one absolute path or glob names. A folder gives those with `suffixes`."""
     if os.path.isdir(path):
         everything = glob.glob(os.path.join(glob.escape(path), "**"), recursive=True)
-        return [each for each in everything if each.lower().endswith(suffixes)]
-    return [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+        return [e for e in everything if e.lower().endswith(suffixes) and not os.path.isdir(e)]
+    if os.path.exists(path):
+        return [path]
+    matches = glob.glob(path, recursive=True)
+    # A match may be a folder, as Spark's rows.parquet is.
+    return [
+        *{file: None for e in matches for file in (find(e, suffixes) if os.path.isdir(e) else [e])}
+    ]
 
 
 def stamp(path: str) -> Stamp:

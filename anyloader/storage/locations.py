@@ -72,6 +72,20 @@ def resolve(given: str | os.PathLike[str]) -> str:
     return _Url(shown)
 
 
+def each_of(given: Locations) -> Iterable[str | os.PathLike[str]]:
+    return [given] if isinstance(given, str | os.PathLike) else given
+
+
+def local_path(given: str | os.PathLike[str], reader: str) -> str:
+    """The absolute path, for a `reader` that takes no URLs."""
+    if is_remote(location := resolve(given)):
+        raise ValueError(
+            f"{reader} reads only mounted files, not {location}. Copy or mount the data. To read "
+            "it from a URL, upload the shards that `anyloader pack` makes of it."
+        )
+    return location
+
+
 def reveal(location: str) -> str:
     """The URL to request."""
     return _whole_urls.get(location, location)

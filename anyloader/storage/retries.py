@@ -24,7 +24,7 @@ class AccessError(PipelineError, PermissionError):
 
 def changed(location: str) -> PipelineError:
     return PipelineError(
-        f"{location} was replaced or removed after the dataset was opened. Open it again, and "
+        f"{location} was changed or removed after the dataset was opened. Open it again, and "
         "leave the files as they are during a run."
     )
 

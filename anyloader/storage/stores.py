@@ -1,6 +1,7 @@
 """Single requests to object stores, through fsspec. Callers add the retries and the cache."""
 
 import glob
+import re
 import time
 from collections.abc import Callable, Coroutine
 from datetime import datetime
@@ -42,15 +43,18 @@ class Store:
     def find(self, location: str, suffixes: tuple[str, ...]) -> list[str]:
         """The files that one URL, glob or prefix names. A prefix gives those with `suffixes`."""
         if glob.has_magic(location):
-            found = self.fs.glob(location, detail=True)
-            names = [name for name, info in found.items() if info["type"] == "file"]
+            matches = self.fs.glob(location, detail=True)
         elif self.fs.info(location)["type"] == "file":
             return [location]
         else:
-            names = [name for name in self.fs.find(location) if name.lower().endswith(suffixes)]
-        scheme = location.partition("://")[0]
-        visible = (name for name in names if not name.rpartition("/")[2].startswith("."))
-        return [resolve(f"{scheme}://{name.lstrip('/')}") for name in visible]
+            matches = {location: {"type": "directory"}}
+        names = {name for name, info in matches.items() if info["type"] == "file"}
+        for folder in matches.keys() - names:
+            names.update(name for name in self.fs.find(folder) if name.lower().endswith(suffixes))
+        # As on a disk, dot files and dot folders are passed over unless they are spelled out.
+        spelled = self.fs._strip_protocol(re.split(r"[*?\[]", location)[0])
+        visible = (name for name in names if "/." not in name.removeprefix(spelled))
+        return [resolve(f"{location.partition('://')[0]}://{name.lstrip('/')}") for name in visible]
 
     def stamp(self, location: str) -> Stamp:
         return self._stamp(self.fs.info(location))

@@ -23,6 +23,7 @@ NESTED = "nested"  # Lists, objects and all else that is passed on as it is.
 BYTES = "bytes"
 FILE = "file"  # Bytes and a path, as Hugging Face stores an image.
 STRAY = "stray"  # Text in a column of a CSV that seems meant for numbers. Its place has the value.
+GROUPED = "grouped"  # Such as 1.250, whose point may group thousands. Its place has the value.
 TYPED = "typed"  # The format itself says that a value is a number. In a CSV it only looks like one.
 
 NO_FILL: Any = ...
@@ -150,6 +151,11 @@ def decide(name: str, kinds: Kinds, wanted: type | None, fill: Any) -> Column:
         if NESTED in kinds:
             raise ValueError(f"{kinds[NESTED]}: {name!r} cannot be read as {wanted.__name__}.")
         return Column(name, np.dtype(wanted), fill=fill)
+    if wanted is None and GROUPED in kinds and not kinds.keys() & {"float64", TEXT}:
+        raise ValueError(
+            f"{kinds[GROUPED]} could have a decimal point or a point between thousands. Pass "
+            f"types={{{name!r}: float}} for the first, or save {name!r} without such points."
+        )
     if wanted is None and STRAY in kinds and TYPED not in kinds:
         _warn(
             f"{kinds[STRAY]} is not a plain number such as 1250.5, so all of {name!r} is read as "

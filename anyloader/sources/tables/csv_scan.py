@@ -11,7 +11,7 @@ import numpy as np
 from anyloader.limits import MAX_COLUMNS
 from anyloader.sources.folder import IMAGE_EXTENSIONS
 from anyloader.sources.tables import kernels
-from anyloader.sources.tables.columns import NULL, STRAY
+from anyloader.sources.tables.columns import GROUPED, NULL, STRAY
 from anyloader.sources.tables.text_scan import Block, CsvOptions, Window, unquote, windows
 
 _DELIMITERS = "\t,;|"
@@ -20,6 +20,7 @@ _QUOTED = re.compile(r'"[^"]*"')
 # A quoted cell that no program would have quoted, unless it quoted the header too.
 _NEEDLESS_QUOTES = re.compile(rb'\0"[^\0",\t\r\n]*"\0')
 _LOCAL_NUMBER = re.compile(r"-?\d{1,12}([.,\xa0]\d{3}){0,4}[,\xa0]\d+(\.\d+)?")
+_GROUPED_NUMBERS = re.compile(rb'(?:[" ]*-?[1-9]\d{0,2}\.\d{3}[" ]*\0)+')
 _OPEN_QUOTE = (
     'Is a quote left open? A quote inside a quoted cell is written "". If quotes are plain text '
     "in this file, pass quoted=False."
@@ -140,7 +141,10 @@ def _read(location: str, options: CsvOptions, dialect: _Dialect, quoted: bool) -
             spans = cells.reshape(len(ends), len(names), 2)
             codes = kernels.classify(window.array, cells, False, quoted)
             blocks.append(window.block(names, spans[:, 0, 0], spans, codes))
-            _note_strays(window, blocks[-1], spans, codes.reshape(spans.shape[:2]))
+            codes = codes.reshape(spans.shape[:2])
+            _note_strays(window, blocks[-1], spans, codes)
+            if dialect.delimiter == ";":  # As spreadsheets write where 1.250 is 1250.
+                _note_grouped(window, blocks[-1], spans, codes)
             if quoted and len(enclosed := cells[window.array[cells[:, 0]] == ord('"')]):
                 any_quoted = True
                 joined = b"\0" + kernels.join_spans(window.array, enclosed, 0).tobytes()
@@ -164,6 +168,15 @@ def _note_strays(window: Window, block: Block, spans: np.ndarray, codes: np.ndar
             is_code = cell.isascii() and cell.isdigit()  # Such as 007.
             if _LOCAL_NUMBER.fullmatch(cell) or (outnumbered[column] and not is_code):
                 kinds[STRAY] = f"{window.where(start)}: {cell[:40]!r}"
+
+
+def _note_grouped(window: Window, block: Block, spans: np.ndarray, codes: np.ndarray) -> None:
+    """Mark the columns in which no cell shows that the point is a decimal one."""
+    for column, kinds in enumerate(block.kinds.values()):
+        if "float64" in kinds:
+            floats = spans[codes[:, column] == kernels.FLOAT, column]
+            if _GROUPED_NUMBERS.fullmatch(kernels.join_spans(window.array, floats, 0).tobytes()):
+                kinds[GROUPED] = f"{kinds.pop('float64')}: {window.text(*floats[0])!r}"
 
 
 def _header(window: Window, spans: np.ndarray, quoted: bool) -> list[str]:

@@ -1,12 +1,11 @@
 """Parquet files as rows, through an index that is made from their footers."""
 
 import json
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import product
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +32,7 @@ from anyloader.sources.tables.parquet_runs import (
     Values,
     as_damage,
     dtype_of,
+    footer_checksum,
     leaves_of,
     values_of,
 )
@@ -137,7 +137,7 @@ def _scan(locations: list[str], versions: list[Stamp], watch: Watch) -> Index:
             if len(set(schema.names)) < len(schema.names):
                 raise ValueError(f"{location} has two columns with one name: {schema.names}.")
             found = {field.name: _kinds(reader, field, location) for field in schema}
-            footers.append(_footer_checksum(file, metadata.serialized_size))
+            footers.append(footer_checksum(file))
             runs.append({name: list(_runs(metadata, name)) for name in _stored(found)})
         groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         counts.append(sum(group.num_rows for group in groups))
@@ -161,11 +161,6 @@ def _scan(locations: list[str], versions: list[Stamp], watch: Watch) -> Index:
         arrays[f"runs.{name}"] = np.array(table, np.int64).reshape(-1, 4)
     notes = {"kinds": kinds, "classes": classes, "stored": stored, "bytes": size}
     return Index(arrays, notes | {"digest": digest(footers)})
-
-
-def _footer_checksum(file: BinaryIO, size: int) -> int:
-    file.seek(-8 - size, 2)
-    return zlib.crc32(file.read(size))
 
 
 def _stored(kinds: dict[str, Kinds]) -> Iterator[str]:

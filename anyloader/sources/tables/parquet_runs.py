@@ -10,13 +10,14 @@ import logging
 import os
 import shutil
 import threading
+import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +27,8 @@ from anyloader.errors import bad_sample
 from anyloader.files import atomic_write, cache_dir, file_lock
 from anyloader.sources.pieces import Pieces
 from anyloader.sources.source import digest
-from anyloader.storage import Range, Stamp, open_file, read_range
+from anyloader.storage import Range, Stamp, is_remote, open_file, read_range, stamp
+from anyloader.storage.retries import changed
 
 RUN_BYTES = 1 << 25
 _STEP_BYTES, _STEP_ROWS = 1 << 22, 4096  # Decoded at a time.
@@ -95,6 +97,7 @@ class Values:
         from anyloader.sources.tables.parquet_pages import Place
 
         place, run = Place(*numbers), self._run
+        _check_unchanged(run)
         stored = read_range(run.location, place.offset, place.size, run.stamp)
         with as_damage(run.location):
             return place.value(stored)
@@ -214,9 +217,30 @@ def _trim(folder: Path) -> None:
             excess -= size
 
 
+def footer_checksum(file: BinaryIO) -> int:
+    end = file.seek(-8, os.SEEK_END)
+    size = min(int.from_bytes(file.read(4), "little"), end)
+    file.seek(end - size)
+    return zlib.crc32(file.read(size))
+
+
+def _check_unchanged(run: Run) -> None:
+    """Another file under the same name would give other rows. Remote reads check themselves."""
+    if is_remote(run.location) or (now := stamp(run.location)) == run.stamp:
+        return
+    if now.size != run.stamp.size or _footer_of(run.location, now) != run.footer:
+        raise changed(run.location)
+
+
+@cache
+def _footer_of(location: str, version: Stamp) -> int:
+    with open_file(location) as file:
+        return footer_checksum(file)
+
+
 @lru_cache(maxsize=8)
-def _metadata(location: str, stamp: Stamp, footer: int) -> pq.FileMetaData:
-    with open_file(location, stamp) as file:
+def _metadata(location: str, version: Stamp, footer: int) -> pq.FileMetaData:
+    with open_file(location, version) as file:
         return pq.read_metadata(file)
 
 
@@ -228,6 +252,7 @@ def leaves_of(metadata: pq.FileMetaData, column: str) -> list[int]:
 
 
 def _decode(run: Run) -> Iterator[pa.RecordBatch]:
+    _check_unchanged(run)
     origin = f"{run.location}, row groups {run.groups[0]} to {run.groups[-1]}"
     with as_damage(origin), open_file(run.location, run.stamp) as file:
         metadata = _metadata(run.location, run.stamp, run.footer)

@@ -18,6 +18,7 @@ from anyloader.samples import Sample
 from anyloader.sources.image_paths import as_root, open_image_at
 from anyloader.sources.pieces import Pieces, join
 from anyloader.sources.source import digest
+from anyloader.sources.splits import expand_one_split
 from anyloader.sources.tables.columns import (
     BYTES,
     FILE,
@@ -32,8 +33,8 @@ from anyloader.sources.tables.columns import (
 )
 from anyloader.sources.tables.text_files import TextFiles
 from anyloader.sources.tables.text_scan import CsvOptions
-from anyloader.storage import Locations, expand, is_remote, parent
-from anyloader.storage.locations import bare
+from anyloader.storage import Locations, is_remote, parent
+from anyloader.storage.locations import bare, each_of
 
 _FORMATS = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
@@ -270,7 +271,8 @@ def table(
         raise ValueError(f"names must be a list of different names, not {names!r}.")
     skip_lines = check_integer("skip_lines", skip_lines)
     options = CsvOptions(delimiter, quoted, tuple(names) if names else None, skip_lines)
-    if not (locations := expand(paths, tuple(_FORMATS))):
+    locations = [at for each in each_of(paths) for at in expand_one_split(each, tuple(_FORMATS))]
+    if not locations:
         raise ValueError("table was given no files.")
     parts = _open_parts(locations, format, options)
     kinds: dict[str, Kinds] = {}

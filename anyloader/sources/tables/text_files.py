@@ -3,13 +3,12 @@
 import json
 import mmap
 from collections.abc import Iterable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
-from anyloader.errors import PipelineError
-from anyloader.sources.index import Index, Watch, cached_index
+from anyloader.sources.index import Index, cached_index
 from anyloader.sources.source import digest
 from anyloader.sources.tables.columns import MISSING, Column, Kinds, merge_kinds
 from anyloader.sources.tables.text_scan import Block, CsvOptions, unquote
@@ -22,6 +21,7 @@ from anyloader.storage import (
     stamp,
     stamps,
 )
+from anyloader.storage.retries import changed
 
 # Each holds a descriptor.
 _MAPPED_FILES = 128
@@ -31,13 +31,15 @@ class TextFiles:
     """Files of one syntax, one after another: CSV with `options`, and JSON without."""
 
     def __init__(self, locations: list[str], options: CsvOptions | None) -> None:
-        self.locations, self.is_json = locations, options is None
+        self.locations, self._options, self.is_json = locations, options, options is None
         self._stamps = stamps(locations)
-        scan = partial(_scan, locations, self._stamps, options)
         known = dict(zip(locations, self._stamps, strict=True))
-        index = cached_index("text1", (locations, options), scan, known)
+        index = cached_index(
+            "text2", (locations, options), lambda _: _scan(locations, self._stamps, options), known
+        )
         self.kinds: dict[str, Kinds] = index.notes["kinds"]
-        self.digest: str = index.notes["digest"]
+        self._contents: list[str] = index.notes["contents"]
+        self.digest = digest(self._contents)
         self._numbers = {name: number for number, name in enumerate(self.kinds)}
         self._starts, self._lines, self._cells, self._file_ends, self._quoted = (
             index.arrays[name] for name in ("starts", "lines", "cells", "file_ends", "quoted")
@@ -129,21 +131,23 @@ class TextFiles:
         return int(self._file_ends.searchsorted(index, "right")) if len(self.locations) > 1 else 0
 
     def _range(self, file: int, offset: int, size: int) -> bytes:
-        self._check_size(file)
+        self._check_unchanged(file)
         return read_range(self.locations[file], offset, size, self._stamps[file])
 
     def _mapped(self, file: int) -> mmap.mmap | None:
         """A local file's bytes. Shuffled rows then cost no system call each."""
         if is_remote(self.locations[file]):
             return None
-        self._check_size(file)
+        self._check_unchanged(file)
         return _map(self.locations[file], self._stamps[file])
 
-    def _check_size(self, file: int) -> None:
+    def _check_unchanged(self, file: int) -> None:
         """A file that was rewritten would give wrong rows, and a shorter one kill the process."""
-        location = self.locations[file]
-        if not is_remote(location) and stamp(location).size != self._stamps[file].size:
-            raise PipelineError(f"{location} has changed since it was opened. Open it again.")
+        location, then = self.locations[file], self._stamps[file]
+        if is_remote(location) or (now := stamp(location)) == then:
+            return
+        if now.size != then.size or _content(location, now, self._options) != self._contents[file]:
+            raise changed(location)
 
 
 @lru_cache(maxsize=_MAPPED_FILES)
@@ -155,15 +159,22 @@ def _map(location: str, version: object) -> mmap.mmap | None:
             return None
 
 
-def _scan(
-    locations: list[str], versions: list[Stamp], options: CsvOptions | None, watch: Watch
-) -> Index:
+@cache
+def _content(location: str, version: Stamp, options: CsvOptions | None) -> str | None:
+    """The digest of a file that has a new date, and may only have been touched."""
+    try:
+        return _scan([location], [version], options).notes["contents"][0]
+    except ValueError:
+        return None
+
+
+def _scan(locations: list[str], versions: list[Stamp], options: CsvOptions | None) -> Index:
     from anyloader.sources.tables.csv_scan import scan_csv
     from anyloader.sources.tables.json_scan import check_width, scan_json
 
     blocks: list[Block] = []
     kinds: dict[str, Kinds] = {}
-    counts, quoted, start = [], [], ""
+    counts, quoted, contents, start = [], [], [], ""
     for location, version in zip(locations, versions, strict=True):
         if not version.size:
             raise ValueError(f"{location} is empty. Write it again, or leave it out.")
@@ -175,6 +186,7 @@ def _scan(
         blocks += found
         counts.append(sum(len(block.starts) for block in found))
         quoted.append(has_quotes)
+        contents.append(digest([block.checksum for block in found]))
     check_width(locations[0], sum(counts), len(kinds), sum(each.size for each in versions))
 
     numbers = {name: number for number, name in enumerate(kinds)}
@@ -190,4 +202,4 @@ def _scan(
         "file_ends": np.cumsum(counts),
         "quoted": np.array(quoted, bool),
     }
-    return Index(arrays, {"kinds": kinds, "digest": digest([block.checksum for block in blocks])})
+    return Index(arrays, {"kinds": kinds, "contents": contents})

@@ -114,7 +114,10 @@ def windows(location: str, hint: str) -> Generator[Window]:
             more = file.read(max(_WINDOW_BYTES, len(data)))
             window = Window(location, data + (more or b"\n"), offset, line, final=not more)
             if (at := window.data.find(b"\0")) >= 0:
-                raise window.error(at, "this is not UTF-8 text. Unpack it, or save it as UTF-8.")
+                problem = "this is not UTF-8 text: it has a NUL byte."
+                raise window.error(
+                    at, f"{problem} Unpack it, save it as UTF-8, or remove that byte."
+                )
             yield window
             if window.final:
                 return
