@@ -35,6 +35,7 @@ def listed(folder, text, name="list.csv", **options):
         ("", "{} {}\n"),
         ("\ufeff", "{}\t{}\r\n\r\n"),
         ("", "{},{}\r"),
+        ("", '"{} {}"\n'),
         ("", '"{}";"{}";;\n;;\n'),
         ("", "  {}   {}  \n"),
         ("Path Label\n", "{} {}\n"),
@@ -61,6 +62,16 @@ def test_the_official_kinetics_table(tmp_path):
     assert listed(tmp_path, text) == (["-3B_000030_000040.mp4"], [0], ["air drumming"])
     (tmp_path / "air_drumming").mkdir()
     assert listed(tmp_path, text)[0] == ["air_drumming/-3B_000030_000040.mp4"]
+    (tmp_path / "val/air drumming").mkdir(parents=True)
+    assert listed(tmp_path, text, "val.csv")[0] == ["val/air drumming/-3B_000030_000040.mp4"]
+    with pytest.raises(ValueError, match=r"line 3 .* no path"):
+        listed(tmp_path, text + "Total,,30,40,\n")
+
+
+@pytest.mark.parametrize("name", ["eval", "dev", "Validation", "testing"])
+def test_the_training_list_is_found_under_usual_names(tmp_path, name):
+    listed(tmp_path, "1.mp4 cat\n2.mp4 ant\n", "latest_train.txt")
+    assert listed(tmp_path, "3.mp4 cat\n", f"latest_{name}.txt")[1] == [1]
 
 
 def test_splits_agree_on_class_numbers(tmp_path):
@@ -76,6 +87,8 @@ def test_splits_agree_on_class_numbers(tmp_path):
     [
         ("a.mp4 1\n\nb.mp4\n", "line 3 .* no label"),
         ("a.mp4 1\nb.mp4 cat\n", "line 2 .* a class name, and line 1 has a number"),
+        ("a.mp cat\nb.mp4 dog\n", "line 1 .* separator="),
+        ("my clip.dv 1\nb.mp4 2\n", "line 1 .* separator="),
         ("a.mp4 300 5\n", "line 1 .* one label"),
         ("a.mp4,1,train\n", "line 1 .* one label"),
         ("a.mp4 0.5\n", "line 1 .* one label"),
@@ -198,6 +211,14 @@ def test_a_bad_ava_row_names_the_line(tmp_path, row, problem):
     (tmp_path / "boxes.csv").write_text(f"a,902,0,0,1,1,1,1\n{row}\n")
     with pytest.raises(ValueError, match=f"boxes.csv, line 2 .*{problem}"):
         al.ava(frames, predictions=tmp_path / "boxes.csv")
+
+
+@pytest.mark.parametrize("name", ["a;", "a\tb", "a|b"])
+def test_a_first_ava_row_is_never_taken_for_a_title(tmp_path, name):
+    frames = write_frame_list(tmp_path / "frames.csv", {"a": 1})
+    (tmp_path / "boxes.csv").write_text(f"{name},902,0,0,1,1,1,1\na,903,0,0,1,1,1,1\n")
+    with pytest.raises(ValueError, match=r"line 1 .* is not in"):
+        al.ava(frames, ground_truth=tmp_path / "boxes.csv")
 
 
 def test_fuzzed_files_give_a_dataset_or_name_themselves(tmp_path):

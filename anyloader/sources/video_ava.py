@@ -16,6 +16,7 @@ from anyloader.sources.source import digest
 from anyloader.sources.video_frame_list import FrameList, missing_video
 from anyloader.sources.video_lines import (
     DELIMITERS,
+    HEADER_LINES,
     Line,
     Location,
     as_integer,
@@ -28,7 +29,6 @@ Files = Location | Sequence[Location] | None
 _FPS = 30
 _FIRST_SECOND = 900  # Of the film, at the first frame.
 _SECONDS = range(902, 1799)
-_HEADER_LINES = 10
 
 
 class _Row(NamedTuple):
@@ -58,7 +58,7 @@ class Ava:
         self._videos = [(frames, n) for frames in self._lists for n in range(len(frames))]
         self.video_names = [frames.names[number] for frames, number in self._videos]
         self._query = query
-        index = cached_index("ava1", query, partial(_scan, query, self.video_names))
+        index = cached_index("ava2", query, partial(_scan, query, self.video_names))
         self._keys, self._starts = index.arrays["keys"], index.arrays["starts"]
         self._boxes, self._actions = index.arrays["boxes"], index.arrays["actions"]
         self._digest = index.notes["digest"]
@@ -140,17 +140,13 @@ def _kept_rows(query: _Query) -> Iterator[_Row]:
 def _rows(location: str) -> Iterator[_Row]:
     started = False
     for count, line in enumerate(read_lines(location)):
-        delimiter = next((each for each in "\t;|," if each in line.text), " ")
-        cells = line._replace(text=line.text.lstrip(DELIMITERS)).cells(delimiter)
+        bare = line._replace(text=line.text.lstrip(DELIMITERS))
+        delimiters = [each for each in "\t;|," if each in line.text] or [" "]
+        cells = max(map(bare.cells, delimiters), key=_fit)
         second = as_integer(cells[1]) if len(cells) > 1 else None
         corners = tuple(cells[2:6])
         values = list(map(_number, corners))
-        if (
-            not started
-            and count < _HEADER_LINES
-            and second is None
-            and all(map(math.isnan, values))
-        ):
+        if not started and count < HEADER_LINES and second is None and all(map(math.isnan, values)):
             continue  # A title or a header.
         started = True
         if second is not None and not any(cells[2:]):
@@ -168,6 +164,11 @@ def _rows(location: str) -> Iterator[_Row]:
             raise line.error("x1, y1, x2 and y2 must be shares of the frame, from 0 to 1.")
         number = as_integer(action)
         yield _Row(line, cells[0], second, corners, None if number == -1 else number, last)
+
+
+def _fit(cells: list[str]) -> int:
+    """How much a way to split a line makes it look like a row: the numbers where they belong."""
+    return sum(not math.isnan(_number(cell)) for cell in cells[1:6])
 
 
 def _number(text: str) -> float:

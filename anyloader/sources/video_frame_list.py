@@ -20,6 +20,7 @@ from anyloader.sources.index import Index, Strings, Watch, cached_index
 from anyloader.sources.source import digest
 from anyloader.sources.video_lines import (
     DELIMITERS,
+    HEADER_LINES,
     Line,
     Location,
     as_integer,
@@ -33,7 +34,6 @@ from anyloader.storage import open_file, resolve
 _USUAL = re.compile(r'([^\s"]+) [0-9]+ [0-9]+ ([^\s"]+) "([0-9,]*)"')
 _LABELS = re.compile(r"(?:[0-9]{1,9}(?: *, *[0-9]{1,9})*)?")
 _HEADER = re.compile(r'"?original_vide?o_id', re.IGNORECASE)
-_HEADER_LINES = 10
 
 
 class FrameList:
@@ -118,7 +118,7 @@ def _records(location: str) -> Iterator[tuple[str, ...]]:
         elif record and not above:
             above = None
             yield record
-        elif above is not None and not record and len(above) < _HEADER_LINES:
+        elif above is not None and not record and len(above) < HEADER_LINES:
             above.append(line)
         else:
             raise (above[0] if above else line).error(

@@ -13,9 +13,12 @@ from anyloader.storage import is_remote, join, open_file, parent, resolve
 Location = str | os.PathLike[str]
 
 DELIMITERS = "\t,;|"
+HEADER_LINES = 10  # A title and a header are among the first so many.
 _BLANK = f' "\n\xa0{DELIMITERS}'
 _UNDECODABLE = re.compile("[\0\udc80-\udcff]")
 _EXCEL_NOTE = re.compile(r'"?sep=.?"?')
+# A spreadsheet takes a line with spaces between its fields for one cell, and may quote it so.
+_ONE_CELL = re.compile(r'"((?:[^"]|"")*)"')
 _WHOLE = re.compile(r"[-+]?[0-9]{1,18}(\.0*)?")
 
 
@@ -41,13 +44,18 @@ def read_lines(location: str) -> Iterator[Line]:
     """The lines that hold more than separators, without the spaces at their ends."""
     with io.TextIOWrapper(open_file(location), "utf-8-sig", "surrogateescape") as file:
         for number, text in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-            line = Line(location, number, text.strip(" \n\xa0"))
+            line = Line(location, number, unquoted(text.strip(" \n\xa0")))
             if _UNDECODABLE.search(text):
                 raise line.error("this is not UTF-8 text. Save the file as UTF-8.")
             if len(text) > MAX_LINE:
                 raise line.error(f"the line is over the limit of {MAX_LINE:,} characters.")
             if text.strip(_BLANK) and not (number == 1 and _EXCEL_NOTE.match(text)):
                 yield line
+
+
+def unquoted(text: str) -> str:
+    match = _ONE_CELL.fullmatch(text)
+    return match[1].replace('""', '"').strip() if match else text
 
 
 def as_integer(text: str) -> int | None:

@@ -16,12 +16,14 @@ from anyloader.sources.index import Index, Strings, Watch, cached_index
 from anyloader.sources.source import digest
 from anyloader.sources.video_lines import (
     DELIMITERS,
+    HEADER_LINES,
     Line,
     Location,
     as_integer,
     read_lines,
     root_for,
     under,
+    unquoted,
 )
 from anyloader.storage import exists, join, parent, resolve
 
@@ -30,14 +32,15 @@ _EXTENSIONS = (
 )
 # The path ends with the last extension, so both it and the label may hold any separator.
 _PATH = re.compile(rf'(.*\.(?:{_EXTENSIONS})"?)(?![^\s{DELIMITERS}])', re.IGNORECASE)
+# One word and a number, or a file of any extension and a label.
+_RECORD = re.compile(rf'^\S+[\s{DELIMITERS}]+[0-9]+$|\S\.[A-Za-z]\w{{0,4}}"?[\s{DELIMITERS}]+\S')
 _PATH_COLUMNS = (
     *("path", "video_path", "file_path", "filepath", "filename", "file_name", "file", "video"),
     *("clip_path", "clip", "video_name", "name", "youtube_id"),
 )
 _LABEL_COLUMNS = ("label", "labels", "class", "category", "action", "target", "class_name")
 _KINETICS_COLUMNS = ("youtube_id", "time_start", "time_end")
-_OTHER_SPLIT = re.compile(r"val(?:idation|idate|id)?|test", re.IGNORECASE)
-_HEADER_LINES = 10  # A header is among the first so many.
+_OTHER_SPLIT = re.compile(r"e?val(?:idation|idate|id|uation)?|test(?:ing)?|dev", re.IGNORECASE)
 
 _Record = tuple[Line, str, str]  # With its path and its label.
 
@@ -51,14 +54,20 @@ class VideoList:
         self.paths, self._lines = Strings(index, "paths"), index.arrays["lines"]
         self.labels, self.classes = _number_labels(location, index, classes, separator)
         self._digest = digest(index.notes["digest"], self.labels)
-        self._folders = None
-        if index.notes["official"] and (names := index.notes["names"]):
-            # The official files name no folder. Downloads lie flat, or in one for each class.
-            for spell in (str, lambda name: name.replace(" ", "_")):
-                if any(os.path.isdir(under(root, spell(name))) for name in names):
-                    self._folders = list(map(spell, self.classes or ()))
-                    if all(os.path.isdir(under(root, spell(name))) for name in names):
-                        break
+        self._folders: list[str] | None = None
+        if index.notes["official"]:
+            self._find_downloads(index.notes["names"])
+
+    def _find_downloads(self, names: list[str]) -> None:
+        """The official files name no folder. There may be one for the split and for each class."""
+        split = under(self.root, os.path.splitext(os.path.basename(self.location))[0])
+        if os.path.isdir(split):
+            self.root = split
+        most = 0
+        for space in " _":
+            folders = (under(self.root, name.replace(" ", space)) for name in names if name)
+            if (found := sum(map(os.path.isdir, folders))) > most:
+                most, self._folders = found, [n.replace(" ", space) for n in self.classes or ()]
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -85,7 +94,7 @@ class VideoList:
 
 
 def _index(location: str, separator: str | None) -> Index:
-    return cached_index("videolist1", (location, separator), partial(_scan, location, separator))
+    return cached_index("videolist2", (location, separator), partial(_scan, location, separator))
 
 
 def _scan(location: str, separator: str | None, watch: Watch) -> Index:
@@ -118,7 +127,7 @@ def _scan(location: str, separator: str | None, watch: Watch) -> Index:
 def _records(location: str, separator: str | None) -> tuple[bool, Iterator[_Record]]:
     """Whether the file is one of the official Kinetics tables, and its records."""
     lines = read_lines(location)
-    top = list(islice(lines, _HEADER_LINES))
+    top = list(islice(lines, HEADER_LINES))
     start = next((n for n, line in enumerate(top) if _PATH.match(line.text)), None)
     for number, line in enumerate(top[:start]):
         for delimiter in [separator] if separator and len(separator) == 1 else f"{DELIMITERS} ":
@@ -130,13 +139,9 @@ def _records(location: str, separator: str | None) -> tuple[bool, Iterator[_Reco
                 wanted = _KINETICS_COLUMNS if official else (path,)
                 return official, (_by_name(row, delimiter, columns, wanted, label) for row in rows)
     # A title or another header is passed over, unless it could be a record.
-    while start and not _ends_in_number(top[0]):
+    while start and not _RECORD.search(top[0].text):
         top, start = top[1:], start - 1
     return False, (_by_place(line, separator) for line in chain(top, lines))
-
-
-def _ends_in_number(line: Line) -> bool:
-    return re.fullmatch(rf"\S+[\s{DELIMITERS}]+[0-9]+", line.text) is not None
 
 
 def _by_name(
@@ -149,7 +154,7 @@ def _by_name(
     if any(cells[len(columns) :]) or len(cells) <= max(map(columns.index, named)):
         raise line.error(f"expected {len(named)} cells, for {named}. Correct or remove the line.")
     row: dict[str | None, str] = dict(zip(columns, cells, strict=False))
-    if len(path) == 1:
+    if len(path) == 1 or not row[path[0]]:
         return line, row[path[0]], row.get(label, "")
     start, end = (as_integer(row[name]) for name in path[1:])
     if start is None or end is None:
@@ -169,7 +174,8 @@ def _by_place(line: Line, separator: str | None) -> _Record:
                 "separator= if the files have no usual extension."
             )
     else:
-        raise line.error(f"expected a video file, {separator or 'a separator'!r} and a label.")
+        between = repr(separator) if separator else "a separator"
+        raise line.error(f"expected a video file, {between} and a label.")
     several = re.fullmatch(
         rf"[-+.0-9]+(\s+[-+.0-9]+)+|[^\"]*[{DELIMITERS}].*|[0-9]*\.[0-9]+", label
     )
@@ -178,12 +184,18 @@ def _by_place(line: Line, separator: str | None) -> _Record:
             f"expected one label, a whole number or a class name, and found {label!r}. For more "
             "columns, add a header that names 'path' and 'label'."
         )
-    return line, _unquoted(path), _unquoted(label)
+    return line, unquoted(path), unquoted(label)
 
 
-def _unquoted(cell: str) -> str:
-    quoted = len(cell) > 1 and cell[0] == cell[-1] == '"'
-    return cell[1:-1].replace('""', '"').strip() if quoted else cell
+def _train_beside(location: str) -> str | None:
+    """The list whose name has "train" where this one's has another split."""
+    name = os.path.basename(location)
+    places = (
+        join(parent(location), f"{name[: match.start()]}{train}{name[match.end() :]}")
+        for match in _OTHER_SPLIT.finditer(name)
+        for train in ("train", "training", "Train", "TRAIN")
+    )
+    return next(filter(exists, places), None)
 
 
 def _number_labels(
@@ -199,8 +211,8 @@ def _number_labels(
     if not names:
         return labels, classes
     if classes is None:
-        train = join(parent(location), _OTHER_SPLIT.sub("train", os.path.basename(location)))
-        known = _index(train, separator).notes["names"] if exists(train) else []
+        train = _train_beside(location)
+        known = _index(train, separator).notes["names"] if train else []
         classes, where = sorted(known if any(known) else names), f"the classes of {train}"
     numbers = {name: number for number, name in enumerate(classes)}
     for code, name in enumerate(names):
