@@ -153,3 +153,10 @@ def test_parity(case, kinetics, something, ava):
     workers = 1 if case in ("kinetics test", "multigrid train", "joined train") else 0
     checked = assert_parity(recipe[split], 8, steps=2, world_sizes=(2,), num_workers=workers)
     assert {"jax with 0 workers", "torch on 2 ranks"} <= set(checked)
+
+
+def test_options_that_cannot_work_are_refused_at_once(tmp_path):
+    with pytest.raises(ValueError, match="crop_size=312"):  # Val would be padded with black.
+        al.recipes.kinetics(tmp_path, crop_size=312)
+    with pytest.raises(TypeError, match="Did you mean 'views'"):
+        al.recipes.kinetics(tmp_path, view=3)

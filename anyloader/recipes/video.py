@@ -1,6 +1,7 @@
 """TimeSformer's and SlowFast's loading of Kinetics, Something-Something v2 and AVA."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -45,12 +46,22 @@ class _Settings:
     lr_steps: Sequence[int] = (0,)
     epoch_factor: float = 1.5
 
+    def __post_init__(self) -> None:
+        check_choice("model", self.model, _MODELS)
+        if np.shape(self.jitter) != (2,) or not self.crop_size <= self.jitter[0] <= self.jitter[1]:
+            raise ValueError(
+                "jitter must be the least and the greatest short side, and no less than "
+                f"crop_size={self.crop_size}, not {self.jitter!r}."
+            )
+
     @classmethod
-    def of(cls, options: dict[str, Any], **defaults: Any) -> "_Settings":
-        known = [each.name for each in fields(cls)]
+    def of(
+        cls, recipe: Callable[..., Recipe], options: dict[str, Any], **defaults: Any
+    ) -> "_Settings":
+        own = inspect.getfullargspec(recipe)
+        known = [*own.args, *own.kwonlyargs, *(each.name for each in fields(cls))]
         for name in options.keys() - known:
             raise TypeError(f"This recipe has no argument {name!r}. {suggest(name, known)}")
-        check_choice("model", options.get("model", _MODELS[0]), _MODELS)
         return cls(**defaults | options)
 
     def augment(self) -> list[T.Transform]:
@@ -137,7 +148,7 @@ def kinetics(
 
     Batches have `video`, `label` and `index`. docs/video.md lists the other `options`.
     """
-    settings = _Settings.of(options)
+    settings = _Settings.of(kinetics, options)
     train, val, test = (
         None if path is None else video_list(path, root, classes, separator=separator)
         for path in _found(data_dir, "train.csv", "val.csv", "test.csv")
@@ -172,7 +183,7 @@ def something_something(
     **options: Any,
 ) -> Recipe:
     """As `kinetics`, from the official JSON files and the frame lists {train,val}.csv."""
-    settings = _Settings.of(options, flip=False, inverse_jitter=True)
+    settings = _Settings.of(something_something, options, flip=False, inverse_jitter=True)
     stem = join(resolve(data_dir), "something-something-v2")
 
     def split(name: str, frames: str | None) -> Dataset | None:
@@ -218,7 +229,7 @@ def ava(
     if train_frames is None and val_frames is None:
         raise ValueError("Give train_frames, val_frames or both.")
     usual = {"model": "slowfast", "frames": 32, "alpha": 4, "test_global_batch_size": 1}
-    settings = _Settings.of(options, inverse_jitter=True, **usual)
+    settings = _Settings.of(ava, options, inverse_jitter=True, **usual)
     names: dict[str, list[str]] = {}
 
     def split(name: str, frames: Files, spatial: list[T.Transform], **given: Any) -> Dataset | None:
