@@ -37,7 +37,7 @@ class Mix(Concat):
     needs_order = True
 
     def __init__(self, datasets: Mapping[str, Any]) -> None:
-        if not isinstance(datasets, Mapping) or not datasets:
+        if not isinstance(datasets, Mapping) or all(d is None for d in datasets.values()):
             raise TypeError('A mix takes datasets by name, as in {"web": a, "books": b}.')
         # A dataset that is None keeps its number, so that splits can agree on `source`.
         self.names = [name for name, data in datasets.items() if data is not None]

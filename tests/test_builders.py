@@ -49,6 +49,15 @@ def test_a_users_config_overrides_the_builders_key_by_key():
         recipe["test"]
 
 
+def test_splits_number_their_classes_as_training_does(tmp_path):
+    classes = {"val": ["b", "c"], "train": ["a", "b", "c"], "test": ["x", "y"]}
+    for split, names in classes.items():
+        write_folder(tmp_path / split / "images", names, 1)
+    splits = {split: {"root": f"{split}/images"} for split in classes}
+    recipe = al.from_builder("image_folder", {"splits": splits}, data_dir=tmp_path)
+    assert [recipe[split][0]["label"] for split in classes] == [1, 0, 0]
+
+
 def test_a_default_config_may_be_a_file(tmp_path):
     class FromFile(Counting):
         default_config = written(tmp_path, "{size: 3, words: {a: z}, test: no, loader: {seed: 4}}")

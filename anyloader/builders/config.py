@@ -8,6 +8,7 @@ from typing import Any
 
 from anyloader.builders.builder import Builder, Config, defaults_of, prepare
 from anyloader.builders.loading import (
+    check_flag,
     for_evaluation,
     is_training,
     loader_options,
@@ -81,7 +82,7 @@ def _recipe(config: Mapping[str, Any], folder: str) -> Recipe:
         split: check_keys(each, ["loader"], f"splits.{split}")
         for split, each in check_keys(top.get("splits"), None, "splits").items()
     }
-    top.setdefault("tags", True)
+    check_flag(top.setdefault("tags", True), "tags")
     common = cache(lambda split: loader_options(top, split, ""))
     common("train")  # A wrong key is found before a long build.
     parts = [_Part(name, given, top) for name, given in _datasets(top).items()]

@@ -40,11 +40,16 @@ def _checked(given: Any, where: str) -> Config:
     for key, value in options.items():
         if key in _FUNCTIONS and value is not None and not callable(value):
             raise ValueError(f"{where}: a config cannot name code. Pass {key} to the loader.")
-        if key in ("shuffle", "drop_last", "shard") and value not in (True, False, None):
-            raise ValueError(f"{where}.{key} must be true or false, not {value!r}.")
+        if key in ("shuffle", "drop_last", "shard"):
+            check_flag(value, f"{where}.{key}")
     if options.get("order") is not None:
         options["order"] = _order(options["order"], f"{where}.order")
     return options
+
+
+def check_flag(value: Any, where: str) -> None:
+    if value not in (True, False, None):
+        raise ValueError(f"{where} must be true or false, not {value!r}.")
 
 
 def for_evaluation(options: Config) -> Config:
@@ -74,9 +79,9 @@ def mixed(
 ) -> Dataset:
     """One split of several datasets. `common` are the options that the whole config gives it."""
     entry = check_keys(as_entry(top.get("mixing")), ("type", "params"), "mixing")
-    kind, params = entry.get("type", ""), check_keys(entry.get("params"), None, "mixing.params")
-    if not is_training(split) or not entry:
-        kind, params = "size_proportional", {}
+    entry = entry if is_training(split) else {}
+    kind = entry.get("type", "size_proportional")
+    params = check_keys(entry.get("params"), None, "mixing.params")
     common = override(usual_options(split), common)
     parts = {n: None if d is None else _without_size(d, common) for n, d in datasets.items()}
     if kind == "samples":

@@ -8,11 +8,15 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 from anyloader.builders.builder import Builder, Config
+from anyloader.builders.loading import is_training
 from anyloader.builders.reading import resolve
 from anyloader.recipes.recipe import Recipe
 from anyloader.registry import Registry, call_with, parameters
 
-_SOURCES = ("image_folder", "table", "coco_captions", "lmdb", "webdataset", "tfds", "video_list")
+_SOURCES = (
+    *("image_folder", "table", "coco_captions", "lmdb", "webdataset", "tfds"),
+    *("video_list", "frame_list"),
+)
 _RECIPES = ("retrieval", "clip", "captioning", "kinetics", "something_something", "ava")
 
 
@@ -26,17 +30,26 @@ class FunctionBuilder(Builder):
         # Whether the config states one. An optional `data_dir` otherwise keeps its default.
         self.has_data_dir = False
         self._made: list[tuple[Config, Any]] = []
+        self._classes: list[str] = []  # Of the first split that has any.
 
     def keys(self) -> Iterable[str] | None:
         return parameters(self._function)
 
     def load(self, config: Config, split: str) -> Any:
         made = self._make(config)
-        return made[split] if isinstance(made, Recipe) else made
+        if isinstance(made, Recipe):
+            return made[split]
+        if "classes" in (self.keys() or ()) and config.get("classes") is None:
+            # Splits that share a class must give it one number, wherever their files lie.
+            own = list(getattr(made, "classes", None) or ())
+            self._classes = self._classes or own
+            if own != self._classes and set(own) & set(self._classes):
+                return self._make(config | {"classes": self._classes})
+        return made
 
     def splits(self, config: Config, named: Sequence[str]) -> Iterable[str]:
         if not self._gives_recipe:
-            return named or ["train"]
+            return sorted(named, key=is_training, reverse=True) or ["train"]
         return dict.fromkeys([*self._make(config), *named])
 
     def extras(self, config: Config) -> Mapping[str, Any]:
