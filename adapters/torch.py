@@ -57,6 +57,7 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
     _gradient_state: Any = None
     _step_is_uneven = False
     _index_log: Any = None
+    _was_measured = False
 
     def __init__(
         self,
@@ -107,6 +108,10 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
         if self._gradient_state is not None:
             stream = trainers.telling_accelerate(self, batches, stream)
         return stream if self.persistent_workers else self._closing(stream)
+
+    def __len__(self) -> int:
+        self._was_measured = True
+        return super().__len__()
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -211,6 +216,11 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
         # Ranks given by hand need not be those of any process group.
         group = self.process_group
         return GroupPeers(group) if not self._ranks and has_store(group) else None
+
+    def _neighbours(self) -> int:
+        # Lightning's launchers and `mp.spawn` do not say. They start one rank for each GPU.
+        ranks = torch.distributed.get_world_size() if is_distributed() else 1
+        return min(ranks, torch.cuda.device_count() or ranks) if ranks > 1 else 1
 
     def _normalizes_on_device(self) -> bool:
         chosen = self.normalize_on_device

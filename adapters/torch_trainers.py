@@ -7,6 +7,7 @@ and where none is found the loader behaves as it does in a plain script.
 """
 
 import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -153,13 +154,20 @@ def join_accelerate(loader: "DataLoader") -> None:
     if not (found := _asking("accelerator", "prepare_data_loader")):
         return
     accelerator, placed = found["self"], found["device_placement"]
-    loader._gradient_state = accelerator.gradient_state
+    is_new, loader._gradient_state = loader._gradient_state is None, accelerator.gradient_state
     accelerator.gather = partial(_gather_for_accelerate, accelerator.gradient_state)
     mesh = accelerator._prepare_device_mesh()
     sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True)) if mesh else {}
     alike = sizes.get("tp", 1) * sizes.get("cp", 1)  # Neighbours that need the same rows.
     rank, count = accelerator.process_index, accelerator.num_processes
     loader._trainer_ranks = Ranks(rank // alike, count // alike)
+    if is_new and loader._was_measured and count > 1 and accelerator.step_scheduler_with_optimizer:
+        warnings.warn(
+            "len(loader) was already this process's number of steps before prepare(), where a "
+            f"stock loader gives {count} times that. If a scheduler that you prepare was sized "
+            "from it, multiply by accelerator.num_processes, or the schedule will end early.",
+            stacklevel=2,
+        )
     if accelerator.split_batches and (size := loader.options.batch_size):
         loader._change(batch_size=None, global_batch_size=size)
     if accelerator.device_placement if placed is None else placed:

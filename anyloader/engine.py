@@ -19,20 +19,25 @@ from anyloader.workers.process import Job
 from anyloader.workers.resources import default_prefetch_bytes, default_workers
 
 
-def choose_workers(data: Dataset, options: Options) -> int:
+def choose_workers(data: Dataset, options: Options, neighbours: int = 1) -> int:
     if options.num_workers is not None:
         return options.num_workers
     # Slicing whole columns is faster than telling another process to.
-    return 0 if data.columnar and options.collate_fn is None else default_workers()
+    return 0 if data.columnar and options.collate_fn is None else default_workers(neighbours)
 
 
 class Engine:
     def __init__(
-        self, data: Dataset, options: Options, placement: Placement, defer_normalize: bool
+        self,
+        data: Dataset,
+        options: Options,
+        placement: Placement,
+        defer_normalize: bool,
+        neighbours: int,
     ) -> None:
         self.data, self.options, self.placement = data, options, placement
         self.owner = os.getpid()
-        self.workers = choose_workers(data, options)
+        self.workers, self._neighbours = choose_workers(data, options, neighbours), neighbours
         size = options.global_batch_size or (options.batch_size or 0) * placement.processes
         batching = Batching(size, options.last_batch_rule, placement.least, placement.multiple)
         shuffle = bool(options.shuffle)
@@ -91,7 +96,9 @@ class Engine:
                 Job(self.sampler, self.builder, options.worker_init_fn),
                 self.workers,
                 prefetch_factor=options.prefetch_factor or 2,
-                prefetch_bytes=default_prefetch_bytes() if budget is None else budget,
+                prefetch_bytes=default_prefetch_bytes(self._neighbours)
+                if budget is None
+                else budget,
                 timeout=options.timeout,
             )
         except (pickle.PickleError, TypeError, ValueError, NotImplementedError) as error:

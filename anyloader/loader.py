@@ -20,6 +20,7 @@ from anyloader.sources.wrapped import wrap
 from anyloader.stats import Meter, Stats
 from anyloader.transforms.base import require_field
 from anyloader.workers import handle
+from anyloader.workers.resources import default_workers
 
 
 class _Sent(NamedTuple):
@@ -132,7 +133,9 @@ class Loader:
 
     def stats(self, reset: bool = False) -> Stats:
         """Speed, waiting and the time of each stage so far. `reset` then counts anew."""
-        stats = self._meter.stats(self.num_workers, self.data.columnar)
+        stats = self._meter.stats(
+            self.num_workers, default_workers(self._neighbours()), self.data.columnar
+        )
         if reset:
             self._meter.reset()
         return stats
@@ -174,6 +177,10 @@ class Loader:
         """The processes that must load the same run as this one, if they can be reached."""
         return None
 
+    def _neighbours(self) -> int:
+        """How many of the job's processes seem to share this machine."""
+        return 1
+
     def _normalizes_on_device(self) -> bool:
         return False
 
@@ -204,8 +211,9 @@ class Loader:
         is_own = engine and engine.owner == os.getpid() and engine.options is self.options
         if not engine or not is_own or engine.placement != placement:
             self.close()
-            engine = Engine(self.data, self.options, placement, self._normalizes_on_device())
-            self._engine = engine
+            defers, neighbours = self._normalizes_on_device(), self._neighbours()
+            self._engine = engine = Engine(self.data, self.options, placement, defers, neighbours)
+            vars(self)["num_workers"] = engine.workers  # Assigning it would make it a choice.
         if self._to_skip:
             self._progress.start_at(engine.sampler.skip(self._to_skip))
             self._to_skip = 0

@@ -1,7 +1,9 @@
 """The arguments that all three loaders take, checked once."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any, TypedDict, get_args
 
 from anyloader.errors import check_choice, check_integer, suggest
@@ -77,6 +79,9 @@ class Options:
             self._check_optional(name, 1)
         for name in ("num_workers", "prefetch_bytes", "consumed_samples"):
             self._check_optional(name, 0)
+        for name, most in (("max_failure_rate", 1), ("timeout", math.inf)):
+            if not isinstance(value := getattr(self, name), Real) or not 0 <= float(value) <= most:
+                raise ValueError(f"{name} must be a number from 0 to {most}, not {value!r}.")
         if self.drop_last and self.last_batch not in (None, "drop"):
             raise ValueError(f"drop_last=True contradicts last_batch={self.last_batch!r}.")
         check_choice("last_batch", self.last_batch_rule, get_args(LastBatch))

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from anyloader.stopwatch import COLLATE, DECODE, READ, RESIZE
-from anyloader.workers.resources import default_workers
 
 TRAINING = "training"
 # Training that waits for less than this share of its time has nothing to gain from the loader.
@@ -101,7 +100,8 @@ class Meter:
         for stage, seconds in stages.items():
             self._stages[stage] += seconds
 
-    def stats(self, workers: int, is_columnar: bool) -> Stats:
+    def stats(self, workers: int, room: int, is_columnar: bool) -> Stats:
+        """`room` is the number of workers that this process has cores for."""
         seconds = self._trained + self._waited
         share = self._waited / seconds if seconds else 0.0
         stages = {name: total / self._samples for name, total in self._stages.most_common()}
@@ -111,8 +111,8 @@ class Meter:
             bottleneck, advice = None, "No batch has been loaded yet."
         elif is_columnar and bottleneck == READ:
             advice = "Whole batches are sliced from columns. Larger ones cost less for each sample."
-        elif bottleneck != TRAINING and workers < (usual := default_workers()):
-            advice = f"There are cores for num_workers={usual}. {advice}"
+        elif bottleneck != TRAINING and workers < room:
+            advice = f"There are cores for num_workers={room}. {advice}"
         rate = self._samples / seconds if seconds else 0.0
         counts = self._batches, self._samples, seconds, rate, self._waited, share
         return Stats(*counts, self._startup, workers, stages, bottleneck, advice)

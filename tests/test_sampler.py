@@ -144,6 +144,8 @@ def test_seeking_reads_no_earlier_sample():
         ({}, "either batch_size"),
         ({"batch_size": 2, "global_batch_size": 2}, "either batch_size"),
         ({"batch_size": 0}, "at least 1"),
+        ({"batch_size": 2, "max_failure_rate": float("nan")}, "from 0 to 1"),
+        ({"batch_size": 2, "timeout": "soon"}, "timeout must be a number"),
         ({"batch_size": 2, "last_batch": "padd"}, "Did you mean 'pad'"),
         ({"batch_size": 2, "last_batch": "pad", "drop_last": True}, "contradicts"),
         ({"batch_size": 2, "rank": 2, "world_size": 2}, "outside"),

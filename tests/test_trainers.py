@@ -201,6 +201,9 @@ def test_accelerates_mesh_and_split_batches_decide_the_rows(accelerator, monkeyp
     for name, value in {"torch_device_mesh": mesh, "process_index": 3, "num_processes": 4}.items():
         monkeypatch.setattr(Accelerator, name, value)
     assert indices(accelerator.prepare(make())) == [rows[2:] for rows in epochs(1)]
+    len(measured := make())
+    with pytest.warns(UserWarning, match="multiply by accelerator.num_processes"):
+        accelerator.prepare(measured)
 
 
 def test_gather_sorts_and_leaves_out_bad_samples_and_filler():
@@ -222,3 +225,13 @@ def test_gather_refuses_what_has_no_row_for_each_sample():
         gather([((torch.zeros(4),), torch.zeros(4))])
     with pytest.raises(ValueError, match="no steps"):
         gather([])
+
+
+def test_ranks_share_the_cores_when_their_launcher_does_not_count_them(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr("anyloader.workers.resources.usable_cores", lambda: 64)
+    loader = DataLoader(samples(64).map(dict), 4, rank=0, world_size=16)
+    monkeypatch.setattr("anyloader.adapters.torch.is_distributed", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 16)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    assert len(loader) == 1 and loader.num_workers == 7

@@ -1,5 +1,6 @@
 """Sampling in time, the spatial transforms of video models, views and boxes."""
 
+import dataclasses
 from fractions import Fraction
 
 import numpy as np
@@ -213,3 +214,10 @@ def test_padded_boxes_have_a_mask():
     assert last["box_mask"].sum(axis=1).tolist() == [2, 0, 0]
     with pytest.raises(PipelineError, match="3 boxes"):
         people(3).map(T.PadBoxes(2))[0]
+
+
+def test_joined_boxes_are_refused_where_processes_would_share_them():
+    data = al.from_arrays({"boxes": np.ones((4, 1, 4))}).map(T.JoinBoxes())
+    engine = al.Loader(data, 4)._bind()
+    with pytest.raises(ValueError, match="PadBoxes"):
+        dataclasses.replace(engine.builder, joined=True).build(engine.sampler.plan(0, 0), range(2))

@@ -27,8 +27,12 @@ from anyloader.packing.recoding import Recoder, Recoding
 from anyloader.sampler.plan import draw_keys
 from anyloader.samples import Sample, map_leaves
 from anyloader.sources.folder import ImageFolder
+from anyloader.sources.index import write_index
 from anyloader.sources.source import digest
+from anyloader.sources.tar_index import INDEX_NAME, Portable
+from anyloader.sources.tar_scan import scan_shard
 from anyloader.sources.wrapped import wrap
+from anyloader.storage import Stamp, stamp
 
 _CHUNK_BYTES = 1 << 23
 _CHUNK_SAMPLES = 256
@@ -252,8 +256,19 @@ def _write_shards(
             manifest.write(folder)
     if not manifest.samples:
         raise BadSampleError(f"No sample could be packed. {manifest.skipped[0]['reason']}")
+    _write_index(folder, manifest)
     manifest.complete = True
     manifest.write(folder)
+
+
+def _write_index(folder: Path, manifest: Manifest) -> None:
+    """So that no host has to scan the pack, wherever it is copied to."""
+    entries = {}
+    for name in (shard["name"] for shard in manifest.shards):
+        now = stamp(path := str(folder / name))
+        # Without dates, so that packing twice gives the same bytes.
+        entries[name] = scan_shard(path, now, "first_dot"), Stamp(0, 0, now.size)
+    write_index(folder / INDEX_NAME, Portable.make(entries, "first_dot"))
 
 
 def _only(samples: list[Sample]) -> Sample:

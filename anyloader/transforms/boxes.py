@@ -78,6 +78,11 @@ class JoinBoxes(_Layout):
         return sample | {name: a.view(_Ragged) for name, a in self._arrays(sample)[0].items()}
 
     def finish(self, batch: Sample, step: StepView) -> Sample:
+        if step.joined and len(step.rows) < len(step.plan.indices):
+            raise PipelineError(
+                "Joined boxes cannot be sharded over JAX processes. Use PadBoxes, or the AVA "
+                'recipe\'s layout="padded".'
+            )
         kept = np.flatnonzero(batch.get("valid", np.ones(len(step.rows))))
         for name in batch.keys() & {*self.boxes, *self.per_box}:
             parts = batch[name]

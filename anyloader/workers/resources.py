@@ -8,11 +8,14 @@ _MAX_DEFAULT_WORKERS = 32
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 
 
-def default_workers() -> int:
-    """One for each core. With more than four cores, one is left to the trainer."""
-    cores = usable_cores()
-    if cores > (os.cpu_count() or 1) // _local_ranks():  # Not yet split by the launcher.
-        cores = max(cores // _local_ranks(), 1)
+def default_workers(neighbours: int = 1) -> int:
+    """One for each core. With more than four cores, one is left to the trainer.
+
+    `neighbours` is how many ranks share this machine, if its launcher does not say.
+    """
+    cores, ranks = usable_cores(), _local_ranks(neighbours)
+    if cores > (os.cpu_count() or 1) // ranks:  # Not yet split by the launcher.
+        cores = max(cores // ranks, 1)
     return min(cores if cores <= 4 else cores - 1, _MAX_DEFAULT_WORKERS)
 
 
@@ -25,16 +28,16 @@ def usable_cores() -> int:
     return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
 
 
-def default_prefetch_bytes() -> int:
+def default_prefetch_bytes(neighbours: int) -> int:
     """An eighth of this process's share of the memory."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limits = [physical, *_cgroup("memory.max"), *_cgroup("memory/memory.limit_in_bytes")]
-    return min(limits) // _local_ranks() // 8
+    return min(limits) // _local_ranks(neighbours) // 8
 
 
-def _local_ranks() -> int:
+def _local_ranks(otherwise: int) -> int:
     counts = (os.environ.get(name, "") for name in _LOCAL_RANKS)
-    return next((int(count) for count in counts if count.isdecimal() and int(count)), 1)
+    return next((int(count) for count in counts if count.isdecimal() and int(count)), otherwise)
 
 
 def _cgroup(name: str) -> list[int]:
