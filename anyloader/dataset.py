@@ -332,7 +332,7 @@ class Concat(View):
     def read_batch(self, indices: np.ndarray, allocate: Allocate) -> Sample:
         numbers = np.searchsorted(self.starts, indices, side="right") - 1
         pieces = []
-        for number in np.unique(numbers).tolist():
+        for number in np.flatnonzero(np.bincount(numbers)).tolist():
             rows = np.flatnonzero(numbers == number)
             columns = self.parts[number].load_columns(indices[rows] - self.starts[number], np.empty)
             pieces.append((f"sample {indices[rows[0]]}", rows, columns))

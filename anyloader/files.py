@@ -24,14 +24,15 @@ def cache_dir() -> Path:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the name `path` only once it is whole and on disk."""
+def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
+    """A file that takes the name `path` only once it is whole and, if `durable`, on disk."""
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         with open(partial, "xb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

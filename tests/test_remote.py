@@ -155,7 +155,7 @@ def test_a_lasting_fault_is_no_bad_sample_and_shows_no_credentials(
 
 
 def test_credentials_reach_the_workers_and_new_ones_keep_the_cache(server, expected, monkeypatch):
-    monkeypatch.setattr(remote, "BLOCK", 1 << 20)  # As in the workers.
+    monkeypatch.setattr(remote, "BLOCK", 1 << 21)  # As in the workers.
 
     def check(request):
         allowed = request.headers["Authorization"] == "Basic bWU6cEBzcw=="
@@ -186,6 +186,9 @@ def test_truncated_and_missing_cache_files_are_fetched_again(server, expected, c
     for number, block in enumerate(sorted(cache.iterdir())):
         os.truncate(block, number * 300) if number % 3 else block.unlink()
     assert_same(epoch(data), expected)
+    for block in cache.iterdir():  # As a power cut may leave them.
+        block.write_bytes(bytes(block.stat().st_size))
+    assert_same(epoch(data), expected)
 
 
 def test_the_cache_keeps_to_its_limit(server, shards, expected, cache, monkeypatch):
@@ -206,12 +209,13 @@ def test_the_cache_keeps_to_its_limit(server, shards, expected, cache, monkeypat
 
 @pytest.mark.parametrize("trouble", ["full", "unusable"])
 def test_a_cache_disk_in_trouble_only_warns(server, expected, cache, monkeypatch, caplog, trouble):
-    def full_after_five(descriptor):
+    def full_after_five(*paths, replace=os.replace):
         if len(list(cache.glob("[!.]*[0-9]"))) >= 5:
             raise OSError(errno.ENOSPC, "No space left on device")
+        replace(*paths)
 
     if trouble == "full":
-        monkeypatch.setattr(os, "fsync", full_after_five)
+        monkeypatch.setattr(os, "replace", full_after_five)
     else:
         cache.parent.parent.write_text("A file, where the folder should be.")
     assert_same(epoch(f"{server.url}/{SHARDS}", on_error="replace"), expected)

@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
+from xxhash import xxh3_64_digest
+
 from anyloader.errors import PipelineError
 from anyloader.files import atomic_write, cache_dir, file_lock
 
@@ -18,12 +20,17 @@ _DEFAULT_LIMIT = 100 << 30
 # Making room lists every block, so it makes room for many.
 _KEPT = 0.85
 _REST_SECONDS = 60
+_CHUNK = 1 << 15
 
 logger = logging.getLogger("anyloader")
 
 
 class BlockCache:
-    """A file for each block. Those read longest ago go first. A fault of the disk only warns."""
+    """A file for each block. Those read longest ago go first. A fault of the disk only warns.
+
+    A file is the block, then a checksum of each chunk. So a read finds damage, as from a power
+    cut, and no write has to wait for the disk.
+    """
 
     def __init__(self, root: Path, limit: int | None) -> None:
         self._root, self._folder = root, f"{root}/blocks"
@@ -55,32 +62,37 @@ class BlockCache:
         return stack
 
     def read(self, name: str, length: int, offset: int, size: int) -> bytes | None:
-        """Part of a block of `length` bytes, or None if the whole block is not there."""
-        path = f"{self._folder}/{name}"
+        """Part of a block of `length` bytes, or None if it is not there or is damaged."""
+        path, first, last = (
+            f"{self._folder}/{name}",
+            offset // _CHUNK,
+            -(-(offset + size) // _CHUNK),
+        )
+        start = first * _CHUNK
         try:
             descriptor = os.open(path, os.O_RDONLY)
             try:
-                status = os.fstat(descriptor)
-                if status.st_size != length:
+                data = os.pread(descriptor, min(last * _CHUNK, length) - start, start)
+                sums = os.pread(descriptor, 8 * (last - first), length + 8 * first)
+                if len(sums) != 8 * (last - first) or sums != _checksums(data):
                     os.unlink(path)
                     return None
-                if status.st_mtime < time.time() - 1:
+                if os.fstat(descriptor).st_mtime < time.time() - 1:
                     with suppress(OSError):
                         os.utime(descriptor)
-                data = os.pread(descriptor, size, offset)
             finally:
                 os.close(descriptor)
         except OSError:
             return None
-        return data if len(data) == size else None
+        return data[offset - start : offset - start + size]
 
     def write(self, name: str, data: bytes) -> None:
         if not self.takes_more:
             return
         try:
-            with atomic_write(Path(self._folder, name)) as file:
-                file.write(data)
-            self._count(len(data))
+            with atomic_write(Path(self._folder, name), durable=False) as file:
+                size = file.write(data) + file.write(_checksums(data))
+            self._count(size)
         except OSError as error:
             self._give_up(error)
             with suppress(OSError):  # Leave room for other programs, and for the next attempt.
@@ -126,6 +138,11 @@ class BlockCache:
                 *(self._root, error.strerror, LIMIT_VARIABLE),
             )
         self._rests_until = time.monotonic() + _REST_SECONDS
+
+
+def _checksums(data: bytes) -> bytes:
+    view = memoryview(data)
+    return b"".join([xxh3_64_digest(view[at : at + _CHUNK]) for at in range(0, len(view), _CHUNK)])
 
 
 def block_cache() -> BlockCache:

@@ -18,7 +18,7 @@ from anyloader.storage.schemes import store_of
 from anyloader.storage.stores import WholeFileOnly
 from anyloader.storage.threads import Threads
 
-BLOCK = 1 << 20
+BLOCK = 1 << 21  # Half of this costs a tenth more CPU, and twice wastes more at a run's ends.
 # Data that fills no more than this share of the cache is all kept, however it is read.
 _FITS = 0.8
 # The most that ranges may take in memory while they wait to be read.

@@ -21,6 +21,7 @@ from anyloader.storage.retries import changed
 from anyloader.storage.stores import Store, WholeFileOnly, make_stamp
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=20, sock_read=30)
+_BUFFER_BYTES = 1 << 21  # With less, aiohttp keeps pausing the socket.
 # Stands for the version of a file that has neither a tag nor a date.
 _FIRST_BYTES = 1024
 _MAX_PAGE_BYTES = 256 << 20
@@ -71,7 +72,7 @@ class Web(Store):
             self.fs.loop.call_soon_threadsafe(response.release)
 
     async def _get(self, location: str, offset: int = 0, size: int = 0) -> aiohttp.ClientResponse:
-        options = {"timeout": _TIMEOUT, **self.fs.kwargs}
+        options = {"timeout": _TIMEOUT, "read_bufsize": _BUFFER_BYTES, **self.fs.kwargs}
         headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
         if size:
             headers["Range"] = f"bytes={offset}-{offset + size - 1}"
