@@ -191,3 +191,23 @@ def test_a_wrapped_source_names_its_records_and_its_content():
         al.Loader(data, 2, num_workers=0).batch_at(0)
     with pytest.raises(ValueError, match="dataset was"):
         al.Loader(Records([{"x": 1}] * 2), 2).load_state_dict(al.Loader(data, 2).state_dict())
+
+
+def test_torch_splits_and_joins_keep_augmentation_mixing_and_their_own_rows(folder):
+    data = al.image_folder(folder).map(T.RandomResizedCrop(8), T.MixUp(num_classes=3))
+    train, val = torch.utils.data.random_split(data, [0.5, 0.5])
+    pairs = [
+        (train, data.subset(train.indices)),
+        (train + val, data.subset(train.indices + val.indices)),
+    ]
+    for pair in pairs:
+        assert_same(*(list(al.Loader(each, 7, num_epochs=2, num_workers=0)) for each in pair))
+    with pytest.raises(ValueError, match="dataset"):
+        al.Loader(val, 7).load_state_dict(al.Loader(train, 7).state_dict())
+
+
+def test_a_collate_fn_gets_the_values_of_a_wrapped_dict_as_they_are():
+    rows = [{"pixels": torch.ones(2), "image": Image.new("L", (3, 3))}]
+    (sample,) = first(al.wrap(rows), collate_fn=list)
+    assert torch.is_tensor(sample["pixels"]) and sample["image"].mode == "L"
+    assert sample["index"] == 0 and "index" not in rows[0]

@@ -1,12 +1,13 @@
 """A user's own class, or a torch, Hugging Face or Grain dataset, as a dataset."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from anyloader.collate import Allocate
-from anyloader.dataset import Dataset
+from anyloader.dataset import Concat, Dataset
 from anyloader.errors import PipelineError
 from anyloader.samples import Sample, from_user
 
@@ -23,9 +24,10 @@ class Wrapped:
         if isinstance(source, str) or not all(
             hasattr(source, n) for n in ("__len__", "__getitem__")
         ):
+            remedy = " For a loader, give its dataset." * hasattr(source, "dataset")
             raise TypeError(
                 f"A source needs __len__ and __getitem__, as a map-style dataset has. Got "
-                f"{type(source).__name__}."
+                f"{type(source).__name__}.{remedy}"
             )
         self.source = source
         self.fields = (fields,) if isinstance(fields, str) else fields and tuple(fields)
@@ -41,10 +43,10 @@ class Wrapped:
         return f"wrap({type(self.source).__name__})"
 
     def __getitem__(self, index: int) -> Sample:
-        return self.adopt(self.source[index])
+        return self._as_sample(self.source[index])
 
     def read_batch(self, indices: np.ndarray, allocate: Allocate) -> Sample:
-        return self.adopt(self.source.read_batch(indices))
+        return self._as_sample(self.source.read_batch(indices))
 
     def column(self, name: str) -> Any:
         """Where Hugging Face and torchvision keep one. Callers check it against some samples."""
@@ -55,7 +57,10 @@ class Wrapped:
         raise KeyError(name)
 
     def adopt(self, item: Any) -> Sample:
-        """One of the source's items as a sample."""
+        """An item with keys, for a `collate_fn` that was written for the source's own values."""
+        return dict(item) if isinstance(item, Mapping) else self._as_sample(item)
+
+    def _as_sample(self, item: Any) -> Sample:
         if isinstance(item, Mapping):
             return from_user(dict(item))
         names = self.fields or getattr(item, "_fields", ())
@@ -89,4 +94,12 @@ def wrap(source: Any, fields: Sequence[str] | str | None = None) -> Dataset:
     Pillow images and tensors become arrays. The global generators of Python, NumPy and torch are
     seeded for each sample, which makes the source's own augmentations reproducible.
     """
-    return source if isinstance(source, Dataset) else Dataset(Wrapped(source, fields))
+    if isinstance(source, Dataset):
+        return source
+    # Torch's views read `data[i]`, which would give one of our datasets the same draws every epoch.
+    if torch_data := sys.modules.get("torch.utils.data"):
+        if type(source) is torch_data.Subset:
+            return wrap(source.dataset, fields).subset(source.indices)
+        if type(source) is torch_data.ConcatDataset:
+            return Dataset(Concat(wrap(each, fields) for each in source.datasets))
+    return Dataset(Wrapped(source, fields))
