@@ -101,3 +101,17 @@ def test_boxes_are_drawn_on_their_own_rows_in_both_layouts(tmp_path):
     small = {"frames": 4, "alpha": 2, "jitter": (24, 32), "crop_size": 16}
     found = page(recipes.ava(**write_ava(tmp_path), **small).train, batch_size=2)
     assert len(found.images) == 12 and all((i == BOX_COLOUR).all(-1).any() for i in found.images)
+
+
+def test_the_boxes_of_a_detection_target_are_drawn():
+    rows = [(picture(130, 130), {"boxes": np.array([[5, 5, 30, 30]] * n)}) for n in (1, 2)]
+    found = page(al.wrap(rows, ("image", "target")))
+    assert [tuple(image[5, 5]) for image in found.images] == [BOX_COLOUR] * 2
+
+
+def test_views_keep_their_relative_sizes(folder):
+    views = T.Views({"large": [T.RandomResizedCrop(96)], "small": [T.RandomResizedCrop(32)]})
+    assert [len(each) for each in page(al.image_folder(folder).map(views), rows=1).images] == [
+        96,
+        32,
+    ]

@@ -15,7 +15,7 @@ from anyloader.transforms.spatial import ReverseChannels
 from anyloader.transforms.tokens import Tokenize
 
 MAX_FRAMES_SHOWN = 16
-# Pictures outside this range of long sides are scaled into it. Others keep every pixel.
+# A row's pictures are scaled alike, if the longest side among them is outside this range.
 _SMALLEST, _LARGEST = 128, 512
 _LONGEST_TEXT = 400
 _BOX_COLOUR = (255, 40, 160)
@@ -68,12 +68,15 @@ def make_card(data: Dataset, row: int, sample: Sample) -> Card:
     hidden = {"index", "valid", "box_mask"}
     hidden |= {n for t in tokenizers for n in (t.mask, t.lengths, t.reversed_tokens) if n}
     strips, lines = [], []
-    for path, value in leaves(sample):
-        name = ".".join(map(str, path))
-        if pixels := _as_picture(name, value):
+    fields = {".".join(map(str, path)): value for path, value in leaves(sample)}
+    pictures = {name: p for name, value in fields.items() if (p := _as_picture(name, value))}
+    side = max((max(pixels.size) for pixels in pictures.values()), default=1)
+    scale = min(_LARGEST / side, max(_SMALLEST // side, 1))
+    for name, value in fields.items():
+        if pixels := pictures.get(name):
             frames = _visible(name, pixels, steps)
             shape = "x".join(map(str, value.shape))
-            shown = _drawn(frames, _boxes(name, sample))
+            shown = _drawn(frames, _boxes(name, fields), scale)
             note = f", {len(shown)} frames shown" if len(shown) < len(frames) else ""
             strips.append(Strip(f"{name}: {value.dtype} {shape}{note}", shown))
         elif name not in hidden:
@@ -123,18 +126,17 @@ def _visible(name: str, pixels: Pixels, steps: Sequence[Transform]) -> np.ndarra
     return np.broadcast_to(values, (*values.shape[:-1], 3))
 
 
-def _boxes(name: str, sample: Sample) -> np.ndarray:
-    boxes: Any = sample.get(f"{name}_boxes", sample.get("boxes"))
+def _boxes(name: str, fields: Sample) -> np.ndarray:
+    shared = next((value for key, value in fields.items() if key.split(".")[-1] == "boxes"), None)
+    boxes: Any = fields.get(f"{name}_boxes", shared)
     if np.shape(boxes)[1:] != (4,):
         return np.empty((0, 4))
     boxes = np.asarray(boxes, float)
-    return boxes[np.isfinite(boxes).all(1) & sample.get("box_mask", True)]
+    return boxes[np.isfinite(boxes).all(1) & fields.get("box_mask", True)]
 
 
-def _drawn(frames: np.ndarray, boxes: np.ndarray) -> list[Image.Image]:
+def _drawn(frames: np.ndarray, boxes: np.ndarray, scale: float) -> list[Image.Image]:
     height, width = frames.shape[1:3]
-    side = max(height, width)
-    scale = min(_LARGEST / side, max(_SMALLEST // side, 1))
     size = max(round(width * scale), 1), max(round(height * scale), 1)
     how = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BILINEAR
     chosen = np.linspace(0, len(frames) - 1, min(len(frames), MAX_FRAMES_SHOWN)).round()

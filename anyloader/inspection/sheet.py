@@ -80,36 +80,50 @@ def _png(image: Image.Image) -> bytes:
     return stream.getvalue()
 
 
+def _bands(card: Card) -> list[list[Image.Image]]:
+    """The pictures that stand side by side: all of a card's, but each clip apart."""
+    if any(len(strip.frames) > 1 for strip in card.strips):
+        return [strip.frames for strip in card.strips]
+    return [[strip.frames[0] for strip in card.strips]]
+
+
 def _width(card: Card) -> int:
-    """That of its pictures side by side, within the sheet's."""
-    widths = [frame.width + _GAP // 2 for strip in card.strips for frame in strip.frames]
-    return min(max(sum(widths) - _GAP // 2, _NARROWEST), _WIDTH)
+    """That of its widest band, within the sheet's."""
+    widest = max(sum(frame.width + _GAP // 2 for frame in band) for band in _bands(card))
+    return min(max(widest - _GAP // 2, _NARROWEST), _WIDTH)
 
 
 def _notes(card: Card) -> list[str]:
     return [*(strip.title for strip in card.strips), card.title]
 
 
+def _img(frame: Image.Image) -> str:
+    data = base64.b64encode(_png(frame)).decode()
+    return f'<img alt="" style="align-self: start; margin: 0" src="data:image/png;base64,{data}">'
+
+
 def _figure(card: Card) -> str:
-    images = "".join(
-        f'<img alt="{escape(printable(strip.title))}" style="align-self: start" '
-        f'src="data:image/png;base64,{base64.b64encode(_png(frame)).decode()}">'
-        for strip in card.strips
-        for frame in strip.frames
+    bands = "".join(
+        f'<div style="display: flex; flex-wrap: wrap; gap: {_GAP // 2}px; '
+        f'margin-bottom: {_GAP // 2}px">{"".join(map(_img, band))}</div>'
+        for band in _bands(card)
     )
     lines = "".join(f"<div>{_html(line)}</div>" for line in card.lines)
     notes = "".join(f'<div style="opacity: 0.6">{_html(line)}</div>' for line in _notes(card))
     return (
-        f'<figure style="margin: 0; width: {_width(card)}px; max-width: 100%">'
-        f'<div style="display: flex; flex-wrap: wrap; gap: {_GAP // 2}px">{images}</div>'
+        f'<figure style="margin: 0; width: {_width(card)}px; max-width: 100%">{bands}'
         f'<figcaption style="overflow-wrap: anywhere">{lines}{notes}</figcaption></figure>'
     )
 
 
 def _tile(card: Card) -> Image.Image:
     width = _width(card)
-    parts = [frame for strip in card.strips for frame in strip.frames]
+    parts = [_joined(band, width) for band in _bands(card)]
     parts += _text(card.lines, width, "black"), _text(_notes(card), width, "grey")
+    return _joined(parts, width)
+
+
+def _joined(parts: list[Image.Image], width: int) -> Image.Image:
     places, _, height = _flow([part.size for part in parts], width, _GAP // 2)
     tile = Image.new("RGB", (width, height), "white")
     for part, place in zip(parts, places, strict=True):
