@@ -166,3 +166,21 @@ def test_preview_replays_the_step_of_a_loader(run, folder, tmp_path):
     shown = [int(row["title"].split()[3]) for row in found["rows"]]
     assert code == 0 and np.array_equal(shown, list(loader)[5]["index"])
     assert (tmp_path / "sheet.png").read_bytes()[:4] == b"\x89PNG"
+
+
+def test_check_does_not_pass_what_it_has_not_read(run, folder, tmp_path):
+    for text, remedy in (
+        ("file,caption\ngone.jpg,A dog\n", "--image-column 'file'"),
+        ("a.mp4 0\nb.mp4 1\n", "--kind videos"),
+    ):
+        (path := tmp_path / f"{len(text)}.csv").write_text(text)
+        assert remedy in run("check", path)[1]["error"]
+        assert run("check", path, "--kind", "table", "--workers", 0)[0] == 0
+    assert "no splits" in run("check", folder, "--split", "val")[1]["error"]
+
+
+def test_errors_speak_of_flags_and_name_their_type(run, tmp_path):
+    (tmp_path / "a.jpg").write_bytes(b"<html>")
+    assert "--on-error replace" in run("bench", tmp_path, "--workers", 0)[1]["error"]
+    assert run("check", script(tmp_path, "{}['x']"))[1]["error"] == "KeyError: 'x'"
+    assert "pipeline.py:loader" in run("check", tmp_path / "pipeline.py")[1]["error"]

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from typing import TextIO
 
-from anyloader.errors import printable
+from anyloader.errors import BadSampleError, cause_of, printable
 
 COMMANDS = ("check", "preview", "bench", "parity", "pack", "index")
 FAILED, UNUSABLE, INTERRUPTED = 1, 2, 130  # Exit codes.
@@ -36,13 +36,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if arguments.traceback:
             traceback.print_exc()
-        message = "\n".join([str(error) or repr(error), *getattr(error, "__notes__", ())])
+        message = "\n".join([_explain(error), *getattr(error, "__notes__", ())])
         _show(f"anyloader {arguments.command}: {message}".split("\n"), sys.stderr)
         if arguments.json:
             print(json.dumps({"error": message}))
         return UNUSABLE
     _show([json.dumps(result)] if arguments.json else lines, sys.stdout)
     return 0 if passed else FAILED
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, BadSampleError) and (cause := cause_of(error)) != str(error):
+        return f"{cause} Pass --on-error replace to go on. `anyloader check` lists all bad samples."
+    is_worded = isinstance(error, ValueError | TypeError | OSError | ImportError) and str(error)
+    return str(error) if is_worded else cause_of(error)
 
 
 def _show(lines: list[str], stream: TextIO) -> None:

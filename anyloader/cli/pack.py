@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     manifest = Manifest.read(arguments.dest)
     size, shards = sum(shard["bytes"] for shard in manifest.shards), len(manifest.shards)
     result = {"samples": len(packed), "shards": shards, "bytes": size, "skipped": manifest.skipped}
-    lines = [f"Packed {len(packed):,} samples into {shards:,} shards of {size / 1e6:,.1f} MB."]
+    lines = [f"Packed {len(packed):,} samples into {size / 1e6:,.1f} MB. Shards: {shards:,}."]
     if manifest.skipped:
         lines.append(f"Left out {len(manifest.skipped):,} bad samples, which {MANIFEST} lists.")
     return Outcome(result, [*lines, f"Load them with al.webdataset({arguments.dest!r})."])

@@ -2,17 +2,19 @@
 
 import argparse
 import glob
+import mimetypes
 import os
 import re
 import runpy
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 import anyloader as al
 from anyloader import storage
-from anyloader.errors import suggest
+from anyloader.errors import BadSampleError, suggest
 from anyloader.packing.manifest import MANIFEST
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
@@ -36,9 +38,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def open_source(arguments: argparse.Namespace) -> al.Dataset:
     """The dataset that SOURCE names. One from a loader carries that loader's arguments."""
     name, root = arguments.source, arguments.root
+    found: Any
     if not arguments.kind and not os.path.exists(name) and (named := _VARIABLE.fullmatch(name)):
         found = _variable(*named.groups())
     else:
+        kind = arguments.kind or _kind(name)
         found = {
             "folder": lambda: al.image_folder(name),
             "table": lambda: al.table(name, root, arguments.image_column),
@@ -48,7 +52,13 @@ def open_source(arguments: argparse.Namespace) -> al.Dataset:
             "tfds": lambda: al.tfds(name, arguments.split or "train"),
             "videos": lambda: al.video_list(name, root or os.path.dirname(name)),
             "config": lambda: al.from_config(name),
-        }[arguments.kind or _kind(name)]()
+        }[kind]()
+        if kind == "table" and not arguments.kind:
+            _refuse_unread_files(name, found)
+        if arguments.split and kind not in ("tfds", "config"):
+            raise ValueError(
+                f"{name} has no splits. Leave out --split, and name that split's files."
+            )
     if isinstance(found, Mapping):
         split = arguments.split or ("train" if "train" in found else next(iter(found), ""))
         if split not in found:
@@ -57,6 +67,22 @@ def open_source(arguments: argparse.Namespace) -> al.Dataset:
     if isinstance(found, al.Loader):
         return found.as_one_process()
     return al.wrap(found)
+
+
+def _refuse_unread_files(name: str, table: al.Dataset) -> None:
+    """Or `check` would call a list of files good without opening one."""
+    with suppress(BadSampleError):
+        row = table.load(0, 0) if len(table) else {}
+        for column, cell in row.items():
+            if "image" in row or not isinstance(cell, str):
+                continue
+            types = {str(mimetypes.guess_type(word)[0]).split("/")[0] for word in cell.split()}
+            if types & {"image", "video"}:
+                flag = "--kind videos" if "video" in types else f"--image-column {column!r}"
+                raise ValueError(
+                    f"{name} seems to list files, such as {cell!r:.80}. Pass {flag} to read them, "
+                    "or --kind table to take them as text."
+                )
 
 
 def _kind(name: str) -> str:
@@ -91,6 +117,8 @@ def _kind(name: str) -> str:
         return "shards"
     if not os.path.exists(name):
         raise FileNotFoundError(f"{name} does not exist.")
+    if lowered.endswith(".py"):
+        raise ValueError(f"Say which dataset or loader of {name} is meant, as in {name}:loader.")
     raise ValueError(f"Cannot tell what {name} is. Say so with --kind: {', '.join(_KINDS)}.")
 
 
