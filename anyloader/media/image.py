@@ -76,10 +76,11 @@ class EncodedImage:
 
     def verify(self) -> None:
         """Decode all of it, and also refuse damage that a decoder would paint over."""
-        if self._header is None or (damage := jpeg.find_damage(self.data)) is None:
-            self.read(Box(0, 0, *self.shape[:2]))
-        elif damage:
+        is_jpeg = self.data[:2] == b"\xff\xd8"
+        if damage := (jpeg.find_damage(self.data, self._header) if is_jpeg else None):
             raise bad_sample(self.origin, f"the JPEG is damaged ({damage})")
+        if damage is None or self._header is None:
+            self.read(Box(0, 0, *self.shape[:2]))
 
     def _decode(self, box: Box) -> np.ndarray:
         try:
@@ -97,6 +98,8 @@ class EncodedImage:
         """Height, width and orientation, from the header of a file that is left to Pillow."""
         try:
             self._opened = image = self._open()
+            if image.format == "PNG" and (chunk := _png_exif(self.data)):
+                image.info["exif"] = chunk
             # Pillow turns a TIFF by itself. For a PNG, its own getexif would decode it.
             exif = Image.Image.getexif(image) if image.info and image.format != "TIFF" else {}
             found = image.height, image.width, exif.get(_ORIENTATION_TAG, 1)
@@ -125,6 +128,17 @@ class EncodedImage:
         if not 0 < height * width <= MAX_PIXELS:
             problem = f"it has {width}x{height} pixels, and the limit is {MAX_PIXELS:,}"
             raise bad_sample(self.origin, problem)
+
+
+def _png_exif(data: bytes) -> bytes:
+    """A PNG's EXIF chunk. Pillow finds one that follows the pixels only by decoding them."""
+    at, kind = 8, b""
+    while at + 8 <= len(data) and kind != b"IEND":
+        size, kind = struct.unpack_from(">I4s", data, at)
+        if kind == b"eXIf":
+            return data[at + 8 : at + 8 + size]
+        at += 12 + size
+    return b""
 
 
 @cache

@@ -12,7 +12,7 @@ from anyloader.media.pixels import Box
 
 # What libjpeg says when a scan goes on after the last row that it was asked for.
 _STOPPED_EARLY = re.compile(r"extraneous bytes before marker 0xd[0-79]")
-_SPARE_BYTES = re.compile(r"(\d+) extraneous bytes")
+_SPARE_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
 # Upsampled chroma is blended with its neighbour, up to this many pixels away.
 _CHROMA_REACH = 2
 # Below this many pixels, preparing a cut takes longer than it saves.
@@ -37,19 +37,31 @@ def decode(data: bytes, header: Header, box: Box) -> np.ndarray | None:
     return _decode(lowered, height, header.width, box)
 
 
-def find_damage(data: bytes) -> str | None:
+def find_damage(data: bytes, header: Header | None) -> str | None:
     """What is wrong with the coded data: "" if nothing, and None if only Pillow can tell."""
     try:
-        simplejpeg.decode_jpeg(data)
+        simplejpeg.decode_jpeg(_with_plain_header(data, header) if header else data)
     except ValueError as error:
         complaint = str(error)
-        if spare := _SPARE_BYTES.search(complaint):
-            # Some writers pad the end of a scan. What damage leaves over is of many values.
-            end = data.rfind(b"\xff\xd9")
-            is_padding = len(set(data[end - int(spare[1]) : end])) <= 2
-            return None if is_padding or not _STOPPED_EARLY.search(complaint) else complaint
-        return complaint if "corrupt" in complaint.lower() else None
+        if not (spare := _SPARE_BYTES.search(complaint)):
+            return complaint if "corrupt" in complaint.lower() else None
+        if not header and not _STOPPED_EARLY.search(complaint):
+            return None  # They may lie between the segments of the header.
+        # Some writers pad a scan or a restart interval. What damage leaves is of many values.
+        count, marker = int(spare[1]), re.compile(re.escape(bytes.fromhex(f"ff{spare[2]}")))
+        ends = (found.start() for found in marker.finditer(data, header.scan_at if header else 0))
+        is_padding = any(len(set(data[end - count : end])) <= 2 for end in ends if end >= count)
+        return None if is_padding else complaint
     return ""
+
+
+def _with_plain_header(data: bytes, header: Header) -> bytes:
+    """libjpeg tells only its first complaint, so a harmless one would hide any damage."""
+    kept = (data[start - 4 : stop] for marker, start, stop in header.segments if marker < 0xE0)
+    head = b"".join([data[:2], *kept])
+    if not header.progressive:  # Some cameras write zeros for the range of coefficients.
+        head = head[:-3] + b"\0\x3f\0"
+    return head + data[header.scan_at :]
 
 
 def _decode(
