@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyloader import stopwatch
-from anyloader.collate import Allocate, Collator, Mismatch
+from anyloader.collate import Allocate, CollateError, Collator, Mismatch
 from anyloader.dataset import Dataset
 from anyloader.errors import BadSampleError, PipelineError
 from anyloader.failures import RETRY_PAUSES, Failure, OnError, is_passing, is_samples_fault
-from anyloader.randomness import Rng, preserved_globals, seed_globals
+from anyloader.randomness import Rng, globals_were_drawn_from, preserved_globals, seed_globals
 from anyloader.sampler.batching import Rows
 from anyloader.sampler.plan import Plan
 from anyloader.samples import Sample, for_user
@@ -83,6 +83,7 @@ class Builder:
 
     @cached_property
     def stacked(self) -> set[str]:
+        """Emptied by the first batch that cannot be stacked, so that no other is read twice."""
         return stacked_fields(self.data)
 
     @cached_property
@@ -164,18 +165,33 @@ class _Step:
 
     def _whole_columns(self, allocate: Allocate, defer: bool) -> Sample | None:
         """The batch, if it can be made with no work for each sample."""
-        data, plan, rows = self.data, self.plan, self.model_rows
         try:
-            if data.columnar:
-                return data.load_columns(plan.indices[rows], allocate)
-            if len(rows) < _WORTH_STACKING or not (fields := self.builder.stacked):
-                return None
-            indices, keys = plan.indices[rows], plan.keys[rows]
-            return load_stacked(data, fields, indices, keys, plan.params, allocate, defer)
+            return self._columns(allocate) if self.data.columnar else self._stacked(allocate, defer)
+        except CollateError:  # The parts of a concat differ. Later transforms may make them alike.
+            self.builder.stacked.clear()
         except Exception as error:
             if not is_passing(error) and not is_samples_fault(error):
                 raise
-            return None  # Sample by sample, the fault is retried or the bad one is found.
+        return None  # Sample by sample, a fault is retried or the bad one is found.
+
+    def _columns(self, allocate: Allocate) -> Sample | None:
+        data, indices = self.data, self.plan.indices[self.model_rows]
+        if not data.runs_user_code:
+            return data.load_columns(indices, allocate)
+        # Draws for a whole batch would depend on which rows this process holds.
+        seed_globals(0)
+        batch = data.load_columns(indices, allocate)
+        return None if globals_were_drawn_from(0) else batch
+
+    def _stacked(self, allocate: Allocate, defer: bool) -> Sample | None:
+        plan, rows = self.plan, self.model_rows
+        if len(rows) < _WORTH_STACKING or not (fields := self.builder.stacked):
+            return None
+        indices, keys = plan.indices[rows], plan.keys[rows]
+        batch = load_stacked(self.data, fields, indices, keys, plan.params, allocate, defer)
+        if batch is None:
+            fields.clear()
+        return batch
 
     def _row_by_row(self, collator: Collator) -> Sample:
         try:

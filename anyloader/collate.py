@@ -218,29 +218,21 @@ def _as_numbers(value: Any) -> np.ndarray | None:
     return array if _is_numeric_array(array) else None
 
 
-def join_columns(pieces: Sequence[tuple[str, np.ndarray, Sample]], allocate: Allocate) -> Sample:
-    """One batch from (name of its first sample, its rows in the batch, columns) pieces."""
-    size = sum(len(rows) for _, rows, _ in pieces)
-    first_name, _, first = pieces[0]
-    flat = [dict(leaves(columns)) for _, _, columns in pieces]
+def join_columns(pieces: Sequence[tuple[np.ndarray, Sample]], allocate: Allocate) -> Sample:
+    """One batch from (its rows in the batch, columns) pieces."""
+    size = sum(len(rows) for rows, _ in pieces)
+    flat = [dict(leaves(columns)) for _, columns in pieces]
     forms = [
         {p: type(c[0]) if isinstance(c, list) else (c.shape[1:], c.dtype) for p, c in each.items()}
         for each in flat
     ]
-    for (name, _, columns), form in zip(pieces, forms, strict=True):
-        if form != forms[0]:  # The usual collate decides whether that matters, and explains it.
-            check = Collator(2)
-            try:
-                for row, each in enumerate((first, columns)):
-                    check.put(row, map_leaves(lambda _, column: column[0], each))
-                check.finish()
-            except Mismatch as mismatch:
-                raise mismatch.explain(first_name, name) from None
+    if any(form != forms[0] for form in forms):
+        raise CollateError("The parts' columns differ, so they must be collated sample by sample.")
 
     def joined(path: Path, model: Any) -> Any:
         is_list = isinstance(model, list)
         out: Any = [None] * size if is_list else allocate((size, *model.shape[1:]), model.dtype)
-        for (_, rows, _), columns in zip(pieces, flat, strict=True):
+        for (rows, _), columns in zip(pieces, flat, strict=True):
             if is_list:
                 for row, value in zip(rows.tolist(), columns[path], strict=True):
                     out[row] = value
@@ -248,4 +240,4 @@ def join_columns(pieces: Sequence[tuple[str, np.ndarray, Sample]], allocate: All
                 out[rows] = columns[path]
         return out
 
-    return map_leaves(joined, first)
+    return map_leaves(joined, pieces[0][1])

@@ -335,7 +335,7 @@ class Concat(View):
         for number in np.flatnonzero(np.bincount(numbers)).tolist():
             rows = np.flatnonzero(numbers == number)
             columns = self.parts[number].load_columns(indices[rows] - self.starts[number], np.empty)
-            pieces.append((f"sample {indices[rows[0]]}", rows, columns))
+            pieces.append((rows, columns))
         return join_columns(pieces, allocate)
 
     def identity(self) -> str:

@@ -83,6 +83,18 @@ def seed_globals(key: int) -> None:
         torch.default_generator.manual_seed(hash_at(key, 3))
 
 
+def globals_were_drawn_from(key: int) -> bool:
+    """Whether anything has drawn from them since `seed_globals(key)`. This moves them on."""
+
+    def upcoming() -> tuple[Any, ...]:
+        torch = sys.modules.get("torch")
+        return random.random(), np.random.random(), torch and torch.rand(2, device="cpu").tolist()
+
+    found = upcoming()
+    seed_globals(key)
+    return found != upcoming()
+
+
 @contextmanager
 def preserved_globals() -> Iterator[None]:
     """Put the generators that `seed_globals` touches back as they were."""

@@ -20,27 +20,24 @@ from anyloader.transforms.output import ChannelsFirst, Normalize
 
 
 def stacked_fields(data: Dataset) -> set[str]:
-    """The fields that `load_stacked` would stack. None if `data` cannot be loaded that way."""
+    """The fields that `load_stacked` would stack. Empty if the transforms rule it out."""
     steps = data.pipeline.transforms
     moving = [step for step in steps if not step.columnar]
     # Only the class itself vouches for this. A user's subclass may draw in any way.
-    if not all(vars(type(step)).get("stackable") for step in moving) or not len(data):
+    if not all(vars(type(step)).get("stackable") for step in moving):
         return set()
     if not (bare := Dataset(data.source)).columnar or bare.runs_user_code:
         return set()
     fields = {step.field or "image" for step in moving if isinstance(step, ImageTransform)}
-    first = bare.load_columns(np.zeros(1, np.int64), np.empty)
-    fits = all(
-        name in first and "mask" not in name and Stack.can_hold(first[name]) for name in fields
-    )
+    is_plain = all(isinstance(name, str) and "mask" not in name for name in fields)
     # With a rename on the way, a name may stand for another field.
-    is_plain = "boxes" not in first and not any(isinstance(step, Rename) for step in steps)
+    is_plain &= not any(isinstance(step, Rename) for step in steps)
     # Work after a Normalize is on floats, which a `Stack` does not hold.
     after = moving[
         next((n + 1 for n, s in enumerate(moving) if type(s) is Normalize), len(moving)) :
     ]
     is_plain &= all(type(step) is ChannelsFirst for step in after)
-    return {str(name) for name in fields} if fits and is_plain else set()
+    return {str(name) for name in fields} if is_plain else set()
 
 
 def load_stacked(
@@ -51,9 +48,18 @@ def load_stacked(
     params: Mapping[str, Any],
     allocate: Allocate,
     defer: bool,
-) -> Sample:
-    """The batch of `indices`. With `defer`, a pending `Normalize` is left to the device."""
+) -> Sample | None:
+    """The batch of `indices`, or None if its columns do not fit a `Stack`.
+
+    With `defer`, a pending `Normalize` is left to the device.
+    """
     columns = data.read_columns(indices, np.empty)
+    # Asked of each batch, since the parts of a concat may differ. Transforms also reach for
+    # "boxes", and for "video" once the image is left out.
+    if {"boxes", "video"} & columns.keys() or not all(
+        Stack.can_hold(columns.get(name)) for name in fields
+    ):
+        return None
     columns |= {name: Stack.from_array(columns[name]) for name in fields}
     batch = data.pipeline.transform(columns, RowsRng(keys, params))
     for name in fields & batch.keys():

@@ -5,13 +5,29 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import torch
 
 import anyloader as al
+from anyloader import build
 from anyloader import transforms as T
 from anyloader.adapters.torch import DataLoader
 from anyloader.randomness import Rng, RowsRng
-from anyloader.stacking import stacked_fields
+from anyloader.stacking import load_stacked, stacked_fields
 from tests.helpers import assert_same
+
+
+@pytest.fixture
+def stacked(monkeypatch):
+    """The batches that were stacked. One that fails to be is made the usual way, unnoticed."""
+    batches = []
+
+    def recording(*arguments):
+        batch = load_stacked(*arguments)
+        batches.extend([batch] if batch else [])
+        return batch
+
+    monkeypatch.setattr(build, "load_stacked", recording)
+    return batches
 
 
 def images(shape, count=21):
@@ -64,7 +80,7 @@ class Coin(T.RandomHorizontalFlip):
         return super().draw(rng, height, width)._replace(flip=bool(rng.below(2)))
 
 
-def test_what_a_stack_cannot_do_goes_the_usual_way():
+def test_what_a_stack_cannot_do_goes_the_usual_way(stacked):
     small, flip = al.from_arrays(images((8, 8, 3))), T.RandomHorizontalFlip()
     for data in (
         al.from_arrays(images((80, 80, 3))).map(flip),
@@ -74,6 +90,55 @@ def test_what_a_stack_cannot_do_goes_the_usual_way():
         small.map(T.Normalize(0, 1), T.RandomCrop(8, 2)),
         small.map(flip, T.ColorJitter(0.3)),
     ):
-        assert not stacked_fields(data)
         batch = al.Loader(data, 8, num_workers=0).batch_at(0)
+        assert not stacked
         assert_same(batch["image"], np.stack([data[i]["image"] for i in range(8)]))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_parts_of_a_concat_may_differ(shuffle):
+    usual, kept = images((12, 12, 3), 8), ("image", "label")
+    crop = T.CenterCrop(6)
+    clips = {"video": np.arange(8 * 96, dtype=np.uint8).reshape(8, 2, 4, 4, 3)}
+    for parts, finish in (
+        ([usual, images((9, 7, 3), 8)], lambda data: data.map(crop)),
+        ([usual, usual | {"extra": np.ones(8)}], lambda data: data.select(kept)),
+        ([usual, usual | {"boxes": np.ones((8, 1, 4))}], lambda d: d.map(crop).select(kept)),
+        ([usual | clips], lambda data: data.select("video").map(crop)),
+        *[([usual, images((12, 12), 8)], lambda data: data.map(crop))] * (not shuffle),
+    ):
+        fast, slow = (
+            list(al.Loader(finish(al.concat(map(load, parts))), 8, shuffle, num_workers=0))
+            for load in (al.from_arrays, one_at_a_time)
+        )
+        assert_same(fast, slow)
+
+
+def test_batch_mixes_and_a_choice_of_mixing_are_stacked(stacked):
+    parts = {"a": images((8, 8, 3), 24), "b": images((8, 8, 3), 8)}
+    choice = T.RandomChoice([T.MixUp(num_classes=24), T.CutMix(num_classes=24)])
+    fast, slow = (
+        al.mix_batches({name: load(part) for name, part in parts.items()}).map(
+            T.RandomHorizontalFlip(), choice
+        )
+        for load in (al.from_arrays, one_at_a_time)
+    )
+    assert_same(*(list(al.Loader(data, 8, num_workers=0)) for data in (fast, slow)))
+    assert len(stacked) == 4
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1).item()])
+def test_a_batched_read_that_draws_gives_way_to_seeded_samples(draw):
+    class Noisy:
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return {"x": draw()}
+
+        def read_batch(self, indices):
+            return {"x": np.array([draw() for _ in indices])}
+
+    whole = [batch["x"] for batch in al.Loader(Noisy(), 4, num_epochs=2)]
+    half = [batch["x"] for batch in al.Loader(Noisy(), 2, num_epochs=2, rank=1, world_size=2)]
+    assert len(np.unique(whole)) == 16 and np.array_equal(np.array(whole)[:, 2:], half)

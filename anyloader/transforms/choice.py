@@ -28,6 +28,8 @@ class _Branching(Transform):
         self.columnar = self._mixing is not None  # type: ignore[misc]
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
+        if self._mixing:  # It chooses in its batch stage.
+            return sample
         number = bisect_right(self._bounds, rng.random())
         if number == len(self.branches):
             return sample
