@@ -108,7 +108,6 @@ class _Step:
     ) -> None:
         self.builder, self.data, self.plan, self.rows = builder, builder.data, plan, rows
         self.watch, self.stages, self.joined = watch, stages, builder.joined
-        self.substitutes = builder.on_error != "raise"
         self.failures: list[Failure] = []
         self.index = plan.indices[rows]
         self.valid = rows < plan.samples

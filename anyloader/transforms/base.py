@@ -39,10 +39,6 @@ class StepView(Protocol):
     def joined(self) -> bool:
         """Whether all processes' rows become one array, as in JAX, so that shapes must agree."""
 
-    @property
-    def substitutes(self) -> bool:
-        """Whether `on_error` may put another sample in a row."""
-
     def sample(self, row: int, pixels: bool = True) -> Sample:
         """Any row of the plan after its transforms, with its pixels not yet decoded.
 
