@@ -39,19 +39,26 @@ def decode(data: bytes, header: Header, box: Box) -> np.ndarray | None:
 
 def find_damage(data: bytes, header: Header | None) -> str | None:
     """What is wrong with the coded data: "" if nothing, and None if only Pillow can tell."""
+    if not (complaint := _complaint(data)):
+        return ""
+    if header:
+        complaint = _complaint(_with_plain_header(data, header))
+    if not (spare := _SPARE_BYTES.search(complaint)):
+        return complaint if "corrupt" in complaint.lower() else None
+    if not header and not _STOPPED_EARLY.search(complaint):
+        return None  # They may lie between the segments of the header.
+    # Some writers pad a scan or a restart interval. What damage leaves over is of many values.
+    count, marker = int(spare[1]), re.compile(re.escape(bytes.fromhex(f"ff{spare[2]}")))
+    ends = (found.start() for found in marker.finditer(data, header.scan_at if header else 0))
+    is_padding = any(len(set(data[end - count : end])) <= 2 for end in ends if end >= count)
+    return None if is_padding else complaint
+
+
+def _complaint(data: bytes) -> str:
     try:
-        simplejpeg.decode_jpeg(_with_plain_header(data, header) if header else data)
+        simplejpeg.decode_jpeg(data)
     except ValueError as error:
-        complaint = str(error)
-        if not (spare := _SPARE_BYTES.search(complaint)):
-            return complaint if "corrupt" in complaint.lower() else None
-        if not header and not _STOPPED_EARLY.search(complaint):
-            return None  # They may lie between the segments of the header.
-        # Some writers pad a scan or a restart interval. What damage leaves is of many values.
-        count, marker = int(spare[1]), re.compile(re.escape(bytes.fromhex(f"ff{spare[2]}")))
-        ends = (found.start() for found in marker.finditer(data, header.scan_at if header else 0))
-        is_padding = any(len(set(data[end - count : end])) <= 2 for end in ends if end >= count)
-        return None if is_padding else complaint
+        return str(error)
     return ""
 
 
