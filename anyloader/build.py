@@ -11,7 +11,7 @@ import numpy as np
 from anyloader import stopwatch
 from anyloader.collate import Allocate, CollateError, Collator, Mismatch
 from anyloader.dataset import Dataset
-from anyloader.errors import BadSampleError, PipelineError
+from anyloader.errors import BadSampleError, PipelineError, cause_of
 from anyloader.failures import RETRY_PAUSES, Failure, OnError, is_passing, is_samples_fault
 from anyloader.randomness import Rng, globals_were_drawn_from, preserved_globals, seed_globals
 from anyloader.sampler.batching import Rows
@@ -212,7 +212,7 @@ class _Step:
             if (error := self._attempt(put, indices[place], key)) is None:
                 continue
             if self.valid[place]:
-                reason = f"{self.data.describe(indices[place])}: {type(error).__name__}: {error}"
+                reason = f"{self.data.describe(indices[place])}: {cause_of(error)}"
                 self.failures.append(Failure(indices[place], reason))
             substitute = self._substitute(put, indices[place], key, error)
             if self.builder.on_error == "mask":

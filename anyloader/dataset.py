@@ -19,7 +19,7 @@ from anyloader.collate import Allocate, join_columns
 from anyloader.errors import PipelineError
 from anyloader.media.image_cache import ACTIVE, ImageCache
 from anyloader.options import override
-from anyloader.randomness import NO_PARAMS, Rng, preserved_globals, seed_globals
+from anyloader.randomness import ENCLOSING, NO_PARAMS, Rng, preserved_globals, seed_globals
 from anyloader.sampler.permutation import permute
 from anyloader.sampler.plan import draw_keys
 from anyloader.samples import Sample, for_user
@@ -54,12 +54,17 @@ class Dataset:
         return self._size
 
     def __getitem__(self, index: int) -> Sample:
-        """The sample as an unshuffled loader with seed 0 gives it in its first epoch."""
+        """The sample as an unshuffled loader with seed 0 gives it in its first epoch.
+
+        Inside a source or function that a loader is running, its draws follow that sample's.
+        """
         if not -self._size <= operator.index(index) < self._size:
             raise IndexError(f"Index {index} is outside a dataset of {self._size} samples.")
         index = operator.index(index) % self._size
+        rng = ENCLOSING.get()
+        key = rng.bits() if rng else int(draw_keys(0, 0, index, index + 1)[0])
         with self.keep_globals():
-            return for_user(self.load(index, int(draw_keys(0, 0, index, index + 1)[0])))
+            return for_user(self.load(index, key))
 
     def __repr__(self) -> str:
         steps = "".join(f"\n  {each!r}" for each in self.pipeline.transforms)

@@ -8,6 +8,7 @@ import random
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
@@ -75,8 +76,13 @@ class RowsRng(Rng):
         return ((bits >> 32) * bound + ((bits & 0xFFFFFFFF) * bound >> 32)) >> 32
 
 
+# While users' code makes a sample: the keys for any samples of our datasets that it reads.
+ENCLOSING: ContextVar[Rng | None] = ContextVar("enclosing sample", default=None)
+
+
 def seed_globals(key: int) -> None:
     """Seed the global CPU generators of Python, NumPy and, if it is loaded, torch."""
+    ENCLOSING.set(Rng(~key & _MASK))
     random.seed(hash_at(key, 1))
     np.random.seed(hash_at(key, 2) >> 32)
     if torch := sys.modules.get("torch"):
@@ -101,9 +107,11 @@ def preserved_globals() -> Iterator[None]:
     torch = sys.modules.get("torch")
     python_state, numpy_state = random.getstate(), np.random.get_state()
     torch_state = torch.get_rng_state() if torch else None
+    outer = ENCLOSING.set(ENCLOSING.get())
     try:
         yield
     finally:
+        ENCLOSING.reset(outer)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         if torch:

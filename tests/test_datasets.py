@@ -211,3 +211,30 @@ def test_a_collate_fn_gets_the_values_of_a_wrapped_dict_as_they_are():
     (sample,) = first(al.wrap(rows), collate_fn=list)
     assert torch.is_tensor(sample["pixels"]) and sample["image"].mode == "L"
     assert sample["index"] == 0 and "index" not in rows[0]
+
+
+def test_our_dataset_inside_a_users_is_augmented_anew_for_each_read():
+    inner = al.wrap(range(4), "x").random_map(lambda sample, rng: {"x": rng.random()})
+
+    class Pairs:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return {"pair": [inner[index]["x"], inner[index]["x"]]}
+
+    before = inner[0]
+    runs = [list(al.Loader(Pairs(), 4, num_epochs=2, num_workers=n)) for n in (0, 1)]
+    assert_same(*runs)
+    assert len(np.unique([batch["pair"] for batch in runs[0]])) == 16 and inner[0] == before
+
+
+def test_torchvisions_transforms_are_refused_unless_they_take_arrays(folder):
+    from torchvision.transforms import v2
+
+    photos, flip = al.image_folder(folder), v2.RandomHorizontalFlip(1)
+    for transform in (flip, v2.Compose([flip, v2.ToImage()])):
+        with pytest.raises(TypeError, match="ToPILImage"):
+            photos.map(transform)
+    flipped = photos.map(v2.Compose([v2.ToPILImage(), flip]), field="image")
+    assert np.array_equal(flipped[0]["image"], photos[0]["image"][:, ::-1])

@@ -157,12 +157,12 @@ def test_endless_strategies_keep_their_ratios(strategy, params, expected):
 
 
 def test_a_strategy_of_ones_own():
-    @al.register_strategy("warm_up")
+    @al.register_strategy("warm_first")
     class WarmUp(al.Strategy):
         def choose(self, menu, epoch):
             return np.arange(menu.steps) % 2 * min(epoch, 1)
 
-    loader = al.Loader(al.mix_batches(sized(a=5, b=3), "warm_up", steps_per_epoch=2), 1)
+    loader = al.Loader(al.mix_batches(sized(a=5, b=3), "warm_first", steps_per_epoch=2), 1)
     assert loader.batch_at(5)["x"].tolist() == [1]
     assert [served(loader) for _ in range(3)] == ["a[0] a[1]", "a[2] b[0]", "a[3] b[1]"]
 

@@ -294,3 +294,16 @@ def test_a_copy_of_a_pack_opens_without_a_scan(photos, tmp_path, monkeypatch):
     copy = shutil.copytree(tmp_path / "pack", tmp_path / "copy")
     monkeypatch.setattr("anyloader.sources.tar_index.scan_shard", None)
     assert_same(al.webdataset(copy)[3], packed[3])
+
+
+def test_packs_side_by_side_keep_to_their_own_indexes(tmp_path):
+    texts = [["x" * 600 if row == long else "a" for row in range(60)] for long in (0, 1)]
+    for name, column in zip("ab", texts, strict=True):
+        al.pack(al.from_arrays({"text": column}), tmp_path / name, num_workers=0)
+    both = al.webdataset(f"{tmp_path}/*/shard-*.tar")
+    assert [sample["text"] for sample in both] == texts[0] + texts[1]
+
+
+def test_a_configs_dataset_can_be_packed(folder, tmp_path):
+    data = al.from_config({"datasets": {"image_folder": {"root": str(folder)}}}).train
+    assert_same(al.pack(data, tmp_path / "pack", num_workers=0)[5], data[5])

@@ -33,6 +33,7 @@ from anyloader.sources.tar_index import INDEX_NAME, Portable
 from anyloader.sources.tar_scan import scan_shard
 from anyloader.sources.wrapped import wrap
 from anyloader.storage import Stamp, stamp
+from anyloader.transforms.labels import Label
 
 _CHUNK_BYTES = 1 << 23
 _CHUNK_SAMPLES = 256
@@ -142,6 +143,9 @@ def pack(
                 manifest.write(folder)
                 chunks = _plan_chunks(data, recoding, skip_bad, manifest)
                 _write_shards(chunks, folder, manifest, shard_bytes, num_workers, progress)
+    except BadSampleError as error:
+        vars(error).pop("__notes__", None)  # The loader's, which takes a chunk for a sample.
+        raise
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -158,7 +162,8 @@ def _check_source(data: Dataset, folder: Path) -> None:
         raise ValueError("The dataset has no samples to pack.")
     for each in data.walk():
         for step in each.pipeline.walk():
-            if type(step).__name__.startswith("Rand") or step.batch_stage():
+            mixes_rows = step.batch_stage() and not isinstance(step, Label)
+            if type(step).__name__.startswith("Rand") or mixes_rows:
                 raise ValueError(_FROZEN.format(step))
         root = isinstance(each.source, ImageFolder) and os.path.realpath(each.source.root)
         if root and folder.resolve().is_relative_to(root):

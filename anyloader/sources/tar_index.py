@@ -147,11 +147,16 @@ class Portable:
         stamp = Stamp(*self._index.arrays["shard stamps"][number].tolist())
         return _one_shard(self._index, number), stamp
 
-    def find(self, location: str, stamp: Stamp) -> Shard | None:
-        """The scan of the shard at `location`, if it is the one that was indexed or a copy."""
+    def find(self, location: str, stamp: Stamp, folder: str | None) -> Shard | None:
+        """The scan of the shard at `location`, if it is the one that was indexed or a copy.
+
+        `folder` is where the names start, if that is known.
+        """
         parts = bare(location).split("/")
-        endings = ("/".join(parts[start:]) for start in range(len(parts)))
-        if (name := next((each for each in endings if each in self.numbers), None)) is None:
+        names = ["/".join(parts[start:]) for start in range(len(parts))]
+        if folder is not None:  # Another folder's shard may have the same name, size and end.
+            names = [bare(location).removeprefix(bare(folder).rstrip("/") + "/")]
+        if (name := next((each for each in names if each in self.numbers), None)) is None:
             return None
         shard, then = self.entry(name)
         if then == stamp:
@@ -188,7 +193,8 @@ def _from_portable(
             logger.warning("%s", remedy)
             continue
         left = [each for each in stamps if each not in found]
-        shards = _map(lambda each: portable.find(each, stamps[each]), left)  # noqa: B023
+        folder = None if given else storage.parent(location)
+        shards = _map(lambda each: portable.find(each, stamps[each], folder), left)  # noqa: B023
         found |= {each: shard for each, shard in zip(left, shards, strict=True) if shard}
         if len(found) == len(stamps):
             break

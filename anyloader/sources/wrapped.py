@@ -96,7 +96,7 @@ def wrap(source: Any, fields: Sequence[str] | str | None = None) -> Dataset:
     """
     if isinstance(source, Dataset):
         return source
-    # Torch's views read `data[i]`, which would give one of our datasets the same draws every epoch.
+    # Torch's views would hide the rows that they hold, and a dataset's batch stages such as MixUp.
     if torch_data := sys.modules.get("torch.utils.data"):
         if type(source) is torch_data.Subset:
             return wrap(source.dataset, fields).subset(source.indices)

@@ -24,6 +24,7 @@ class Function(Transform):
             raise TypeError(f"Expected a transform or a function, not {self.function!r}.")
         if isinstance(self.function, type) and issubclass(self.function, Transform):
             raise TypeError(f"Pass an instance, as in {self.function.__name__}(), not the class.")
+        _refuse_torchvision(self.function)
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         given = for_user(sample if self.field is None else require_field(sample, self.field, self))
@@ -40,7 +41,24 @@ class Function(Transform):
         return from_user(dict(result))
 
     def __repr__(self) -> str:
+        kind = type(self.function)
+        if kind.__repr__ is object.__repr__:
+            return kind.__name__
         return getattr(self.function, "__name__", None) or repr(self.function)
+
+
+def _refuse_torchvision(function: Any) -> None:
+    """Given arrays, its transforms either fail or silently do nothing."""
+    if not type(function).__module__.startswith("torchvision.transforms"):
+        return
+    if type(function).__name__ == "Compose":
+        _refuse_torchvision(function.transforms[0])
+    elif type(function).__name__ not in ("ToImage", "ToPILImage", "ToTensor", "Lambda"):
+        raise TypeError(
+            f"torchvision's {type(function).__name__} does not work on arrays. Use anyloader's "
+            "transform of that name, or start a torchvision Compose with ToPILImage() and pass "
+            'it to map(..., field="image").'
+        )
 
 
 @dataclass(frozen=True)
