@@ -88,7 +88,7 @@ def per_batch(name: str, image: np.ndarray, rows: int) -> list[Callable[[], Any]
 
     def ours() -> None:
         at = Cursor(0, next(steps))
-        step = SimpleNamespace(rows=labels, plan=Plan(0, at, labels, rows, {}, at))
+        step = SimpleNamespace(rows=labels, plan=Plan(0, at, labels, rows, {}, at, None))
         stage.finish({"image": images, "label": labels}, step)
 
     ours()

@@ -367,3 +367,19 @@ def test_random_json_reads_as_the_json_module_does_or_is_refused(tmp_path, monke
         assert data.source.column('a"') == [row['a"'] for row in expected]
         read += 1
     assert read > 140
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "above", ["Captions\n", "\ufeffMy list@@\r\n@@\r\n", 'Made 1 May, "v2"\n\nBy us\n']
+)
+def test_a_title_above_a_usual_header_is_passed_over(tmp_path, above, delimiter):
+    rows = [{"file_name": "a", "caption": "A dog", "n": n} for n in range(3)]
+    content = above.replace("@", delimiter) + as_csv(rows, delimiter=delimiter)
+    assert_holds(al.table(write(tmp_path / "t.csv", content)), rows)
+
+
+@pytest.mark.parametrize("cell", ["x", "x;y", "id"])
+def test_a_row_that_holds_a_usual_name_is_no_header(tmp_path, cell):
+    rows = [{"a": "text", "b": cell}] * 3
+    assert_holds(al.table(write(tmp_path / "t.csv", as_csv(rows))), rows)

@@ -27,6 +27,8 @@ _OPEN_QUOTE = (
 )
 _TITLE = "If lines come above the header, pass skip_lines=..."
 _SAMPLE_LINES = 20
+_USUAL_NAME = re.compile(r"(image|img|file(name|path)?|path|caption|text|label|id)(_\w+)?", re.I)
+_NAME = re.compile(r"([^\W\d][\w -]{0,39})?")
 
 
 class _Dialect(NamedTuple):
@@ -87,12 +89,30 @@ def _dialect(window: Window, options: CsvOptions) -> _Dialect:
             break
     if not lines:
         raise ValueError(f"{window.location} has no header and no rows.")
+    if not options.names:
+        del lines[: _title_lines([text for _, text in lines])]
     start, first = lines[0]
     bare = [_QUOTED.sub("q", text) for _, text in lines]
     delimiter = delimiter or _guess_delimiter(window, start, bare, options)
     parts = bare[0].split(delimiter)[1:]
     spaced = bool(parts) and all(part.startswith(" ") for part in parts) and not options.names
     return _Dialect(delimiter, spaced, start, '"' in first and not options.names)
+
+
+def _title_lines(lines: list[str]) -> int:
+    """How many lines lie above a header that is wider than they are and has a usual name in it."""
+    bare = [_QUOTED.sub("q", line) for line in lines]
+    for number, line in enumerate(lines):
+        for each in _DELIMITERS:
+            names = [cell.strip(' "') for cell in line.split(each)]
+            if not any(map(_USUAL_NAME.fullmatch, names)):
+                continue
+            is_header = all(map(_NAME.fullmatch, names)) and _is_steady(bare[number:][:2], each)
+            above = (title.split(each) for title in bare[:number])
+            # A spreadsheet writes empty cells after a title.
+            are_titles = all(len(cells) < len(names) or not any(cells[1:]) for cells in above)
+            return number if is_header and are_titles else 0
+    return 0
 
 
 def _last_break(data: bytes) -> int:
