@@ -191,9 +191,8 @@ class Dataset:
     def describe(self, index: int) -> str:
         """For messages: the sample's index, and its file or record where that is known."""
         source, there = self.origin(index)
-        return f"sample {index}" + (
-            f" ({source.locate(there)})" if hasattr(source, "locate") else ""
-        )
+        where = f" ({source.locate(there)})" if hasattr(source, "locate") else ""
+        return f"sample {index}{where}"
 
     def locate(self, index: int) -> str:
         """A sample's file or record, or else its source and its index there."""
@@ -222,6 +221,11 @@ class Dataset:
             and all(step.columnar for step in each.pipeline.transforms)
             for each in self.walk()
         )
+
+    @cached_property
+    def is_transformed(self) -> bool:
+        """Whether it, or any dataset that it is made of, has a transform."""
+        return any(each.pipeline.transforms for each in self.walk())
 
     @cached_property
     def runs_user_code(self) -> bool:

@@ -90,15 +90,14 @@ class Engine:
 
     def _start_pool(self) -> None:
         options = self.options
-        budget = options.prefetch_bytes
+        if (budget := options.prefetch_bytes) is None:
+            budget = default_prefetch_bytes(self._neighbours)
         try:
             self.pool = Pool(
                 Job(self.sampler, self.builder, options.worker_init_fn),
                 self.workers,
                 prefetch_factor=options.prefetch_factor or 2,
-                prefetch_bytes=default_prefetch_bytes(self._neighbours)
-                if budget is None
-                else budget,
+                prefetch_bytes=budget,
                 timeout=options.timeout,
             )
         except (pickle.PickleError, TypeError, ValueError, NotImplementedError) as error:

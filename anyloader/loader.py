@@ -84,7 +84,7 @@ class Loader:
         epoch, position = self._progress.mark.cursor
         return (
             f"{type(self).__name__}({', '.join(shown)})\n"
-            f"at sample {position:,} of epoch {max(epoch, 0)}, over {self.data!r}"
+            f"at sample {position:,} of epoch {epoch}, over {self.data!r}"
         )
 
     @property

@@ -4,6 +4,7 @@ The transforms and their draws are those of the usual way, sample by sample, and
 """
 
 from collections.abc import Mapping
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -33,10 +34,8 @@ def stacked_fields(data: Dataset) -> set[str]:
     # With a rename on the way, a name may stand for another field.
     is_plain &= not any(isinstance(step, Rename) for step in steps)
     # Work after a Normalize is on floats, which a `Stack` does not hold.
-    after = moving[
-        next((n + 1 for n, s in enumerate(moving) if type(s) is Normalize), len(moving)) :
-    ]
-    is_plain &= all(type(step) is ChannelsFirst for step in after)
+    from_normalize = list(dropwhile(lambda step: type(step) is not Normalize, moving))
+    is_plain &= all(type(step) is ChannelsFirst for step in from_normalize[1:])
     return {str(name) for name in fields} if is_plain else set()
 
 

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     loader = loader_class(arguments.framework)(data, num_epochs=None, **options)
     layout = "{l_bar}{bar}| {n:.0f}/{total:.0f} s"
     with loader, tqdm(total=arguments.seconds, bar_format=layout, disable=None) as bar:
-        # Batches that were made while the workers started would flatter the rate.
+        # --seconds counts from when the workers have started.
         warm_up = max((loader.options.prefetch_factor or 2) * loader.num_workers, 1) + 1
         for count, _ in enumerate(loader, 1):
             if count <= warm_up:

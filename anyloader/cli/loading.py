@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def open_pipeline(
-    arguments: argparse.Namespace, batch_size: int | None, for_viewing: bool = False
+    arguments: argparse.Namespace, batch_size: int | None = None, for_viewing: bool = False
 ) -> tuple[Dataset, list[str]]:
     """SOURCE, carrying its loader arguments, and a note if transforms had to be added to it."""
     data = source.open_source(arguments)
@@ -43,7 +43,7 @@ def open_pipeline(
     options = override(override({}, {"shuffle": True, "batch_size": batch_size}), data.defaults)
     options = override(options, {name: v for name, v in given.items() if v is not None})
     data = data.with_defaults(**options | {"as_tuple": None})
-    if any(each.pipeline.transforms for each in data.walk()) or data.runs_user_code:
+    if data.is_transformed or data.runs_user_code:
         return data, []
     sample = _first_good_sample(data)
     if not (steps := _usual_steps(sample, for_viewing)):

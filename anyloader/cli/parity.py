@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    data, notes = loading.open_pipeline(arguments, batch_size=None)
+    data, notes = loading.open_pipeline(arguments)
     try:
         ways = assert_parity(
             data,

@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Outcome:
     check_format(Path(arguments.output))
-    data, notes = loading.open_pipeline(arguments, batch_size=16, for_viewing=True)
+    data, notes = loading.open_pipeline(arguments, for_viewing=True)
     sheet = preview(data, arguments.step, arguments.epoch, rows=arguments.rows)
     sheet.save(arguments.output)
     rows = [{"title": card.title, "fields": card.lines} for card in sheet.cards]

@@ -93,7 +93,6 @@ class _Findings:
 
     def __init__(self, data: Dataset) -> None:
         self._data = data
-        self._is_transformed = any(each.pipeline.transforms for each in data.walk())
         self._verified: Any = None  # The last video. Its views come one after another.
         self.locate, self.prefetch = data.locate, data.prefetch
 
@@ -108,7 +107,7 @@ class _Findings:
                 stored = Dataset(source).load(there, key)
                 for value in stored.values():
                     self._verify(getattr(value, "source", None), stored.get("keyframe"))
-                if self._is_transformed:
+                if self._data.is_transformed:
                     _finish(self._data.load(index, key))
         except Exception as error:
             if not is_samples_fault(error):

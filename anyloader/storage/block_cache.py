@@ -63,12 +63,8 @@ class BlockCache:
 
     def read(self, name: str, length: int, offset: int, size: int) -> bytes | None:
         """Part of a block of `length` bytes, or None if it is not there or is damaged."""
-        path, first, last = (
-            f"{self._folder}/{name}",
-            offset // _CHUNK,
-            -(-(offset + size) // _CHUNK),
-        )
-        start = first * _CHUNK
+        first, last = offset // _CHUNK, -(-(offset + size) // _CHUNK)
+        path, start = f"{self._folder}/{name}", first * _CHUNK
         try:
             descriptor = os.open(path, os.O_RDONLY)
             try:

@@ -70,7 +70,7 @@ class Geometric(ImageTransform):
             image = image.crop(drawn.crop)
         if drawn.size:
             image = image.resize(*drawn.size, filter_, self.antialias is not False)
-        return image if drawn.flip is False else image.flip(drawn.flip)
+        return image.flip(drawn.flip)
 
     @cached_property
     def _filter(self) -> str:
