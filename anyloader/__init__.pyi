@@ -1,33 +1,34 @@
 from . import recipes, testing, transforms
-from .builders.builder import Builder
-from .builders.config import from_builder, from_config, loaders
-from .builders.processors import register_processor
-from .builders.standard import register_builder
-from .dataset import Dataset, concat
-from .errors import BadSampleError
+from .adapters.frameworks import loaders
+from .config.builder import Builder
+from .config.config import from_builder, from_config
+from .config.processors import register_processor
+from .config.standard import register_builder
+from .core.errors import BadSampleError
+from .dataset.dataset import Dataset, concat
+from .dataset.wrap import wrap
 from .inspection.preview import preview
-from .loader import Loader
+from .loader.loader import Loader
 from .media.image import open_image
-from .media.video import open_video
-from .mixing import mix, mix_batches
+from .media.video.file import open_video
+from .orders.buckets import AspectBuckets, LengthBuckets
+from .orders.mixes import mix, mix_batches
+from .orders.multigrid import Multigrid
+from .orders.shard_local import ShardLocal
+from .orders.strategies import Menu, Strategy, register_strategy
+from .orders.weighted import ClassBalanced, Weighted
 from .packing.writer import pack
-from .sampler.buckets import AspectBuckets, LengthBuckets
-from .sampler.multigrid import Multigrid
-from .sampler.shard_local import ShardLocal
-from .sampler.strategies import Menu, Strategy, register_strategy
-from .sampler.weighted import ClassBalanced, Weighted
 from .sources.arrays import from_arrays
 from .sources.coco import coco_captions
 from .sources.folder import image_folder
 from .sources.lmdb import lmdb
 from .sources.tables.table import table
-from .sources.tfds import tfds
-from .sources.video_ava import ava
-from .sources.video_frame_list import frame_list, something_something
-from .sources.video_list import video_list
-from .sources.video_views import pool_views, video_views
-from .sources.webdataset import webdataset
-from .sources.wrapped import wrap
+from .sources.tar.webdataset import webdataset
+from .sources.tfds.dataset import tfds
+from .sources.video.ava import ava
+from .sources.video.frame_list import frame_list, something_something
+from .sources.video.video_list import video_list
+from .sources.video.views import pool_views, video_views
 from .text.encoders import Tokenizer
 from .text.opening import tokenizer
 from .text.training import train_sentencepiece

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from anyloader.frameworks import installed, loader_class
-from anyloader.loader import Loader
-from anyloader.options import override
-from anyloader.samples import Path, field_name, from_user, leaves
-from anyloader.sources.wrapped import wrap
+from anyloader.adapters.frameworks import installed, loader_class
+from anyloader.core.trees import Path, field_name, leaves
+from anyloader.dataset.defaults import override
+from anyloader.dataset.wrap import wrap
+from anyloader.loader.loader import Loader
+from anyloader.media.conversion import from_user
 
 Fields = dict[Path, Any]
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageFilter
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.randomness import Rng
+from anyloader.core.randomness import Rng
 from anyloader.sampler.plan import Cursor, Plan
 from benchmarks import harness, image_peers
 

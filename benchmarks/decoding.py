@@ -16,9 +16,9 @@ import simplejpeg
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.media.jpeg_header import read_header
-from anyloader.media.jpeg_scan import Scan
-from anyloader.randomness import Rng
+from anyloader.core.randomness import Rng
+from anyloader.media.jpeg.header import read_header
+from anyloader.media.jpeg.scan import Scan
 from benchmarks import harness
 from benchmarks.images import main_job
 

@@ -19,11 +19,11 @@ import numpy as np
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.sampler.shard_local import ShardLocal
-from anyloader.sources.index import write_index
-from anyloader.sources.tar_index import INDEX_NAME, Portable
-from anyloader.sources.tar_scan import scan_shard
+from anyloader.orders.shard_local import ShardLocal
+from anyloader.sources.tar.index import INDEX_NAME, Portable
+from anyloader.sources.tar.scan import scan_shard
 from anyloader.storage import stamp
+from anyloader.storage.index import write_index
 from benchmarks import harness
 from benchmarks.images import main_job
 from tests.servers import Server

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 import anyloader as al
-from anyloader.files import atomic_write, cache_dir
-from anyloader.sources.source import digest
+from anyloader.core.digest import digest
+from anyloader.storage.files import atomic_write, cache_dir
 
 FRAMES, FPS = 300, 30
 

@@ -12,7 +12,8 @@ from PIL import Image
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.samples import from_user, leaves
+from anyloader.core.trees import leaves
+from anyloader.media.conversion import from_user
 
 ROOT = Path(__file__).parent.parent
 

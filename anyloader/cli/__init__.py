@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from typing import TextIO
 
-from anyloader.errors import BadSampleError, cause_of, printable
+from anyloader.core.errors import BadSampleError, cause_of, printable
 
 COMMANDS = ("check", "preview", "bench", "parity", "pack", "index")
 FAILED, UNUSABLE, INTERRUPTED = 1, 2, 130  # Exit codes.

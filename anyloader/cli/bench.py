@@ -5,9 +5,9 @@ import time
 
 from tqdm import tqdm
 
+from anyloader.adapters.frameworks import FRAMEWORKS, loader_class
 from anyloader.cli import loading
 from anyloader.cli.outcome import Outcome
-from anyloader.frameworks import FRAMEWORKS, loader_class
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -16,16 +16,16 @@ from tqdm import tqdm
 
 from anyloader import storage
 from anyloader.cli.outcome import Outcome
-from anyloader.errors import check_integer
-from anyloader.sources.index import Index, write_index
-from anyloader.sources.tar_index import INDEX_NAME, Portable, common_folder
-from anyloader.sources.tar_scan import KeyRule, Shard, scan_shard
-from anyloader.sources.webdataset import find_shards
+from anyloader.core.errors import check_integer
+from anyloader.loader.workers.resources import usable_cores
+from anyloader.sources.tar.index import INDEX_NAME, Portable, common_folder
+from anyloader.sources.tar.scan import KeyRule, Shard, scan_shard
+from anyloader.sources.tar.webdataset import find_shards
 from anyloader.storage import Stamp
+from anyloader.storage.index import Index, write_index
 from anyloader.storage.locations import bare
 from anyloader.storage.retries import with_retries
 from anyloader.storage.schemes import store_of
-from anyloader.workers.resources import usable_cores
 
 # Less than this is scanned before other processes would have started.
 _WORTH_PROCESSES = 64 << 20

@@ -5,13 +5,12 @@ from typing import Any, get_args
 
 from anyloader import transforms as T
 from anyloader.cli import source
-from anyloader.dataset import Dataset
-from anyloader.errors import BadSampleError
-from anyloader.failures import OnError
+from anyloader.core.errors import BadSampleError, OnError
+from anyloader.core.trees import Sample
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.defaults import override
 from anyloader.media.pixels import Pixels
-from anyloader.options import override
 from anyloader.sampler.batching import LastBatch
-from anyloader.samples import Sample
 
 _TRIES = 100
 

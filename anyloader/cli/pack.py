@@ -4,8 +4,8 @@ import argparse
 
 from anyloader.cli import source
 from anyloader.cli.outcome import Outcome
-from anyloader.packing.manifest import MANIFEST, Manifest
 from anyloader.packing.writer import pack
+from anyloader.sources.tar.pack_manifest import MANIFEST, Manifest
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

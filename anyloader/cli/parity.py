@@ -5,9 +5,9 @@ The exit code is 1 if it does not.
 
 import argparse
 
+from anyloader.adapters.frameworks import FRAMEWORKS
 from anyloader.cli import loading
 from anyloader.cli.outcome import Outcome
-from anyloader.frameworks import FRAMEWORKS
 from anyloader.testing import assert_parity
 
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import anyloader as al
 from anyloader import storage
-from anyloader.errors import BadSampleError, suggest
-from anyloader.packing.manifest import MANIFEST
+from anyloader.core.errors import BadSampleError, suggest
+from anyloader.sources.tar.pack_manifest import MANIFEST
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 _VARIABLE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from anyloader.dataset import Dataset
+from anyloader.core.trees import Sample, leaves
+from anyloader.dataset.dataset import Dataset
 from anyloader.media.pixels import Pixels, as_pixels
-from anyloader.samples import Sample, leaves
 from anyloader.transforms.base import Transform
-from anyloader.transforms.output import Normalize
-from anyloader.transforms.spatial import ReverseChannels
-from anyloader.transforms.tokens import Tokenize
+from anyloader.transforms.image.output import Normalize
+from anyloader.transforms.image.spatial import ReverseChannels
+from anyloader.transforms.text.tokens import Tokenize
 
 MAX_FRAMES_SHOWN = 16
 # A row's pictures are scaled alike, if the longest side among them is outside this range.

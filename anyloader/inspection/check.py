@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from anyloader.dataset import Dataset
-from anyloader.errors import cause_of
-from anyloader.failures import is_samples_fault
-from anyloader.loader import Loader
+from anyloader.core.errors import cause_of, is_samples_fault
+from anyloader.core.trees import Sample
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.source import Source
+from anyloader.loader.loader import Loader
+from anyloader.media.conversion import for_user
 from anyloader.media.image import EncodedImage
 from anyloader.media.pixels import Pixels, as_pixels
-from anyloader.media.video import VideoClip
-from anyloader.media.video_frames import FrameFiles
+from anyloader.media.video.file import VideoClip
+from anyloader.media.video.frames import FrameFiles
 from anyloader.sampler.plan import draw_keys
-from anyloader.samples import Sample, for_user
 
 _LABELS = ("label", "labels")
 _CAPTIONS = ("text", "caption", "captions")
@@ -88,7 +89,7 @@ def check(data: Dataset, num_workers: int | None = None) -> Report:
     return report
 
 
-class _Findings:
+class _Findings(Source):
     """A source whose item i is what is wrong with sample i of `data`, or else facts about it."""
 
     def __init__(self, data: Dataset) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from anyloader.collate import CollateError
-from anyloader.errors import check_integer
+from anyloader.batch.collate import CollateError
+from anyloader.core.errors import check_integer
+from anyloader.dataset.defaults import override
+from anyloader.dataset.wrap import wrap
 from anyloader.inspection.cards import make_card, split_rows
 from anyloader.inspection.sheet import ContactSheet
-from anyloader.loader import Loader
-from anyloader.options import override
-from anyloader.sources.wrapped import wrap
+from anyloader.loader.loader import Loader
 
 _USUAL_BATCH_SIZE = 16
 

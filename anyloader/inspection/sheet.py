@@ -10,9 +10,9 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from anyloader.errors import printable
-from anyloader.files import atomic_write
+from anyloader.core.errors import printable
 from anyloader.inspection.cards import Card
+from anyloader.storage.files import atomic_write
 
 _WIDTH, _GAP, _LINE, _NARROWEST = 1900, 8, 15, 224
 _CHARACTER_WIDTH = 6.6  # At most, on average, at the font's size.

@@ -5,14 +5,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from anyloader.media.pixels import Box, Pixels
+from anyloader.media.pixels import Box, Pixels, PixelSource
+from anyloader.media.video.timing import Timing
 
 # Takes frames (T, H, W, C), which it may change in place, and gives frames of the same kind.
 # They are contiguous, unless the image is channels-first.
 Edit = Callable[[np.ndarray], np.ndarray]
 
 
-class Derived:
+class Derived(PixelSource):
     """A `PixelSource` with the size and dtype of `image`."""
 
     __slots__ = ("dtype", "image", "shape")
@@ -38,6 +39,19 @@ class Derived:
         new = copy.copy(self)
         Derived.__init__(new, self.image.take(frames, upcoming))
         return new
+
+    @property
+    def held_bytes(self) -> int:
+        return self.image.source.held_bytes
+
+    def timing(self) -> Timing | None:
+        return self.image.source.timing()
+
+    def times(self) -> np.ndarray | None:
+        return self.image.source.times()
+
+    def name(self) -> object:
+        return self.image.source.name()
 
     def pixels(self, affine: np.ndarray | None = None) -> Pixels:
         """This source, laid out like `image`."""

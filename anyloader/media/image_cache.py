@@ -12,15 +12,14 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import ContextVar
 
 from xxhash import xxh3_128_digest as fingerprint
 
-from anyloader.errors import check_integer
-from anyloader.files import is_settled
-from anyloader.media.jpeg_header import read_header
-from anyloader.media.jpeg_tiles import find_jpegtran, tiled
+from anyloader.core.errors import check_integer
+from anyloader.media.jpeg.header import read_header
+from anyloader.media.jpeg.tiles import find_jpegtran, tiled
 from anyloader.storage import read_file, stamp
+from anyloader.storage.files import is_settled
 
 _HEAD = 32
 _GROWTH = 0.15  # The most that tiling may add to a file.
@@ -29,9 +28,6 @@ _DISK_RESERVE = 0.1  # Without `max_bytes`, this share of the disk is left free.
 _PAUSE_SECONDS = 60  # Between attempts to add to a cache that was full.
 
 logger = logging.getLogger("anyloader")
-
-# The cache of the dataset whose sample is being read, for `open_image` to use.
-ACTIVE: ContextVar["ImageCache | None"] = ContextVar("image cache", default=None)
 
 
 class ImageCache:

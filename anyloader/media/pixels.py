@@ -5,14 +5,18 @@ decodes the region that is needed, resizes it and writes it out in one go. Work 
 merged without changing a pixel, such as a second resize, renders what is pending first.
 """
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyloader import stopwatch
-from anyloader.errors import PipelineError
+from anyloader.core import stopwatch
+from anyloader.core.errors import PipelineError
+from anyloader.core.kinds import Kind
+from anyloader.media.video.timing import Timing
 
 FILTER_RADIUS = {"nearest": 0, "bilinear": 1, "bicubic": 2}
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
@@ -31,21 +35,45 @@ class Box(NamedTuple):
         return array[..., top : top + height, left : left + width, :]
 
 
-class PixelSource(Protocol):
-    """An upright image (H, W, C) or clip (T, H, W, C) whose shape is known before decoding.
+class PixelSource(ABC):
+    """An upright image (H, W, C) or clip (T, H, W, C) whose shape is known before decoding."""
 
-    A clip that can decode single frames also has `take(frames, upcoming)`, which gives a source
-    of those, `timing()` and `times()`.
-    """
+    __slots__ = ()
 
     shape: tuple[int, ...]
     dtype: np.dtype
 
+    @abstractmethod
     def read(self, box: Box) -> np.ndarray:
         """The pixels under `box`, with any strides. The caller does not write to them."""
 
+    @property
+    def held_bytes(self) -> int:
+        """About how much memory it takes until it is dropped."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
-class Decoded:
+    def as_kind(self, kind: Kind) -> "Pixels | None":
+        """The whole of it as a field of this kind, if that kind is decoded in another way."""
+        return None
+
+    def take(self, frames: list[int], upcoming: list[int]) -> "PixelSource":
+        """These frames of a clip. `upcoming` are those that the next samples are likely to take."""
+        return Decoded(self.read(Box(0, 0, *self.shape[-3:-1]))[frames])
+
+    def timing(self) -> Timing | None:
+        """The frame rate of a clip that knows it."""
+        return None
+
+    def times(self) -> np.ndarray | None:
+        """When each frame is shown, in seconds after the video's first, if the clip knows."""
+        return None
+
+    def name(self) -> object:
+        """What to call it in an error."""
+        return "The clip" if len(self.shape) == 4 else "The image"
+
+
+class Decoded(PixelSource):
     """An array as a `PixelSource`."""
 
     __slots__ = ("array", "dtype", "shape")
@@ -77,17 +105,18 @@ class Pixels:
     flipped: bool = False
     affine: np.ndarray | None = None  # float32 (2, C): each channel's factor and offset.
     planar: bool = False
-    flat: bool = False  # A mask or grey image (H, W), whose source has one channel added.
+    flat: bool = False  # Masks (N, H, W) or a grey image (H, W), whose source has one channel.
 
     @classmethod
-    def of(cls, source: PixelSource) -> "Pixels":
-        return cls(source, None, Box(0, 0, *source.shape[-3:-1]))
+    def of(cls, source: PixelSource, flat: bool = False) -> "Pixels":
+        """The whole of `source`. With `flat`, its one channel is no axis of the result."""
+        return cls(source, None, Box(0, 0, *source.shape[-3:-1]), False, None, False, flat)
 
     @classmethod
-    def from_array(cls, array: np.ndarray) -> "Pixels":
-        if array.ndim == 2:
-            return cls(Decoded(array[..., None]), None, Box(0, 0, *array.shape), flat=True)
-        return cls.of(Decoded(array))
+    def from_array(cls, array: np.ndarray, flat: bool = False) -> "Pixels":
+        """An image (H, W) or (H, W, C), or a clip (T, H, W, C). With `flat`, it has no C."""
+        flat = flat or array.ndim == 2
+        return cls.of(Decoded(array[..., None] if flat else array), flat)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -103,7 +132,8 @@ class Pixels:
         whole = self.source.shape
         if self.planar:
             return (whole[-1], *whole[:-3], *self.window[2:])
-        return self.window[2:] if self.flat else (*whole[:-3], *self.window[2:], whole[-1])
+        frames = (*whole[:-3], *self.window[2:])
+        return frames if self.flat else (*frames, whole[-1])
 
     @property
     def dtype(self) -> np.dtype:
@@ -112,8 +142,13 @@ class Pixels:
     @property
     def is_untouched(self) -> bool:
         """Whether no work is pending but decoding."""
-        whole = self.shape == self.source.shape and self.dtype == self.source.dtype
+        whole = self.size == self.source.shape[-3:-1] and self.affine is None
         return whole and not (self.resized or self.flipped or self.planar)
+
+    def as_kind(self, kind: Kind) -> "Pixels":
+        """The same file decoded as a field of this kind is, if no transform has touched it."""
+        other = self.source.as_kind(kind)
+        return other if other and self.is_untouched else self
 
     def crop(self, box: Box) -> "Pixels":
         """`box` must lie inside the image."""
@@ -135,7 +170,8 @@ class Pixels:
         if (height, width) == self.size:
             return self
         if self.resized or self.flipped or self.affine is not None:
-            return self.from_array(self.render()).resize(height, width, filter_, antialias)
+            rendered = self.from_array(self.render(), self.flat)
+            return rendered.resize(height, width, filter_, antialias)
         new = self._copy()
         new.resized = _Resize(self.window, height, width, FILTER_RADIUS[filter_], antialias)
         new.window = Box(0, 0, height, width)
@@ -154,7 +190,7 @@ class Pixels:
         else:
             widths = [(0, 0)] * len(frames) + [(top, bottom), (left, right), (0, 0)]
             padded = np.pad(inner, widths, mode)  # type: ignore[call-overload]
-        return self.from_array(padded[..., 0] if self.flat else padded)
+        return self.from_array(padded[..., 0] if self.flat else padded, self.flat)
 
     def normalize(self, affine: np.ndarray | None) -> "Pixels":
         """Map uint8 channel c to the float32 value * affine[0, c] + affine[1, c]."""
@@ -170,10 +206,7 @@ class Pixels:
     def take(self, frames: list[int], upcoming: Sequence[int] = ()) -> "Pixels":
         """These frames of a clip. `upcoming` are those that the next samples are likely to take."""
         new = self._copy()
-        if hasattr(self.source, "take"):
-            new.source = self.source.take(frames, list(upcoming))
-        else:
-            new.source = Decoded(self.source.read(Box(0, 0, *self.source.shape[-3:-1]))[frames])
+        new.source = self.source.take(frames, list(upcoming))
         return new
 
     def settle(self) -> "Pixels":
@@ -187,7 +220,7 @@ class Pixels:
 
     def render(self, out: np.ndarray | None = None) -> np.ndarray:
         """Do the pending work, into a new array or the contiguous `out`."""
-        from anyloader.media import kernels
+        from anyloader.media.kernels import resize as kernels
 
         if out is None:
             out = np.empty(self.shape, self.dtype)
@@ -215,7 +248,7 @@ class Pixels:
 
     def _frames(self) -> np.ndarray:
         """The window as (T, H, W, C), resized and flipped."""
-        from anyloader.media import kernels
+        from anyloader.media.kernels import resize as kernels
 
         if self.resized is None:
             frames = self._read(self.window)
@@ -258,7 +291,7 @@ def _resize_axis(
     frames: np.ndarray, number: int, axis: tuple[int, ...], radius: int, antialias: bool
 ) -> np.ndarray:
     """One pass of a resize that is not of uint8 RGB: masks, grey and float images."""
-    from anyloader.media import kernels
+    from anyloader.media.kernels import resize as kernels
 
     length, resized, first, count, origin = axis
     if not radius:

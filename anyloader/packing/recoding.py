@@ -8,15 +8,15 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from anyloader.errors import PipelineError, check_integer
+from anyloader.core.errors import PipelineError, check_integer
+from anyloader.core.trees import Sample
 from anyloader.media.image import EncodedImage
-from anyloader.media.jpeg_tiles import tiled
+from anyloader.media.jpeg.tiles import tiled
 from anyloader.media.pixels import Pixels, as_pixels
-from anyloader.media.video import VideoClip, VideoFile
-from anyloader.media.video_frames import FrameFiles
-from anyloader.packing.members import AS_STORED, File, Frames
+from anyloader.media.video.file import VideoClip, VideoFile
+from anyloader.media.video.frames import FrameFiles
 from anyloader.packing.video_encoding import reencode
-from anyloader.samples import Sample
+from anyloader.sources.tar.pack_members import AS_STORED, File, Frames
 
 _DEFAULT_QUALITY = 90
 # What tiles may add to the JPEGs of a chunk. With tar's headers, photos stay under 1.05 times.

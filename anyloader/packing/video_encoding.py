@@ -2,9 +2,9 @@
 
 import io
 
-from anyloader.errors import needs_extra
+from anyloader.core.errors import needs_extra
 from anyloader.media.pixels import Pixels
-from anyloader.media.video import VideoFile
+from anyloader.media.video.file import VideoFile
 
 _GOP = 8
 _BT601, _LIMITED_RANGE = 6, 1  # FFmpeg's numbers for what it converts RGB to by default.

@@ -13,27 +13,27 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from anyloader.dataset import Dataset
-from anyloader.errors import BadSampleError, cause_of, check_integer
-from anyloader.failures import is_samples_fault
-from anyloader.files import atomic_write, file_lock
-from anyloader.loader import Loader
-from anyloader.media.jpeg_tiles import INSTALL_JPEGTRAN, find_jpegtran
+from anyloader.core.digest import digest
+from anyloader.core.errors import BadSampleError, cause_of, check_integer, is_samples_fault
+from anyloader.core.trees import Sample, map_leaves
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.source import Source
+from anyloader.dataset.wrap import wrap
+from anyloader.loader.loader import Loader
+from anyloader.media.jpeg.tiles import INSTALL_JPEGTRAN, find_jpegtran
 from anyloader.media.pixels import Pixels
-from anyloader.packing.manifest import MANIFEST, Manifest, shard_name
-from anyloader.packing.members import to_members
-from anyloader.packing.reader import open_pack
 from anyloader.packing.recoding import Recoder, Recoding
 from anyloader.sampler.plan import draw_keys
-from anyloader.samples import Sample, map_leaves
 from anyloader.sources.folder import ImageFolder
-from anyloader.sources.index import write_index
-from anyloader.sources.source import digest
-from anyloader.sources.tar_index import INDEX_NAME, Portable
-from anyloader.sources.tar_scan import scan_shard
-from anyloader.sources.wrapped import wrap
+from anyloader.sources.tar.index import INDEX_NAME, Portable
+from anyloader.sources.tar.pack_manifest import MANIFEST, Manifest, shard_name
+from anyloader.sources.tar.pack_members import to_members
+from anyloader.sources.tar.pack_reader import open_pack
+from anyloader.sources.tar.scan import scan_shard
 from anyloader.storage import Stamp, stamp
-from anyloader.transforms.labels import Label
+from anyloader.storage.files import atomic_write, file_lock
+from anyloader.storage.index import write_index
+from anyloader.transforms.batch.labels import Label
 
 _CHUNK_BYTES = 1 << 23
 _CHUNK_SAMPLES = 256
@@ -47,7 +47,7 @@ _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 
 
 @dataclass(frozen=True)
-class _Chunks:
+class _Chunks(Source):
     """A source whose item n is the tar bytes of the n-th run of `size` samples after `start`."""
 
     data: Dataset

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from anyloader import transforms as T
-from anyloader.dataset import Dataset, View
+from anyloader.core.trees import Sample
+from anyloader.dataset.dataset import Dataset, View
 from anyloader.recipes.recipe import Recipe
-from anyloader.samples import Sample
 from anyloader.sources.arrays import from_arrays
 from anyloader.sources.tables.table import table
 from anyloader.storage import Locations
-from anyloader.transforms.captions import flat_texts
-from anyloader.transforms.tokens import Padding
+from anyloader.transforms.text.captions import flat_texts
+from anyloader.transforms.text.tokens import Padding
 
 
 def retrieval(

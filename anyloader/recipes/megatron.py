@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from anyloader.errors import check_integer
+from anyloader.core.errors import check_integer
 from anyloader.sampler.orders import Plain, Schedule, Setting
 
 

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from anyloader import transforms as T
-from anyloader.dataset import Dataset
+from anyloader.dataset.dataset import Dataset
 from anyloader.recipes.megatron import GlobalBatches
 from anyloader.recipes.prompts import Names, Templates, fill, read_names, read_templates
 from anyloader.recipes.recipe import Recipe
 from anyloader.sources.arrays import from_arrays
 from anyloader.sources.folder import image_folder
-from anyloader.sources.webdataset import webdataset
+from anyloader.sources.tar.webdataset import webdataset
 from anyloader.storage import Locations
 from anyloader.transforms.functions import Rename
-from anyloader.transforms.geometry import Size, as_size
+from anyloader.transforms.image.geometry import Size, as_size
 
 
 def clip(

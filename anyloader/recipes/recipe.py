@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from anyloader.dataset import Dataset
-from anyloader.errors import suggest
+from anyloader.core.errors import suggest
+from anyloader.dataset.dataset import Dataset
 
 
 class Recipe(Mapping[str, Dataset]):

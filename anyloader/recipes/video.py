@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from anyloader import transforms as T
-from anyloader.dataset import Dataset
-from anyloader.errors import check_choice, suggest
+from anyloader.core.errors import check_choice, suggest
+from anyloader.dataset.dataset import Dataset
+from anyloader.orders.multigrid import Multigrid
 from anyloader.recipes.recipe import Recipe
-from anyloader.sampler.multigrid import Multigrid
-from anyloader.sources import video_ava, video_frame_list
-from anyloader.sources.video_ava import Files
-from anyloader.sources.video_lines import Location
-from anyloader.sources.video_list import video_list
-from anyloader.sources.video_views import video_views
+from anyloader.sources.video import ava as video_ava
+from anyloader.sources.video import frame_list as video_frame_list
+from anyloader.sources.video.ava import Files
+from anyloader.sources.video.lines import Location
+from anyloader.sources.video.video_list import video_list
+from anyloader.sources.video.views import video_views
 from anyloader.storage import exists, join, resolve
 
 _MODELS = ("timesformer", "slowfast", "c2d", "i3d", "slow", "x3d")

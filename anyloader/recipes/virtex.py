@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from anyloader import transforms as T
-from anyloader.dataset import Dataset
+from anyloader.dataset.dataset import Dataset
 from anyloader.recipes.recipe import Recipe
 from anyloader.sources.coco import coco_captions
 from anyloader.sources.lmdb import lmdb
-from anyloader.transforms.tokens import Padding
+from anyloader.transforms.text.tokens import Padding
 
 
 def captioning(

@@ -1,1 +1,1 @@
-"""Which rows make up each step: orders, the cut into steps, plans, and the saved position."""
+"""Which rows make up each step: schedules, the cut into steps, and plans."""

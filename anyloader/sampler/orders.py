@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from anyloader.randomness import NO_PARAMS, Rng, make_key
+from anyloader.core.randomness import NO_PARAMS, Rng, make_key
 from anyloader.sampler.batching import Batching, Rows
 from anyloader.sampler.permutation import permute_range
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from anyloader.randomness import hash_at
+from anyloader.core.randomness import hash_at
 
 _BLOCK = 4096
 _ROUNDS = 8

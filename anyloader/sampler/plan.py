@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyloader.randomness import Rng, hash_at, make_key
+from anyloader.core.randomness import Rng, hash_at, make_key
 from anyloader.sampler.orders import Schedule, Step
 
 

@@ -1,1 +1,1 @@
-"""Where samples come from. `source.py` has the contract."""
+"""File formats as datasets. `anyloader.dataset.source` has the contract that they keep."""

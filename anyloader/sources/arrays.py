@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from anyloader.collate import Allocate
-from anyloader.dataset import Dataset
-from anyloader.samples import Path, Sample, field_name, from_user
-from anyloader.sources.source import digest
+from anyloader.core.digest import digest
+from anyloader.core.trees import Allocate, Path, Sample, field_name
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.source import Source
+from anyloader.media.conversion import from_user
 
 _IDENTITY_ROWS = 64
 _IDENTITY_VALUES = 1024
 
 
-class Arrays:
+class Arrays(Source):
     def __init__(self, columns: Mapping[str, Any]) -> None:
         if not isinstance(columns, Mapping) or not columns:
             raise TypeError(
@@ -25,7 +26,7 @@ class Arrays:
         lengths = {field_name(path): len(column) for path, column in self._flat.items()}
         if len(set(lengths.values())) != 1:
             raise ValueError(f"The columns must have one length, but have {lengths}.")
-        self.columnar = all(
+        self._is_columnar = all(
             isinstance(column, np.ndarray) or all(isinstance(v, str | bytes) for v in column)
             for column in self._flat.values()
         )
@@ -49,14 +50,18 @@ class Arrays:
     def __repr__(self) -> str:
         return f"from_arrays({list(self._columns)})"
 
+    @property
+    def columnar(self) -> bool:
+        return self._is_columnar
+
     def __getitem__(self, index: int) -> Sample:
         return _row(self._columns, index)
 
-    def read_batch(self, indices: np.ndarray, allocate: Allocate) -> Sample:
+    def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
         return _rows(self._columns, indices, allocate)
 
     def column(self, name: str) -> Any:
-        return self._columns[name]
+        return self._columns.get(name)
 
     def identity(self) -> str:
         """From the shapes and some evenly spread rows, so that huge arrays cost nothing."""

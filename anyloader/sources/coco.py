@@ -9,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from anyloader.dataset import Dataset
-from anyloader.errors import check_choice
-from anyloader.samples import Sample
+from anyloader.core.digest import digest
+from anyloader.core.errors import check_choice
+from anyloader.core.trees import Sample
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.source import Source
+from anyloader.media.image_cache import ImageCache
 from anyloader.sources.image_paths import as_root, open_image_at
-from anyloader.sources.index import Index, Strings, Watch, cached_index
-from anyloader.sources.source import digest
 from anyloader.storage import MAX_RECORD_BYTES, expand, open_file, stamp
+from anyloader.storage.index import DependOn, Index, Strings, cached_index
 
 _FIELDS = ("image", "image_id", "captions")
 
 
-class CocoCaptions:
+class CocoCaptions(Source):
     def __init__(self, annotations: str, image_root: str, exif: bool) -> None:
         self.annotations, self.image_root, self.exif = annotations, image_root, exif
         index = cached_index("coco1", annotations, partial(_scan, annotations))
@@ -36,10 +38,13 @@ class CocoCaptions:
         return f"coco_captions({self.annotations!r})"
 
     def __getitem__(self, index: int) -> Sample:
+        return self.read_cached(index, None)
+
+    def read_cached(self, index: int, cache: ImageCache | None) -> Sample:
         sample: Sample = {}
         if self._with_images:
             path, origin = self._files[index], self.locate(index)
-            sample["image"] = open_image_at(self.image_root, path, origin, self.exif)
+            sample["image"] = open_image_at(self.image_root, path, origin, self.exif, cache)
         return sample | {"image_id": int(self._ids[index]), "captions": self._texts(index)}
 
     def narrow(self, fields: Sequence[str]) -> "CocoCaptions":
@@ -97,8 +102,8 @@ def _member(location: str, section: str, number: int, entry: Any, name: str, kin
     )
 
 
-def _scan(location: str, watch: Watch) -> Index:
-    watch(location)
+def _scan(location: str, depend_on: DependOn) -> Index:
+    depend_on(location)
     content = _parse(location)
     files: dict[int, str] = {}
     for number, entry in enumerate(content.get("images") or ()):

@@ -7,12 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from anyloader.dataset import Dataset
+from anyloader.core.digest import digest
+from anyloader.core.trees import Sample
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.source import Source
 from anyloader.media.image import open_image_file
-from anyloader.samples import Sample
-from anyloader.sources.index import Index, Strings, Watch, cached_index
-from anyloader.sources.source import digest
+from anyloader.media.image_cache import ImageCache
 from anyloader.sources.splits import HELD_OUT, TRAIN
+from anyloader.storage.index import DependOn, Index, Strings, cached_index
 from anyloader.storage.locations import local_path
 
 IMAGE_EXTENSIONS = (
@@ -21,7 +23,7 @@ IMAGE_EXTENSIONS = (
 )
 
 
-class ImageFolder:
+class ImageFolder(Source):
     def __init__(self, root: str, classes: Sequence[str] | None, exif: bool) -> None:
         self.root, self.exif = root, exif
         index = cached_index("folder1", os.path.realpath(root), partial(_scan, root))
@@ -50,7 +52,10 @@ class ImageFolder:
         return f"image_folder({self.root!r})"
 
     def __getitem__(self, index: int) -> Sample:
-        image = open_image_file(self.locate(index), self.exif)
+        return self.read_cached(index, None)
+
+    def read_cached(self, index: int, cache: ImageCache | None) -> Sample:
+        image = open_image_file(self.locate(index), self.exif, cache)
         return (
             {"image": image}
             if self.labels is None
@@ -59,6 +64,9 @@ class ImageFolder:
 
     def locate(self, index: int) -> str:
         return f"{self.root}/{self.files[index]}"
+
+    def column(self, name: str) -> np.ndarray | None:
+        return self.labels if name == "label" else None
 
     def identity(self) -> str:
         return f"image_folder:{digest(self._digest, self.classes)}"
@@ -83,16 +91,16 @@ def _list(folder: str) -> tuple[list[str], list[str]]:
     return sorted(folders), sorted(images)
 
 
-def _walk(root: str, folder: str, watch: Watch, above: tuple[str, ...]) -> Iterator[str]:
+def _walk(root: str, folder: str, depend_on: DependOn, above: tuple[str, ...]) -> Iterator[str]:
     """The images below root/folder, as paths from `root`. Links are followed, but not in loops."""
     path = f"{root}/{folder}"
     if (real := os.path.realpath(path)) in above:
         return
-    watch(path)
+    depend_on(path)
     folders, images = _list(path)
     yield from (f"{folder}/{name}" for name in images)
     for name in folders:
-        yield from _walk(root, f"{folder}/{name}", watch, (*above, real))
+        yield from _walk(root, f"{folder}/{name}", depend_on, (*above, real))
 
 
 def _in_class_order(names: list[str]) -> list[str]:
@@ -100,15 +108,15 @@ def _in_class_order(names: list[str]) -> list[str]:
     return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
 
 
-def _scan(root: str, watch: Watch) -> Index:
+def _scan(root: str, depend_on: DependOn) -> Index:
     root = os.path.realpath(root)
-    watch(root)
+    depend_on(root)
     folders, loose = _list(root)
     folders = _in_class_order(folders)
     files: list[str] = []
     starts = [0]
     for folder in folders:
-        files += _walk(root, folder, watch, (root,))
+        files += _walk(root, folder, depend_on, (root,))
         starts.append(len(files))
     if not files:  # No class folders: unlabelled images.
         files, folders, loose = loose, [], []

@@ -3,8 +3,9 @@
 import os
 
 from anyloader import storage
-from anyloader.errors import BadSampleError, bad_sample
+from anyloader.core.errors import BadSampleError, bad_sample
 from anyloader.media.image import open_image_file
+from anyloader.media.image_cache import ImageCache
 from anyloader.media.pixels import Pixels
 
 
@@ -16,7 +17,9 @@ def as_root(given: str | os.PathLike[str]) -> str:
     return root
 
 
-def open_image_at(root: str, path: str, origin: object, exif: bool) -> Pixels:
+def open_image_at(
+    root: str, path: str, origin: object, exif: bool, cache: ImageCache | None
+) -> Pixels:
     """The image at `path` from `root`. `origin` is the record that names it."""
     is_remote = storage.is_remote(root)
     if storage.is_remote(path):
@@ -28,7 +31,7 @@ def open_image_at(root: str, path: str, origin: object, exif: bool) -> Pixels:
         path = path.replace("\\", "/")  # Written on Windows.
     location = storage.join(root, path)
     try:
-        return open_image_file(location, exif)
+        return open_image_file(location, exif, cache)
     except BadSampleError as error:
         found = is_remote or os.path.exists(location)
         hint = "" if found else f" Paths start from image_root={root!r}."

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from anyloader.dataset import Dataset
-from anyloader.errors import bad_sample, needs_extra
+from anyloader.core.digest import digest
+from anyloader.core.errors import bad_sample, needs_extra
+from anyloader.core.trees import Sample
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.source import Source
 from anyloader.media.image import open_image
-from anyloader.samples import Sample
-from anyloader.sources.source import digest
 from anyloader.sources.unpickle import loads_plain
 from anyloader.storage import MAX_RECORD_BYTES
 from anyloader.storage.locations import local_path
@@ -59,7 +60,7 @@ def _shared_handle(path: str) -> _Handle:
         return handle
 
 
-class Lmdb:
+class Lmdb(Source):
     def __init__(self, path: str) -> None:
         self.path = path
         self._handle: _Handle | None = None

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from anyloader.errors import bad_sample
-from anyloader.limits import MAX_NESTING
+from anyloader.core.errors import bad_sample
+from anyloader.core.limits import MAX_NESTING
 
 _ATOMS = frozenset({str, bytes, bytearray, int, float, bool, type(None)})
 _PLAIN_DTYPE = re.compile(r"[biufcSU]\d{1,6}")

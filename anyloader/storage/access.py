@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
-from anyloader.errors import bad_sample
+from anyloader.core.errors import bad_sample
 from anyloader.storage import local, remote
 from anyloader.storage.locations import (
     Locations,

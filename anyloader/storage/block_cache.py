@@ -12,8 +12,8 @@ from pathlib import Path
 
 from xxhash import xxh3_64_digest
 
-from anyloader.errors import PipelineError
-from anyloader.files import atomic_write, cache_dir, file_lock
+from anyloader.core.errors import PipelineError
+from anyloader.storage.files import atomic_write, cache_dir, file_lock
 
 LIMIT_VARIABLE = "ANYLOADER_REMOTE_CACHE"
 _DEFAULT_LIMIT = 100 << 30

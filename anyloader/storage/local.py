@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from functools import lru_cache
 
-from anyloader.errors import bad_sample
+from anyloader.core.errors import bad_sample
 from anyloader.storage.locations import Stamp
 
 MAX_RECORD_BYTES = 1 << 30

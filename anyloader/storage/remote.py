@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 from functools import lru_cache
 from typing import Any
 
-from anyloader.errors import PipelineError
-from anyloader.randomness import make_key
+from anyloader.core.errors import PipelineError
+from anyloader.core.randomness import make_key
 from anyloader.storage.block_cache import block_cache
 from anyloader.storage.locations import Range, Stamp, bare, parent
 from anyloader.storage.retries import AccessError, changed, with_retries

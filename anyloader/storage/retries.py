@@ -8,10 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from anyloader import failures
-from anyloader.errors import PipelineError
+from anyloader.core.errors import PipelineError, is_passing
+
+# The pause before each new attempt at a read that met a passing fault, in seconds.
+RETRY_PAUSES = (0.05, 0.2, 1, 3, 10, 20)
 
 _T = TypeVar("_T")
+_GAVE_UP = "It was tried again for half a minute."
 _URL = re.compile(r"\w+://\S+")
 _jitter = random.Random()  # Not the global one, which users' transforms draw from.
 
@@ -29,9 +32,32 @@ def changed(location: str) -> PipelineError:
     )
 
 
+def retrying(read: Callable[..., _T], *arguments: Any) -> _T:
+    """`read(*arguments)`, tried again after each of `RETRY_PAUSES` while its fault may pass.
+
+    Calls may nest. A fault that an inner call gave up on is not tried again by an outer one.
+    """
+    for pause in RETRY_PAUSES:
+        try:
+            return read(*arguments)
+        except Exception as error:
+            if not is_passing(error) or _GAVE_UP in vars(error).get("__notes__", ()):
+                raise
+            if pause >= 1:
+                logger.warning("%s Trying again.", error)
+        time.sleep(pause * _jitter.uniform(0.75, 1.25))
+    try:
+        return read(*arguments)
+    except Exception as error:
+        if is_passing(error):
+            error.add_note(_GAVE_UP)
+        raise
+
+
 def with_retries(location: str, request: Callable[[], _T]) -> _T:
     """`request()`. A fault that does not pass in time is a ConnectionError or a TimeoutError."""
-    for pause in (*failures.RETRY_PAUSES, None):
+
+    def attempt() -> _T:
         try:
             return request()
         except (PipelineError, ImportError, MemoryError):
@@ -39,12 +65,9 @@ def with_retries(location: str, request: Callable[[], _T]) -> _T:
         except Exception as error:
             problem = _translate(location, error)
         # Raised out here, it has no link to the library's own error, which may hold the URL.
-        if pause is None or not isinstance(problem, ConnectionError | TimeoutError):
-            break
-        if pause >= 1:
-            logger.warning("%s Trying again.", problem)
-        time.sleep(pause * _jitter.uniform(0.75, 1.25))
-    raise problem
+        raise problem
+
+    return retrying(attempt)
 
 
 def _translate(location: str, error: Exception) -> Exception:

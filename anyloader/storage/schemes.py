@@ -3,7 +3,7 @@
 import os
 from functools import cache
 
-from anyloader.errors import needs_extra
+from anyloader.core.errors import needs_extra
 from anyloader.storage.stores import S3, Store
 
 

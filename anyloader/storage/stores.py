@@ -7,8 +7,8 @@ from collections.abc import Callable, Coroutine
 from datetime import datetime
 from typing import Any
 
-from anyloader.errors import PipelineError, needs_extra
-from anyloader.randomness import make_key
+from anyloader.core.errors import PipelineError, needs_extra
+from anyloader.core.randomness import make_key
 from anyloader.storage.locations import Stamp, resolve
 from anyloader.storage.retries import changed
 

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urljoin
 import aiohttp
 from yarl import URL
 
-from anyloader.errors import PipelineError
+from anyloader.core.errors import PipelineError
 from anyloader.storage.locations import Stamp, bare, join, parent, reveal
 from anyloader.storage.retries import changed
 from anyloader.storage.stores import Store, WholeFileOnly, make_stamp

@@ -14,25 +14,25 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from anyloader.errors import needs_extra
+from anyloader.core.errors import needs_extra
 
 _KEPT_WORDS, _KEPT_WORD_LENGTH = 1 << 17, 40
 
 
-class Encoded(NamedTuple):
+class TokenIds(NamedTuple):
     """The ids of several texts end to end, and how many each has. Both are int64."""
 
     ids: np.ndarray
     counts: np.ndarray
 
     @classmethod
-    def of(cls, rows: list[Any]) -> "Encoded":
+    def of(cls, rows: list[Any]) -> "TokenIds":
         counts = np.fromiter(map(len, rows), np.int64, len(rows))
         return cls(np.fromiter(chain.from_iterable(rows), np.int64), counts)
 
 
 class Encoder(Protocol):
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode(self, texts: list[str]) -> TokenIds:
         """The ids of each text, with nothing added, cut or padded."""
 
     def decode(self, ids: list[int]) -> str: ...
@@ -90,9 +90,9 @@ class SentencePiece(_FromBytes):
     def native(self) -> Any:
         return _sentencepiece(self.model)
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode(self, texts: list[str]) -> TokenIds:
         # Given a list, the library starts threads for each call, which costs more than captions do.
-        return Encoded.of(list(map(self.native.encode, texts)))
+        return TokenIds.of(list(map(self.native.encode, texts)))
 
     def decode(self, ids: list[int]) -> str:
         return self.native.decode(ids)
@@ -120,12 +120,12 @@ class HuggingFace(_FromBytes):
     def native(self) -> Any:
         return _hugging_face(self.model)
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode(self, texts: list[str]) -> TokenIds:
         native = self.native
         if len(texts) == 1:
-            return Encoded.of([native.encode(texts[0], add_special_tokens=False).ids])
+            return TokenIds.of([native.encode(texts[0], add_special_tokens=False).ids])
         encode = getattr(native, "encode_batch_fast", native.encode_batch)  # Without offsets.
-        return Encoded.of([each.ids for each in encode(texts, add_special_tokens=False)])
+        return TokenIds.of([each.ids for each in encode(texts, add_special_tokens=False)])
 
     def decode(self, ids: list[int]) -> str:
         return self.native.decode(ids)
@@ -161,11 +161,11 @@ class WordByWord(HuggingFace):
     def _words(self) -> "_Words":
         return _Words(self.native)
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode(self, texts: list[str]) -> TokenIds:
         look_up, join = self._words.__getitem__, b"".join
         rows = [join(map(look_up, text.split(" "))) for text in texts]
         counts = np.fromiter(map(len, rows), np.int64, len(rows)) // 8
-        return Encoded(np.frombuffer(bytearray().join(rows), np.int64), counts)
+        return TokenIds(np.frombuffer(bytearray().join(rows), np.int64), counts)
 
 
 class _Words(dict[str, bytes]):
@@ -205,8 +205,8 @@ class NeMo:
 
     native: Any
 
-    def encode(self, texts: list[str]) -> Encoded:
-        return Encoded.of(list(map(self.native.text_to_ids, texts)))
+    def encode(self, texts: list[str]) -> TokenIds:
+        return TokenIds.of(list(map(self.native.text_to_ids, texts)))
 
     def decode(self, ids: list[int]) -> str:
         return self.native.ids_to_text(ids)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from anyloader.media.jit import kernel
+from anyloader.core.jit import kernel
 
 
 @kernel()

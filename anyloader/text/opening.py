@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from anyloader.errors import check_integer, needs_extra
+from anyloader.core.errors import check_integer, needs_extra
 from anyloader.text.encoders import Encoder, HuggingFace, NeMo, SentencePiece, Tokenizer, WordByWord
 
 _MODEL_FILES = (

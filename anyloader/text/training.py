@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from anyloader.errors import needs_extra
-from anyloader.files import atomic_write
+from anyloader.core.errors import needs_extra
+from anyloader.storage.files import atomic_write
 from anyloader.text.encoders import Tokenizer
 from anyloader.text.opening import tokenizer
 

@@ -1,27 +1,21 @@
-from .auto_augment import RandAugment, TrivialAugmentWide
 from .base import ImageTransform, Transform
-from .blur import GaussianBlur
-from .boxes import ClipBoxes, JoinBoxes, PadBoxes
-from .buckets import ResizeToBucket
-from .captions import (
-    CleanText,
-    FirstCaption,
-    RandomCaption,
-    RandomHorizontalFlipWithText,
-)
+from .batch.boxes import ClipBoxes, JoinBoxes, PadBoxes
+from .batch.mixup import CutMix, MixUp
 from .choice import RandomApply, RandomChoice, RandomVerticalFlip
-from .color import ColorJitter, RandomGrayscale, RandomSolarize
 from .compose import Compose
-from .erasing import RandomErasing
-from .geometry import (
+from .image.auto_augment import RandAugment, TrivialAugmentWide
+from .image.blur import GaussianBlur
+from .image.buckets import ResizeToBucket
+from .image.color import ColorJitter, RandomGrayscale, RandomSolarize
+from .image.erasing import RandomErasing
+from .image.geometry import (
     CenterCrop,
     RandomCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
     Resize,
 )
-from .mixup import CutMix, MixUp
-from .output import (
+from .image.output import (
     CLIP_MEAN,
     CLIP_STD,
     IMAGENET_MEAN,
@@ -29,15 +23,21 @@ from .output import (
     ChannelsFirst,
     Normalize,
 )
-from .spatial import RandomShortSide, ReverseChannels, ViewCrop
-from .temporal import (
+from .image.spatial import RandomShortSide, ReverseChannels, ViewCrop
+from .text.captions import (
+    CleanText,
+    FirstCaption,
+    RandomCaption,
+    RandomHorizontalFlipWithText,
+)
+from .text.tokens import Tokenize
+from .video.temporal import (
     KeyframeClip,
     Pathways,
     SampleClip,
     SampleSegments,
     SelectFrames,
 )
-from .tokens import Tokenize
 from .views import Views
 
 __all__ = [

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Collection
 
-from anyloader.errors import PipelineError
+from anyloader.core.errors import PipelineError
 from anyloader.transforms.base import ImageTransform, Transform
+from anyloader.transforms.batch.mixup import Mixing
 from anyloader.transforms.functions import Rename, Select
-from anyloader.transforms.mixup import Mixing
-from anyloader.transforms.output import ChannelsFirst, Normalize
+from anyloader.transforms.image.output import ChannelsFirst, Normalize
 
 _MIXED = "mixed field "
 

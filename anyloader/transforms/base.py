@@ -10,11 +10,12 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from anyloader.errors import PipelineError, suggest
+from anyloader.core.errors import PipelineError, suggest
+from anyloader.core.randomness import Rng, preserved_globals
+from anyloader.core.trees import Sample
+from anyloader.media.conversion import for_user, from_user
 from anyloader.media.pixels import Pixels, as_pixels
-from anyloader.randomness import Rng, preserved_globals
 from anyloader.sampler.plan import Plan
-from anyloader.samples import Sample, for_user, from_user
 
 Field = str | tuple[str, ...] | None
 # Among the `params` of a sample whose images nobody will look at.
@@ -68,7 +69,7 @@ class Transform(ABC):
 
     # Whether `transform` also works on a dict of whole columns, without drawing.
     columnar: ClassVar[bool] = False
-    # Whether it also works on a `Stack` of small images, with the draws of a `RowsRng`.
+    # Whether it also works on a `ImageBatch` of small images, with the draws of a `RowsRng`.
     stackable: ClassVar[bool] = False
     # Whether it calls users' code, around which the global generators are seeded.
     runs_user_code: ClassVar[bool] = False

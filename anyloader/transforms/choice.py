@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from anyloader.core.randomness import Rng
+from anyloader.core.trees import Sample
 from anyloader.media.derived import upside_down
 from anyloader.media.pixels import Pixels
-from anyloader.randomness import Rng
-from anyloader.samples import Sample
 from anyloader.transforms.base import ImageTransform, Transform
-from anyloader.transforms.compose import Compose, Step
-from anyloader.transforms.geometry import as_boxes, check_probability
-from anyloader.transforms.mixup import Mix, Mixing
+from anyloader.transforms.batch.mixup import Mixing, RowMixer
+from anyloader.transforms.compose import Compose, TransformLike
+from anyloader.transforms.image.geometry import as_boxes, check_probability
 
 
 class _Branching(Transform):
@@ -42,7 +42,7 @@ class _Branching(Transform):
         return self._mixing
 
     def _merged_mixing(self) -> Mixing | None:
-        options: list[tuple[float, Mix]] = []
+        options: list[tuple[float, RowMixer]] = []
         for chance, branch in zip(self.chances, self.branches, strict=True):
             for step in branch.transforms:
                 if isinstance(stage := step.batch_stage(), Mixing):
@@ -62,7 +62,7 @@ class _Branching(Transform):
 class RandomApply(_Branching):
     """With probability `p`, apply all of `transforms` in order."""
 
-    def __init__(self, transforms: Iterable[Step], p: float = 0.5) -> None:
+    def __init__(self, transforms: Iterable[TransformLike], p: float = 0.5) -> None:
         check_probability(p)
         super().__init__([Compose(_listed(transforms))], [p])
 
@@ -73,7 +73,9 @@ class RandomApply(_Branching):
 class RandomChoice(_Branching):
     """Apply one of `transforms`, with chances in proportion to `p`. A choice may be a list."""
 
-    def __init__(self, transforms: Iterable[Step], p: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, transforms: Iterable[TransformLike], p: Sequence[float] | None = None
+    ) -> None:
         branches = [Compose([each]) for each in _listed(transforms)]
         weights = [1.0] * len(branches) if p is None else list(p)
         total = sum(weights)
@@ -85,7 +87,7 @@ class RandomChoice(_Branching):
         return f"RandomChoice({[list(b.transforms) for b in self.branches]}, p={self.chances})"
 
 
-def _listed(transforms: Iterable[Step]) -> list[Step]:
+def _listed(transforms: Iterable[TransformLike]) -> list[TransformLike]:
     if not isinstance(transforms, Iterable):
         raise TypeError(f"Expected a list of transforms: write [{transforms!r}].")
     return list(transforms)

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from anyloader import stopwatch
-from anyloader.randomness import Rng, make_key
-from anyloader.samples import Sample
+from anyloader.core import stopwatch
+from anyloader.core.randomness import Rng, make_key
+from anyloader.core.trees import Sample
 from anyloader.transforms.after_mixing import note_mixing
 from anyloader.transforms.base import Transform
 from anyloader.transforms.functions import Function
 
-Step = Transform | Callable[..., Any]
+TransformLike = Transform | Callable[..., Any]
 
 
 class Compose(Transform):
@@ -22,7 +22,9 @@ class Compose(Transform):
     `earlier` counts the classes that already ran on the sample, and records any mixing.
     """
 
-    def __init__(self, transforms: Iterable[Step], *, earlier: Counter[str] | None = None) -> None:
+    def __init__(
+        self, transforms: Iterable[TransformLike], *, earlier: Counter[str] | None = None
+    ) -> None:
         self.transforms = tuple(_flatten(transforms))
         self.places = Counter(earlier)
         self._salted = []
@@ -51,7 +53,7 @@ class Compose(Transform):
         return f"Compose({list(self.transforms)})"
 
 
-def _flatten(steps: Iterable[Step]) -> Iterator[Transform]:
+def _flatten(steps: Iterable[TransformLike]) -> Iterator[Transform]:
     for step in steps:
         if isinstance(step, Compose):
             yield from step.transforms

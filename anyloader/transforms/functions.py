@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from anyloader.errors import PipelineError
-from anyloader.randomness import Rng, seed_globals
-from anyloader.samples import Sample, for_user, from_user
+from anyloader.core.errors import PipelineError
+from anyloader.core.randomness import Rng, seed_globals
+from anyloader.core.trees import Sample
+from anyloader.media.conversion import for_user, from_user
 from anyloader.transforms.base import Transform, require_field
 
 

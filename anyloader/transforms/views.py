@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 
-from anyloader.errors import PipelineError
+from anyloader.core.errors import PipelineError
+from anyloader.core.randomness import Rng, make_key
+from anyloader.core.trees import Sample, leaves
 from anyloader.media.derived import Shared
 from anyloader.media.pixels import Pixels
-from anyloader.randomness import Rng, make_key
-from anyloader.samples import Sample, leaves
 from anyloader.transforms.base import Field, Transform, image_fields, require_field
-from anyloader.transforms.compose import Compose, Step
+from anyloader.transforms.compose import Compose, TransformLike
 
 
 class Views(Transform):
@@ -19,7 +19,9 @@ class Views(Transform):
     any other, such as "mask", becomes "<view>_mask". Without `field`, "boxes" go with the image.
     """
 
-    def __init__(self, views: Mapping[str, Step | Iterable[Step]], *, field: Field = None) -> None:
+    def __init__(
+        self, views: Mapping[str, TransformLike | Iterable[TransformLike]], *, field: Field = None
+    ) -> None:
         if not isinstance(views, Mapping) or not views or not all(type(n) is str for n in views):
             raise TypeError('Views takes names and transforms: Views({"a": [...], "b": [...]}).')
         self.field = field

@@ -33,7 +33,7 @@ _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnType:
     """Turns what a file holds, which for a CSV is always text, into the column's one type."""
 
     name: str
@@ -132,7 +132,7 @@ def merge_kinds(known: dict[str, Kinds], start: str, new: dict[str, Kinds], new_
         known[name] = kinds | known.get(name, {} if first else {MISSING: start})
 
 
-def decide(name: str, kinds: Kinds, wanted: type | None, fill: Any) -> Column:
+def decide(name: str, kinds: Kinds, wanted: type | None, fill: Any) -> ColumnType:
     """The column for values of these kinds. `wanted` and `fill` are the user's wishes."""
     gap = kinds.get(NULL) or kinds.get(MISSING)
     if MISSING in kinds and fill is NO_FILL:
@@ -150,7 +150,7 @@ def decide(name: str, kinds: Kinds, wanted: type | None, fill: Any) -> Column:
     if wanted is not None and wanted is not str:
         if NESTED in kinds:
             raise ValueError(f"{kinds[NESTED]}: {name!r} cannot be read as {wanted.__name__}.")
-        return Column(name, np.dtype(wanted), fill=fill)
+        return ColumnType(name, np.dtype(wanted), fill=fill)
     if wanted is None and GROUPED in kinds and not kinds.keys() & {"float64", TEXT}:
         raise ValueError(
             f"{kinds[GROUPED]} could have a decimal point or a point between thousands. Pass "
@@ -165,14 +165,14 @@ def decide(name: str, kinds: Kinds, wanted: type | None, fill: Any) -> Column:
     if wanted is None and numbers:
         if (dtype := _number_type(name, kinds, numbers, gap)) is not None:
             # The text of a CSV is not yet a boolean.
-            return Column(name, dtype, clean=not has_gaps and "bool" not in kinds, fill=fill)
+            return ColumnType(name, dtype, clean=not has_gaps and "bool" not in kinds, fill=fill)
         wanted = str
     if wanted is None and NESTED in kinds:
         paths = (kind.removeprefix("int ") for kind in kinds if kind.startswith("int "))
         floats = frozenset(path for path in paths if f"float {path}" in kinds)
-        return Column(name, clean=fill is NO_FILL and not floats, fill=fill, float_paths=floats)
+        return ColumnType(name, clean=fill is NO_FILL and not floats, fill=fill, float_paths=floats)
     clean = fill is NO_FILL and not kinds.keys() & {TYPED, NESTED}
-    return Column(name, as_text=True, clean=clean, fill=fill)
+    return ColumnType(name, as_text=True, clean=clean, fill=fill)
 
 
 def _number_type(name: str, kinds: Kinds, numbers: list[str], gap: str | None) -> np.dtype | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyloader.limits import MAX_COLUMNS
+from anyloader.core.limits import MAX_COLUMNS
 from anyloader.sources.folder import IMAGE_EXTENSIONS
 from anyloader.sources.tables import kernels
 from anyloader.sources.tables.columns import GROUPED, NULL, STRAY

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from anyloader.limits import MAX_COLUMNS, MAX_NESTING
+from anyloader.core.limits import MAX_COLUMNS, MAX_NESTING
 from anyloader.sources.tables import kernels
 from anyloader.sources.tables.columns import NESTED, number_paths
 from anyloader.sources.tables.text_scan import Block, Window, mark_typed, windows

@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from anyloader.media.jit import kernel
+from anyloader.core.jit import kernel
 
 _BYTES = numba.types.Array(numba.uint8, 1, "C", readonly=True)
 _SPANS = numba.types.Array(numba.int64, 2, "A", readonly=True)

@@ -11,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from anyloader.sources.index import Index, Watch, cached_index
+from anyloader.core.digest import digest
 from anyloader.sources.pieces import Pieces
-from anyloader.sources.source import digest
 from anyloader.sources.tables import parquet_runs
 from anyloader.sources.tables.columns import (
     BYTES,
@@ -23,7 +22,7 @@ from anyloader.sources.tables.columns import (
     TEXT,
     TYPED,
     WIDE,
-    Column,
+    ColumnType,
     Kinds,
     merge_kinds,
 )
@@ -37,6 +36,7 @@ from anyloader.sources.tables.parquet_runs import (
     values_of,
 )
 from anyloader.storage import Range, Stamp, is_remote, open_file, prefetch_ranges, stamps
+from anyloader.storage.index import DependOn, Index, cached_index
 
 # A dataset that decodes to less than this is kept in memory, and leaves nothing in the cache.
 _SMALL_BYTES = 1 << 24
@@ -70,10 +70,10 @@ class ParquetFiles:
         file, row = self.files.find(index)
         return f"{self.locations[file]}, row {row} (from 0)"
 
-    def row(self, index: int, columns: Sequence[Column]) -> list[Any]:
+    def row(self, index: int, columns: Sequence[ColumnType]) -> list[Any]:
         return [self._cell(index, column) for column in columns]
 
-    def read(self, rows: np.ndarray, columns: Sequence[Column]) -> list[Any]:
+    def read(self, rows: np.ndarray, columns: Sequence[ColumnType]) -> list[Any]:
         found = []
         for column in columns:
             if (name := self._stored_name(column)) in self._pieces:
@@ -100,14 +100,14 @@ class ParquetFiles:
         values = self._values(name, number)
         return None if values is None else values.one(row)
 
-    def _cell(self, index: int, column: Column) -> Any:
+    def _cell(self, index: int, column: ColumnType) -> Any:
         name = self._stored_name(column)
         if FILE not in self.kinds.get(name, ()):
             return self.value(index, name)
         file = {member: self.value(index, f"{name}.{member}") for member in ("bytes", "path")}
         return file if any(each is not None for each in file.values()) else self.value(index, name)
 
-    def _stored_name(self, column: Column) -> str:
+    def _stored_name(self, column: ColumnType) -> str:
         """As text, a file is its path."""
         is_file = column.as_text and FILE in self.kinds.get(column.name, ())
         return f"{column.name}.path" if is_file else column.name
@@ -124,7 +124,7 @@ class ParquetFiles:
         return values_of(Run(*where, name, range(first, stop), self._on_disk))
 
 
-def _scan(locations: list[str], versions: list[Stamp], watch: Watch) -> Index:
+def _scan(locations: list[str], versions: list[Stamp], depend_on: DependOn) -> Index:
     kinds: dict[str, Kinds] = {}
     runs: list[dict[str, list[tuple[int, int, int]]]] = []
     footers, counts, size, classes, first = [], [], 0, None, ""

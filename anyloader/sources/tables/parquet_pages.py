@@ -12,7 +12,7 @@ import numba
 import numpy as np
 import pyarrow as pa
 
-from anyloader.media.jit import kernel
+from anyloader.core.jit import kernel
 from anyloader.storage import MAX_RECORD_BYTES
 
 CODECS = ("UNCOMPRESSED", "SNAPPY")
@@ -23,7 +23,7 @@ _TYPE, _SIZE, _STORED_SIZE, _DATA_V1, _DATA_V2 = 1, 2, 3, 5, 8
 _DICTIONARY_PAGE, _PLAIN = 2, 0
 
 
-class Place(NamedTuple):
+class ValueExtent(NamedTuple):
     offset: int  # In the file.
     size: int
     unpacked: int = 0  # The size of these bytes once decompressed, if they are Snappy blocks.
@@ -41,12 +41,12 @@ class Place(NamedTuple):
         return whole.slice(self.start, self.stop - self.start).to_pybytes()
 
 
-def find_places(file: BinaryIO, chunk: Any, has_levels: bool) -> dict[int, Place]:
+def find_places(file: BinaryIO, chunk: Any, has_levels: bool) -> dict[int, ValueExtent]:
     """The places of a column chunk's values, by their hash. Those stored oddly are left out."""
     at = chunk.dictionary_page_offset if chunk.has_dictionary_page else 0
     at = at or chunk.data_page_offset
     end = at + chunk.total_compressed_size
-    places: dict[int, Place] = {}
+    places: dict[int, ValueExtent] = {}
     try:
         while at < end:
             file.seek(at)
@@ -65,7 +65,7 @@ def find_places(file: BinaryIO, chunk: Any, has_levels: bool) -> dict[int, Place
 
 def _page_places(
     file: BinaryIO, at: int, header: dict[int, Any], packed: bool, has_levels: bool
-) -> Iterator[tuple[int, Place]]:
+) -> Iterator[tuple[int, ValueExtent]]:
     levels = 0
     if (v2 := header.get(_DATA_V2)) is not None:  # Its levels come first, and uncompressed.
         encoding, levels, packed = v2[4], v2[5] + v2[6], packed and v2.get(7, True)
@@ -85,13 +85,13 @@ def _page_places(
     while (start := stop + 4) <= len(page):
         stop = start + struct.unpack_from("<I", page, stop)[0]
         if not packed or start == stop:
-            yield hash(page[start:stop]), Place(at + start, stop - start)
+            yield hash(page[start:stop]), ValueExtent(at + start, stop - start)
             continue
         first, last = positions.searchsorted(start, "right") - 1, positions.searchsorted(stop)
         base, unpacked = positions[first], positions[last] - positions[first]
         if unpacked <= stop - start + 4 * _BLOCK_BYTES:
             extent = at + offsets[first], offsets[last] - offsets[first]
-            yield hash(page[start:stop]), Place(*extent, unpacked, start - base, stop - base)
+            yield hash(page[start:stop]), ValueExtent(*extent, unpacked, start - base, stop - base)
 
 
 @kernel((numba.types.Array(numba.uint8, 1, "C", readonly=True),), boundscheck=True)

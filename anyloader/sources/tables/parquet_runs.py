@@ -23,11 +23,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from anyloader.errors import bad_sample
-from anyloader.files import atomic_write, cache_dir, file_lock
+from anyloader.core.digest import digest
+from anyloader.core.errors import bad_sample
 from anyloader.sources.pieces import Pieces
-from anyloader.sources.source import digest
 from anyloader.storage import Range, Stamp, is_remote, open_file, read_range, stamp
+from anyloader.storage.files import atomic_write, cache_dir, file_lock
 from anyloader.storage.retries import changed
 
 RUN_BYTES = 1 << 25
@@ -94,9 +94,9 @@ class Values:
         return [chunk.take(_from_numpy(rows)).to_pylist()]
 
     def _fetch(self, numbers: list[int]) -> bytes:
-        from anyloader.sources.tables.parquet_pages import Place
+        from anyloader.sources.tables.parquet_pages import ValueExtent
 
-        place, run = Place(*numbers), self._run
+        place, run = ValueExtent(*numbers), self._run
         _check_unchanged(run)
         stored = read_range(run.location, place.offset, place.size, run.stamp)
         with as_damage(run.location):
@@ -308,9 +308,9 @@ def _places(run: Run, reader: pq.ParquetFile, file: Any) -> pa.Array | None:
         return None
     if _bytes_per_row(run, metadata) < _LARGE_VALUE_BYTES:
         return None
-    from anyloader.sources.tables.parquet_pages import CODECS, Place, find_places
+    from anyloader.sources.tables.parquet_pages import CODECS, ValueExtent, find_places
 
-    places: list[Place | None] = []
+    places: list[ValueExtent | None] = []
     for number in run.groups:
         if (chunk := metadata.row_group(number).column(leaf)).compression not in CODECS:
             return None
@@ -322,6 +322,6 @@ def _places(run: Run, reader: pq.ParquetFile, file: Any) -> pa.Array | None:
                     return None
                 places.append(None if value is None else known[hash(value)])
     valid = np.packbits([place is not None for place in places], bitorder="little")
-    numbers = _from_numpy(np.array([place or Place(0, 0) for place in places]))
-    kind = pa.list_(pa.int64(), len(Place._fields))
+    numbers = _from_numpy(np.array([place or ValueExtent(0, 0) for place in places]))
+    kind = pa.list_(pa.int64(), len(ValueExtent._fields))
     return pa.Array.from_buffers(kind, len(places), [pa.py_buffer(valid)], children=[numbers])

@@ -9,15 +9,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from anyloader.collate import Allocate
-from anyloader.dataset import Dataset
-from anyloader.errors import bad_sample, check_integer, needs_extra, suggest
+from anyloader.core.digest import digest
+from anyloader.core.errors import bad_sample, check_integer, needs_extra, suggest
+from anyloader.core.trees import Sample
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.source import Source
 from anyloader.media.image import open_image
+from anyloader.media.image_cache import ImageCache
 from anyloader.media.pixels import Pixels
-from anyloader.samples import Sample
 from anyloader.sources.image_paths import as_root, open_image_at
 from anyloader.sources.pieces import Pieces, join
-from anyloader.sources.source import digest
 from anyloader.sources.splits import expand_one_split
 from anyloader.sources.tables.columns import (
     BYTES,
@@ -26,7 +27,7 @@ from anyloader.sources.tables.columns import (
     NO_FILL,
     TYPED,
     TYPES,
-    Column,
+    ColumnType,
     Kinds,
     decide,
     merge_kinds,
@@ -47,7 +48,7 @@ _COLUMN_STEP = 1 << 16
 
 
 class Part(Protocol):
-    """Files of one format. Their values are raw: a `Column` gives them their type."""
+    """Files of one format. Their values are raw: a `ColumnType` gives them their type."""
 
     locations: list[str]
     kinds: dict[str, Kinds]
@@ -59,20 +60,20 @@ class Part(Protocol):
 
     def locate(self, index: int) -> str: ...
 
-    def row(self, index: int, columns: Sequence[Column]) -> list[Any]: ...
+    def row(self, index: int, columns: Sequence[ColumnType]) -> list[Any]: ...
 
-    def read(self, rows: np.ndarray, columns: Sequence[Column]) -> list[Any]: ...
+    def read(self, rows: np.ndarray, columns: Sequence[ColumnType]) -> list[Any]: ...
 
     def prefetch(self, rows: Iterable[int], names: Sequence[str]) -> None: ...
 
 
-class Table:
+class Table(Source):
     def __init__(
         self,
         parts: list[Part],
         kinds: dict[str, Kinds],
-        columns: dict[str, Column],
-        image: Column | None,
+        columns: dict[str, ColumnType],
+        image: ColumnType | None,
         image_root: str | None,
         exif: bool,
     ) -> None:
@@ -97,12 +98,15 @@ class Table:
         return all(each.is_flat and each is not self._image for each in self._columns.values())
 
     def __getitem__(self, index: int) -> Sample:
+        return self.read_cached(index, None)
+
+    def read_cached(self, index: int, cache: ImageCache | None) -> Sample:
         number, row = self._pieces.find(index)
         part, sample = self._parts[number], {}
         values = part.row(row, list(self._columns.values()))
         for (field, column), value in zip(self._columns.items(), values, strict=True):
             if column is self._image:
-                sample[field] = self._open_image(column.one(value), part, row)
+                sample[field] = self._open_image(column.one(value), part, row, cache)
                 continue
             try:
                 sample[field] = column.one(value)
@@ -111,7 +115,7 @@ class Table:
                 raise bad_sample(part.locate(row), problem) from None
         return sample
 
-    def read_batch(self, indices: np.ndarray, allocate: Allocate) -> Sample:
+    def read_batch(self, indices: np.ndarray) -> Sample:
         found = self._read(indices, list(self._columns.values()))
         return dict(zip(self._columns, found, strict=True))
 
@@ -121,7 +125,7 @@ class Table:
         if column is self._image:
             if BYTES in self._kinds[column.name]:
                 raise ValueError(f"{name!r} holds the images themselves, which have no paths.")
-            column = Column(column.name, as_text=True, fill=column.fill)
+            column = ColumnType(column.name, as_text=True, fill=column.fill)
         every = np.arange(len(self))
         steps = np.split(every, every[_COLUMN_STEP::_COLUMN_STEP])
         try:
@@ -156,14 +160,14 @@ class Table:
         _check_known(name, self._columns, self._parts)
         return name
 
-    def _read(self, rows: np.ndarray, columns: list[Column]) -> list[Any]:
+    def _read(self, rows: np.ndarray, columns: list[ColumnType]) -> list[Any]:
         return self._pieces.gather(rows, partial(self._read_part, columns))
 
-    def _read_part(self, columns: list[Column], number: int, rows: np.ndarray) -> list[Any]:
+    def _read_part(self, columns: list[ColumnType], number: int, rows: np.ndarray) -> list[Any]:
         found = self._parts[number].read(rows, columns)
         return [column.many(values) for column, values in zip(columns, found, strict=True)]
 
-    def _open_image(self, value: Any, part: Part, row: int) -> Pixels:
+    def _open_image(self, value: Any, part: Part, row: int, cache: ImageCache | None) -> Pixels:
         origin = _Origin(part, row)
         if isinstance(value, dict):
             value = value.get("bytes") or value.get("path")
@@ -172,7 +176,7 @@ class Table:
         if not isinstance(value, str) or not value:
             raise bad_sample(origin, f"expected an image or its path, and found {value!r:.40}")
         root = self._image_root or parent(part.location(row))
-        return open_image_at(root, value, origin, self._exif)
+        return open_image_at(root, value, origin, self._exif, cache)
 
 
 class _Origin:
@@ -294,7 +298,7 @@ def table(
             f"{image_column!r} becomes the field 'image', and {_name(parts)} has a column of that "
             "name too. Leave that one out with columns=[...]."
         )
-    fields: dict[str, Column] = {}
+    fields: dict[str, ColumnType] = {}
     for name in chosen:
         wanted = _wanted_type(name, types.get(name))
         if name == image_column:

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from anyloader.sources.index import Index, cached_index
-from anyloader.sources.source import digest
-from anyloader.sources.tables.columns import MISSING, Column, Kinds, merge_kinds
+from anyloader.core.digest import digest
+from anyloader.sources.tables.columns import MISSING, ColumnType, Kinds, merge_kinds
 from anyloader.sources.tables.text_scan import Block, CsvOptions, unquote
 from anyloader.storage import (
     Stamp,
@@ -21,6 +20,7 @@ from anyloader.storage import (
     stamp,
     stamps,
 )
+from anyloader.storage.index import Index, cached_index
 from anyloader.storage.retries import changed
 
 # Each holds a descriptor.
@@ -58,7 +58,7 @@ class TextFiles:
         file = self._file(index)  # A JSON array is often all on one line.
         return f"{line}, row {index - (self._file_ends[file - 1] if file else 0)} (from 0)"
 
-    def row(self, index: int, columns: Sequence[Column]) -> list[Any]:
+    def row(self, index: int, columns: Sequence[ColumnType]) -> list[Any]:
         file, spans = self._file(index), self._cells[index].tolist()
         data = self._range(file, int(self._starts[index]), max(stop for _, stop in spans))
         numbers = (self._numbers.get(column.name) for column in columns)
@@ -68,7 +68,7 @@ class TextFiles:
         texts = [cell.decode() for cell in cells]
         return list(map(unquote, texts)) if self._quoted[file] else texts
 
-    def read(self, rows: np.ndarray, columns: Sequence[Column]) -> list[Any]:
+    def read(self, rows: np.ndarray, columns: Sequence[ColumnType]) -> list[Any]:
         from anyloader.sources.tables import kernels
         from anyloader.sources.tables.json_scan import parse
 

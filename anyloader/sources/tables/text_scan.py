@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyloader.limits import MAX_ROW_BYTES
+from anyloader.core.limits import MAX_ROW_BYTES
 from anyloader.sources.tables.columns import HUGE, MISSING, NESTED, NULL, TEXT, TYPED, WIDE, Kinds
 from anyloader.storage import open_file
 

@@ -1,0 +1,137 @@
+"""A `LightningDataModule` over a recipe, a config or a builder."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from anyloader.core.errors import needs_extra, suggest
+
+with needs_extra("lightning"):
+    from lightning.pytorch import LightningDataModule
+
+from anyloader.adapters.torch import DataLoader, gather, keep
+from anyloader.config.builder import Builder
+from anyloader.config.config import from_builder, from_config
+from anyloader.config.loading import for_evaluation
+from anyloader.dataset.defaults import override
+from anyloader.dataset.wrap import wrap
+from anyloader.loader.options import Options
+from anyloader.recipes.recipe import Recipe
+
+__all__ = ["DataModule", "gather", "keep"]
+
+# The splits that each of Lightning's stages takes unless told: the first that there is.
+_USUAL_SPLITS = {
+    "train": ("train", "training"),
+    "val": ("val", "validation", "valid", "dev"),
+    "test": ("test",),
+    "predict": ("predict", "test"),
+}
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+class DataModule(LightningDataModule):
+    """The train, val, test and predict loaders of `source`, which is opened on first use.
+
+    `source` is a `Recipe` or a dict of datasets by split, a function that returns one, a config
+    (a dict or a path), or a builder (a `Builder`, its class or its name) with its `config`.
+
+    `options` go to every loader, but those that would make an evaluation miss or repeat samples,
+    such as `drop_last`, only to training's. `train`, `val`, `test` and `predict` hold one stage's
+    own options, and may name its `split`, or a list of splits for a loader each.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        config: Mapping[str, Any] | str | None = None,
+        *,
+        train: Mapping[str, Any] | None = None,
+        val: Mapping[str, Any] | None = None,
+        test: Mapping[str, Any] | None = None,
+        predict: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if config is not None and not _is_builder(source):
+            raise TypeError(f"config= is for a builder, and {source!r:.80} is none.")
+        self._source, self._config, self._options = source, config, options
+        self._stages = {"train": train, "val": val, "test": test, "predict": predict}
+        self._loaders: dict[str, list[DataLoader]] = {}
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """The datasets by split, and extras such as a tokenizer."""
+        source = self._source
+        if _is_builder(source):
+            return from_builder(source, self._config)
+        if callable(source):
+            source = source()
+        if isinstance(source, Recipe):
+            return source
+        if isinstance(source, Mapping) and not source.keys() & {"datasets", "dataset_config"}:
+            return Recipe({name: wrap(data) for name, data in source.items() if data is not None})
+        if isinstance(source, Mapping | str | os.PathLike):
+            return from_config(source)
+        raise TypeError(
+            "DataModule takes a recipe, a config, a builder or a dict such as "
+            f'{{"train": data}}, not {source!r:.80}.'
+        )
+
+    def setup(self, stage: str) -> None:
+        # Not in prepare_data, since builders take turns by a lock on every filesystem.
+        self.recipe  # noqa: B018
+        self._loaders.clear()  # They were made for another run's device.
+
+    def teardown(self, stage: str) -> None:
+        for loaders in self._loaders.values():
+            for loader in loaders:
+                loader.close()
+
+    def train_dataloader(self) -> Any:
+        return self._for("train")
+
+    def val_dataloader(self) -> Any:
+        is_fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        return [] if is_fitting and not self._splits("val") else self._for("val")
+
+    def test_dataloader(self) -> Any:
+        return self._for("test")
+
+    def predict_dataloader(self) -> Any:
+        return self._for("predict")
+
+    def _splits(self, stage: str) -> list[str]:
+        if named := (self._stages[stage] or {}).get("split"):
+            return [named] if isinstance(named, str) else list(named)
+        return [name for name in _USUAL_SPLITS[stage] if name in self.recipe][:1]
+
+    def _for(self, stage: str) -> DataLoader | list[DataLoader]:
+        if not (splits := self._splits(stage)):
+            raise ValueError(
+                f"There is no split for the stage {stage!r}. {suggest(stage, self.recipe)} "
+                f'Name one with DataModule(..., {stage}={{"split": name}}).'
+            )
+        if stage not in self._loaders:
+            self._loaders[stage] = [self._make(stage, self.recipe[name]) for name in splits]
+        loaders = self._loaders[stage]
+        return loaders[0] if len(loaders) == 1 else list(loaders)
+
+    def _make(self, stage: str, data: Any) -> DataLoader:
+        own = {key: value for key, value in (self._stages[stage] or {}).items() if key != "split"}
+        if stage == "train":
+            options = {"shuffle": data.defaults.get("shuffle", True), **self._options}
+        else:
+            options = for_evaluation(self._options)
+        if self.trainer is not None and self.trainer.strategy.root_device.type == "cuda":
+            options.setdefault("device", self.trainer.strategy.root_device)
+        general = own.keys() & Options.__dataclass_fields__.keys()
+        options = override(options, {key: own[key] for key in general}) | own
+        return DataLoader(data, **options)
+
+
+def _is_builder(source: Any) -> bool:
+    if isinstance(source, str):
+        return not source.lower().endswith(_CONFIG_SUFFIXES) and not os.path.isfile(source)
+    return isinstance(source, Builder) or (isinstance(source, type) and issubclass(source, Builder))

@@ -1,0 +1,67 @@
+"""What torch's ranks do together: compare their loaders, and gather outputs."""
+
+import os
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any, cast
+
+import torch.distributed as dist
+
+from anyloader.adapters.torch.transfer import to_device
+from anyloader.loader.gather import Kept, join, labels, valid_rows
+from anyloader.media.conversion import from_user
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def has_store(group: Any) -> bool:
+    return is_distributed() and dist.get_backend(group) not in ("mpi", "fake")
+
+
+class GroupPeers:
+    """The `Peers` of a process group, or of all ranks."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = cast(Any, group or dist.group.WORLD)
+        self._store = self._group.get_group_store()
+        self.name, self.count = f"rank {dist.get_rank()}", self._group.size()
+        self.store_ended: tuple[type[Exception], ...] = (dist.DistNetworkError,)
+        # torchrun's store outlives a restart, and sibling groups may share one.
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        self._prefix = f"anyloader/{restart}/{dist.get_global_rank(self._group, 0)}/{self.count}/"
+
+    def first(self, key: str, value: str) -> str:
+        return self._store.compare_set(self._prefix + key, "", value).decode()
+
+    def add(self, key: str, amount: int) -> int:
+        return self._store.add(self._prefix + key, amount)
+
+    def collectives(self) -> int:
+        try:
+            return self._group._get_sequence_number_for_group()
+        except (AttributeError, RuntimeError):  # Not every backend counts them.
+            return 0
+
+
+def keep(batch: Any, outputs: Any) -> Kept:
+    """One step for `gather`, with only the valid rows of `outputs`, on the host."""
+    return valid_rows(from_user(labels(batch)), from_user(outputs))
+
+
+def gather(
+    steps: Iterable[tuple[Any, Any]], *, process_group: Any = None, shard: bool = True
+) -> Any:
+    """The outputs of every valid row of every rank, once each and in dataset order, on the CPU.
+
+    `steps` holds or yields `(batch, outputs)`, where `outputs` is a tensor, a list of strings or
+    a dict or tuple of them, with a row for each of the batch's. Every rank must call this and
+    gets the whole result, unless `shard` is False, as it is for a loader used by one rank.
+    """
+    kept = [keep(*step) for step in steps]
+    if shard and is_distributed():
+        by_rank: list[Any] = [None] * dist.get_world_size(process_group)
+        dist.all_gather_object(by_rank, kept, process_group)
+        kept = list(chain.from_iterable(by_rank))
+    return to_device(join(kept), lambda tensor: tensor)

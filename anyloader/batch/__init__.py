@@ -1,0 +1,1 @@
+"""Making the rows of a plan into a batch."""

@@ -1,0 +1,241 @@
+"""The default collate: samples are written into the batch as they arrive."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from anyloader.core.errors import PipelineError
+from anyloader.core.trees import Allocate, Path, Sample, field_name, leaves, map_leaves
+from anyloader.media.pixels import Pixels, lookup_table
+
+_NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
+
+
+@dataclass(frozen=True, eq=False)
+class Unnormalized:
+    """uint8 images that a device finishes: byte v of channel c becomes table[c, v]."""
+
+    images: np.ndarray
+    table: np.ndarray
+    channel_axis: int
+
+
+class Collector(Protocol):
+    """Collects one field. A value with `make_collector(rows, allocate)` picks its own."""
+
+    def put(self, row: int, value: Any) -> None:
+        """Raises `Mismatch` for a value unlike the first. A row may be put again."""
+
+    def finish(self) -> Any: ...
+
+
+class CollateError(PipelineError):
+    """Samples differ in a way that keeps them from being stacked."""
+
+
+class Mismatch(Exception):
+    """A value cannot be stacked with an earlier one."""
+
+    def __init__(self, earlier: str, value: Any) -> None:
+        self.earlier, self.value = earlier, value
+        self.path: Path = ()
+        self.rows: tuple[int, int] | None = None  # If not the first and the current one.
+
+    def explain(self, first: str, second: str) -> CollateError:
+        return CollateError(
+            f"Cannot collate {field_name(self.path) if self.path else 'the samples'}: {first} has "
+            f"{self.earlier}, but {second} has {_describe(self.value)}. Make them alike (resize "
+            "or crop images, pad or cast the rest), leave the field out with select(), or pass "
+            "a collate_fn."
+        )
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, np.ndarray | Pixels):
+        return f"shape {value.shape} and dtype {value.dtype}"
+    if isinstance(value, Mapping):
+        return f"the keys {list(value)}"
+    if isinstance(value, list | tuple):
+        return f"a list of {len(value)}"
+    return f"{value!r:.40} ({_NUMBERS.get(type(value), type(value).__name__)})"
+
+
+class Collator:
+    """Stacks `rows` samples. With `defer`, a pending `Normalize` is left to the device."""
+
+    def __init__(self, rows: int, allocate: Allocate = np.empty, defer: bool = False) -> None:
+        self.rows, self.allocate, self.defer = rows, allocate, defer
+        self._root: Collector | None = None
+
+    def put(self, row: int, sample: Sample) -> None:
+        """Rows come in order. Putting row 0 again starts afresh."""
+        if not row or self._root is None:
+            self._root = self.column(sample)
+        self._root.put(row, sample)
+
+    def finish(self) -> Sample:
+        assert self._root is not None
+        return self._root.finish()
+
+    def column(self, first: Any) -> Collector:
+        if hasattr(first, "make_collector"):
+            return first.make_collector(self.rows, self.allocate)
+        if _is_numeric_array(first):
+            return _ArrayCollector(first, self)
+        if isinstance(first, Mapping):
+            return _Branch(first, {key: self.column(value) for key, value in first.items()})
+        if isinstance(first, list | tuple) and any(_is_numeric_array(v) for _, v in leaves(first)):
+            return _Branch(first, {i: self.column(value) for i, value in enumerate(first)})
+        return _Values(self.rows)
+
+
+def _is_numeric_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | Pixels) and value.dtype.kind not in "OSUT"
+
+
+class _Branch:
+    def __init__(self, first: Any, columns: dict[Any, Collector]) -> None:
+        self._columns = columns
+        self._kind: Any = dict if isinstance(first, Mapping) else type(first)
+        self._described = _describe(first)
+
+    def put(self, row: int, value: Any) -> None:
+        if self._kind is dict:
+            alike = isinstance(value, dict | Mapping) and value.keys() == self._columns.keys()
+        else:
+            alike = isinstance(value, list | tuple) and len(value) == len(self._columns)
+        if not alike:
+            raise Mismatch(self._described, value)
+        for key, column in self._columns.items():
+            try:
+                column.put(row, value[key])
+            except Mismatch as mismatch:
+                mismatch.path = (key, *mismatch.path)
+                raise
+
+    def finish(self) -> Any:
+        done = {}
+        for key, column in self._columns.items():
+            try:
+                done[key] = column.finish()
+            except Mismatch as mismatch:
+                mismatch.path = (key, *mismatch.path)
+                raise
+        if self._kind is dict:
+            return done
+        return list(done.values()) if self._kind is list else tuple(done.values())
+
+
+class _ArrayCollector:
+    """Arrays, and pixels that are rendered straight into their row."""
+
+    def __init__(self, first: np.ndarray | Pixels, collator: Collator) -> None:
+        self._shape, self._dtype = first.shape, first.dtype
+        self._allocate = collator.allocate
+        self._affine, self._planar = None, False
+        if collator.defer and isinstance(first, Pixels) and (first.planar or not first.flat):
+            self._affine, self._planar = first.affine, first.planar
+        dtype = self._dtype.newbyteorder("=") if self._affine is None else np.dtype(np.uint8)
+        self._out = self._allocate((collator.rows, *self._shape), dtype)
+
+    def put(self, row: int, value: Any) -> None:
+        lazy = isinstance(value, Pixels)
+        alike = lazy or isinstance(value, np.ndarray | np.generic)
+        if not alike or value.shape != self._shape or value.dtype != self._dtype:
+            raise Mismatch(f"shape {self._shape} and dtype {self._dtype}", value)
+        if self._affine is not None:
+            if lazy and value.affine is self._affine and value.planar == self._planar:
+                value = value.normalize(None)
+            else:
+                self._normalize_here(row)
+        if lazy:
+            value.render(self._out[row])
+        else:
+            self._out[row] = value
+
+    def _normalize_here(self, rows: int) -> None:
+        """Give up deferring, because the samples do not all end in the same `Normalize`."""
+        unfinished, self._out = self._out, self._allocate(self._out.shape, self._dtype)
+        for row in range(rows):
+            image = np.moveaxis(unfinished[row], 0, -1) if self._planar else unfinished[row]
+            pixels = Pixels.from_array(image).normalize(self._affine)
+            (pixels.channels_first() if self._planar else pixels).render(self._out[row])
+        self._affine = None
+
+    def finish(self) -> np.ndarray | Unnormalized:
+        if self._affine is None:
+            return self._out
+        axis = 1 if self._planar else self._out.ndim - 1
+        return Unnormalized(self._out, lookup_table(self._affine), axis)
+
+
+class _Values:
+    """Numbers and lists of them, which become an array, or anything else, which stays a list."""
+
+    def __init__(self, rows: int) -> None:
+        self._values: list[Any] = [None] * rows
+
+    def put(self, row: int, value: Any) -> None:
+        is_text_array = isinstance(value, np.ndarray) and not _is_numeric_array(value)
+        self._values[row] = value.tolist() if is_text_array else value
+
+    def finish(self) -> Any:
+        values = self._values
+        kinds = set(map(type, values))
+        if len(kinds) == 1 and (kind := kinds.pop()) in (str, *_NUMBERS):
+            try:
+                return values if kind is str else np.array(values, _NUMBERS[kind])
+            except OverflowError:
+                raise PipelineError(f"{max(values, key=abs)} does not fit in int64.") from None
+        arrays: list[Any] = [_as_numbers(value) for value in values]
+        first = next((row for row, a in enumerate(arrays) if a is not None), None)
+        if first is None:
+            return values
+        model = arrays[first]
+        for row, array in enumerate(arrays):
+            if array is None or array.shape != model.shape or array.dtype != model.dtype:
+                shown = [a if np.ndim(a) else values[r] for r, a in ((first, model), (row, array))]
+                mismatch = Mismatch(_describe(shown[0]), shown[1])
+                mismatch.rows = first, row
+                raise mismatch
+        return np.array(arrays)
+
+
+def _as_numbers(value: Any) -> np.ndarray | None:
+    innermost = value
+    while isinstance(innermost, list | tuple) and innermost:
+        innermost = innermost[0]
+    if not isinstance(innermost, int | float | np.number | np.bool_ | np.ndarray):
+        return None
+    try:
+        array = np.asarray(value)
+    except ValueError:  # Ragged, as the polygons of a mask are.
+        return None
+    return array if _is_numeric_array(array) else None
+
+
+def join_columns(pieces: Sequence[tuple[np.ndarray, Sample]], allocate: Allocate) -> Sample:
+    """One batch from (its rows in the batch, columns) pieces."""
+    size = sum(len(rows) for rows, _ in pieces)
+    flat = [dict(leaves(columns)) for _, columns in pieces]
+    forms = [
+        {p: type(c[0]) if isinstance(c, list) else (c.shape[1:], c.dtype) for p, c in each.items()}
+        for each in flat
+    ]
+    if any(form != forms[0] for form in forms):
+        raise CollateError("The parts' columns differ, so they must be collated sample by sample.")
+
+    def joined(path: Path, model: Any) -> Any:
+        is_list = isinstance(model, list)
+        out: Any = [None] * size if is_list else allocate((size, *model.shape[1:]), model.dtype)
+        for (rows, _), columns in zip(pieces, flat, strict=True):
+            if is_list:
+                for row, value in zip(rows.tolist(), columns[path], strict=True):
+                    out[row] = value
+            else:
+                out[rows] = columns[path]
+        return out
+
+    return map_leaves(joined, pieces[0][1])

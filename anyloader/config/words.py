@@ -1,0 +1,114 @@
+"""MMF's word processors: simple_word, simple_sentence and vocab."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anyloader.core.errors import PipelineError, check_choice, check_integer
+from anyloader.core.randomness import Rng
+from anyloader.core.registry import check_keys
+from anyloader.core.trees import Sample
+from anyloader.transforms.base import Transform, require_field
+
+_SPECIAL = ("<pad>", "<s>", "</s>", "<unk>")
+_PAD, _UNKNOWN = 0, 3
+_NON_WORD = re.compile(r"(\W+)")
+
+
+@dataclass(frozen=True)
+class SimpleWord(Transform):
+    """Lowercase, without commas and question marks, and with a space before 's."""
+
+    field: str = "text"
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        text = require_field(sample, self.field, self)
+        if not isinstance(text, str):
+            raise ValueError(f"{self} needs a string in {self.field!r}, not {text!r:.80}.")
+        sample[self.field] = self.clean(text)
+        return sample
+
+    def clean(self, text: str) -> Any:
+        return text.lower().replace(",", "").replace("?", "").replace("'s", " 's").strip()
+
+
+class SimpleSentence(SimpleWord):
+    """The same, then a list of the words and of what stands between them, blanks aside."""
+
+    def clean(self, text: str) -> list[str]:
+        return [word for piece in _NON_WORD.split(super().clean(text)) if (word := piece.strip())]
+
+
+class Vocab(Transform):
+    """Words to ids: `field` gets the ids, `tokens` the words and `length` their number.
+
+    `vocab` is a file of one word a line, or {"vocab_file": path}. Its first line has id 4.
+    """
+
+    def __init__(
+        self,
+        vocab: str | os.PathLike[str] | Mapping[str, Any],
+        max_length: int = 50,
+        preprocessor: Callable[[Sample], Sample] | None = None,
+        field: str = "text",
+        data_dir: str = "",
+    ) -> None:
+        self.max_length = check_integer("max_length", max_length, 1)
+        self.preprocessor, self.field = preprocessor, field
+        path = Path(data_dir, os.path.expanduser(_vocab_file(vocab)))
+        try:
+            lines = path.read_text("utf-8-sig").rstrip().split("\n")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
+        self.words = [*_SPECIAL, *map(str.strip, lines)]
+        self.ids = {word: number for number, word in enumerate(self.words)}
+        self.ids.update({word: number for number, word in enumerate(_SPECIAL)})
+
+    def __repr__(self) -> str:
+        return f"vocab({len(self.words):,} words, max_length={self.max_length})"
+
+    def children(self) -> tuple[Transform, ...]:
+        return (self.preprocessor,) if isinstance(self.preprocessor, Transform) else ()
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        words = sample["tokens"] if "tokens" in sample else require_field(sample, self.field, self)
+        if isinstance(words, str):
+            words = self._split(words, rng)
+        words = list(words[: self.max_length])
+        if not all(isinstance(word, str) for word in words):
+            raise PipelineError(f"{self} takes words, not {words!r:.80}.")
+        ids = np.full(self.max_length, _PAD, np.int64)
+        ids[: len(words)] = [self.ids.get(word, _UNKNOWN) for word in words]
+        padded = words + [_SPECIAL[_PAD]] * (self.max_length - len(words))
+        return sample | {self.field: ids, "tokens": padded, "length": len(words)}
+
+    def _split(self, text: str, rng: Rng) -> list[str]:
+        if self.preprocessor is None:
+            raise PipelineError(
+                f"{self} got text that is not split into words. Give it the parameter "
+                "preprocessor: {type: simple_sentence}."
+            )
+        if isinstance(self.preprocessor, Transform):
+            words = self.preprocessor.transform({"text": text}, rng)["text"]
+        else:
+            words = self.preprocessor({"text": text})["text"]
+        return [words] if isinstance(words, str) else words
+
+
+def _vocab_file(vocab: Any) -> str:
+    if not isinstance(vocab, Mapping):
+        return os.fspath(vocab)
+    # MMF's other keys describe embeddings, which belong to the model.
+    embeddings = ("embedding_name", "embedding_file", "embedding_dim")
+    check_keys(vocab, ("vocab_file", "type", *embeddings), "vocab")
+    check_choice(
+        "The vocab's type", vocab.get("type", "random"), ("random", "intersected", "custom")
+    )
+    if not vocab.get("vocab_file"):
+        raise ValueError("vocab needs a vocab_file, with one word on each line.")
+    return vocab["vocab_file"]

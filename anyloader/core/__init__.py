@@ -1,0 +1,1 @@
+"""What every layer shares: errors, keyed randomness, digests, limits, timing and compiling."""

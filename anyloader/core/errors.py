@@ -1,0 +1,100 @@
+"""Exceptions, and the checks and hints that several modules share."""
+
+import difflib
+import errno
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+OnError = Literal["raise", "replace", "mask"]
+
+_REMEDY = (
+    ' Repair or remove it, or give the loader on_error="replace" (training) or on_error="mask" '
+    "(evaluation)."
+)
+_PASSING = {
+    errno.EAGAIN,
+    errno.EBUSY,
+    errno.EHOSTDOWN,
+    errno.EHOSTUNREACH,
+    errno.EIO,
+    errno.ENETDOWN,
+    errno.ENETRESET,
+    errno.ENETUNREACH,
+    errno.ENOTCONN,
+    errno.ESTALE,
+}
+_EXHAUSTED = {errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC}
+
+
+class BadSampleError(ValueError):
+    """One sample cannot be read. The message names the file, the record and the remedy."""
+
+
+class PipelineError(ValueError):
+    """The pipeline itself is wrong, so `on_error` never covers it up."""
+
+
+def bad_sample(origin: object, problem: object) -> BadSampleError:
+    """The error for an unreadable sample at `origin`, a file or a record of one."""
+    return BadSampleError(f"{origin}: {str(problem).rstrip('.')}.{_REMEDY}")
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether the same read may well succeed in a moment."""
+    if isinstance(error, ConnectionError | TimeoutError):
+        return True
+    return isinstance(error, OSError) and error.errno in _PASSING
+
+
+def is_samples_fault(error: BaseException) -> bool:
+    """Whether `on_error` applies. Trouble with the machine or the pipeline is always raised."""
+    if is_passing(error) or isinstance(error, PipelineError | MemoryError | ImportError):
+        return False
+    return not (isinstance(error, OSError) and error.errno in _EXHAUSTED)
+
+
+def cause_of(error: Exception) -> str:
+    """What went wrong with a sample, without the advice that is meant for a loader's user."""
+    if isinstance(error, BadSampleError):
+        return str(error).replace(_REMEDY, "")
+    return f"{type(error).__name__}: {error}"
+
+
+def printable(text: str) -> str:
+    """`text` with control characters written out, so that a terminal or a page only shows it."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import inside the block into the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error}. It comes with anyloader's {extra!r} extra. In the anyloader checkout, run: "
+            f'pip install ".[{extra}]"',
+            name=error.name,
+        ) from error
+
+
+def suggest(name: object, known: Iterable[object]) -> str:
+    """A sentence that offers the nearest of the `known` names, and lists them."""
+    names = [str(each) for each in known]
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    listed = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
+    return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"There are: {listed}."
+
+
+def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
+    if value not in (choices := list(choices)):
+        raise ValueError(f"{name}={value!r} is unknown. {suggest(value, choices)}")
+
+
+def check_integer(name: str, value: Any, least: int = 0) -> int:
+    """`value` as a plain int, if it is a whole number from `least` up."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return operator.index(value)

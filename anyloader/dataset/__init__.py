@@ -1,0 +1,1 @@
+"""`Dataset`, the contract that its sources keep, and the datasets made from other ones."""

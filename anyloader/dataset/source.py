@@ -1,0 +1,86 @@
+"""The contract between a dataset and the place that its samples come from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from anyloader.core.kinds import Kind
+from anyloader.core.trees import Allocate, Sample
+from anyloader.media.image_cache import ImageCache
+
+
+class Source(ABC):
+    """Random access to samples. Only `__len__` and `__getitem__` have to be written.
+
+    Order, sharding and resuming belong to the loader. A source is sent to the workers, so it must
+    survive pickling: open files and connections on first use. Give one to `al.wrap`, which also
+    takes any other class that has some of these members.
+
+    Attributes:
+        classes: The name of each label, in order, or None.
+        kinds: The kind of each field whose name does not say it, as `Dataset.with_kinds` takes
+            them.
+        nbytes: The size of the stored data, or 0 if it is not known. `ShardLocal` reads it.
+    """
+
+    classes: Sequence[str] | None = None
+    kinds: Mapping[str, Kind] = MappingProxyType({})
+    nbytes: int = 0
+    # Whether reading calls users' code, around which the global generators are seeded.
+    runs_user_code: bool = False
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of samples."""
+
+    @abstractmethod
+    def __getitem__(self, index: int, /) -> Sample:
+        """A new dict, for an index that is in range. Images in it may be undecoded `Pixels`."""
+
+    def identity(self) -> str:
+        """A short string that changes with the data, and not with where it lies.
+
+        A loader refuses saved state that was made over another identity.
+        """
+        return type(self).__name__
+
+    def locate(self, index: int) -> str | None:
+        """The file or record of a sample, for messages, or None if there is none to name."""
+        return None
+
+    def prefetch(self, indices: Iterable[int]) -> None:  # noqa: B027
+        """Told which samples are about to be read, in that order, so that it can fetch them."""
+
+    def column(self, name: str) -> Sequence[Any] | np.ndarray | None:
+        """One field of every sample, read without the images, or None if it has no quick way."""
+        return None
+
+    def read_batch(self, indices: np.ndarray) -> Sample:
+        """The samples at `indices` as a dict of columns, each an array or a list of strings.
+
+        A source that defines this is read a batch at a time while no transform needs single
+        samples. The result must equal the default collate of those samples.
+        """
+        raise NotImplementedError(f"{self!r} is read one sample at a time.")
+
+    # The rest is for anyloader's own sources.
+
+    @property
+    def columnar(self) -> bool:
+        """Whether `read_columns` works."""
+        return type(self).read_batch is not Source.read_batch
+
+    def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
+        """As `read_batch`. A source that can write into memory from `allocate` saves a copy."""
+        return self.read_batch(indices)
+
+    def read_cached(self, index: int, cache: ImageCache) -> Sample:
+        """As `self[index]`. A source of image files opens them through `cache`."""
+        return self[index]
+
+    def narrow(self, fields: Sequence[str]) -> "Source":
+        """A source of the same samples that need not read any other field."""
+        return self

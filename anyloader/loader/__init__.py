@@ -1,0 +1,1 @@
+"""The NumPy loader, which the adapters subclass: its options, progress and workers."""

@@ -1,0 +1,1 @@
+"""The Numba kernels that resize, colour, filter and warp pixels."""

@@ -1,0 +1,266 @@
+"""Resizing, and the one pass that normalises and lays out pixels. Importing this loads Numba.
+
+An `axis` argument is (source length, resized length, first output wanted, outputs wanted,
+source position at which the given frames start). Only the wanted outputs are computed, each
+from the same taps as in a whole resize.
+"""
+
+import numpy as np
+from numba import boolean, float32, int64, types, uint8
+
+from anyloader.core.jit import kernel, strided
+from anyloader.media.kernels import simd
+
+_AXIS = types.UniTuple(int64, 5)
+_FRAMES = strided(uint8, 4)
+
+
+@kernel(inline="always")
+def _read_row(frames: np.ndarray, frame: int, y: int, row: np.ndarray) -> None:
+    """Copy one row of (T, H, W, C) into a flat buffer."""
+    width, channels = frames.shape[2], frames.shape[3]
+    if frames.strides[3] == 1 and frames.strides[2] == channels:
+        address = int64(frames.ctypes.data) + frame * frames.strides[0] + y * frames.strides[1]
+        simd.copy_bytes(int64(row.ctypes.data), address, width * channels)
+    elif channels == 3:
+        for x in range(width):
+            row[3 * x] = frames[frame, y, x, 0]
+            row[3 * x + 1] = frames[frame, y, x, 1]
+            row[3 * x + 2] = frames[frame, y, x, 2]
+    else:
+        for x in range(width):
+            for channel in range(channels):
+                row[channels * x + channel] = frames[frame, y, x, channel]
+
+
+@kernel()
+def _taps(
+    axis: tuple[int, ...], held: int, radius: int, antialias: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each output's first tap among the `held` inputs, and its weights, as Pillow has them.
+
+    A radius of 1 is the triangle filter, and 2 the Keys cubic with a = -0.5.
+    """
+    length, resized, first, count, origin = axis
+    scale = length / resized
+    stretch = max(scale, 1.0) if antialias else 1.0
+    support = radius * stretch
+    starts = np.empty(count, np.int64)
+    weights = np.zeros((count, int(2 * support) + 2))
+    most = 1
+    for i in range(count):
+        centre = (first + i + 0.5) * scale
+        low = max(int(centre - support + 0.5), origin)
+        high = min(int(centre + support + 0.5), origin + held)
+        total = 0.0
+        for tap in range(high - low):
+            x = abs(low + tap + 0.5 - centre) * (1 / stretch)
+            if radius == 1:
+                weight = max(1 - x, 0.0)
+            elif x < 1:
+                weight = (1.5 * x - 2.5) * x * x + 1
+            else:
+                weight = min(-0.5 * (((x - 5) * x + 8) * x - 4), 0.0) if x < 2 else 0.0
+            weights[i, tap] = weight
+            total += weight
+        for tap in range(high - low):
+            weights[i, tap] *= 1 / total
+        starts[i] = low - origin
+        most = max(most, high - low)
+    return starts, weights[:, :most]
+
+
+@kernel()
+def _fixed_point(weights: np.ndarray, multiple: int) -> np.ndarray:
+    """int16 weights, padded to a multiple. Rounding the running sum keeps each total exact."""
+    count, taps = weights.shape
+    fixed = np.zeros((count, -(-taps // multiple) * multiple), np.int16)
+    for i in range(count):
+        total, given = 0.0, 0
+        for tap in range(taps):
+            total += weights[i, tap]
+            rounded = int(np.floor(total * (1 << simd.PRECISION) + 0.5))
+            fixed[i, tap] = rounded - given
+            given = rounded
+    return fixed
+
+
+@kernel()
+def _across_tables(
+    starts: np.ndarray, weights: np.ndarray, flip: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Byte offsets and weights in the layout of `simd.add_across`. A flip only reorders them."""
+    count = len(starts)
+    pairs = _fixed_point(weights, 4).view(np.int32)
+    blocks = -(-count // 8)
+    offsets = np.zeros(8 * blocks, np.int32)
+    table = np.zeros((blocks, pairs.shape[1], 32), np.int32)
+    for x in range(count):
+        i = count - 1 - x if flip else x
+        offsets[x] = 3 * starts[i]
+        for pair in range(pairs.shape[1]):
+            for channel in range(3):
+                table[x >> 3, pair, 8 * (x & 3) + (x & 4) + channel] = pairs[i, pair]
+    return offsets, table
+
+
+@kernel((_FRAMES, _AXIS, int64, boolean, boolean))
+def resize_across(
+    frames: np.ndarray, axis: tuple[int, ...], radius: int, antialias: bool, flip: bool
+) -> np.ndarray:
+    """Change the width of uint8 (T, H, W, 3), and mirror it at no cost."""
+    count, height, held, _ = frames.shape
+    starts, weights = _taps(axis, held, radius, antialias)
+    offsets, table = _across_tables(starts, weights, flip)
+    blocks, groups, pitch = len(table), table.shape[1] // 2, 3 * len(starts)
+    # Vectors run past the end of a row, and zero weights past its last tap: hence the padding.
+    row = np.zeros(3 * held + 12 * groups + 16, np.uint8)
+    out = np.empty(count * height * pitch + 32, np.uint8)
+    row_at, target = int64(row.ctypes.data), int64(out.ctypes.data)
+    offsets_at, table_at = int64(offsets.ctypes.data), int64(table.ctypes.data)
+    for frame in range(count):
+        for y in range(height):
+            _read_row(frames, frame, y, row)
+            for block in range(blocks):
+                starts_at, weights_at = offsets_at + 32 * block, table_at + 256 * groups * block
+                sums = simd.add_across(simd.start_sums(), row_at, starts_at, weights_at)
+                for group in range(1, groups):
+                    at = weights_at + 256 * group
+                    sums = simd.add_across(sums, row_at + 12 * group, starts_at, at)
+                simd.store_across(sums, target + 24 * block)
+            target += pitch
+    simd.keep_alive((row, offsets, table))
+    return out[: count * height * pitch].reshape(count, height, len(starts), 3)
+
+
+@kernel((_FRAMES, _AXIS, int64, boolean))
+def resize_down(
+    frames: np.ndarray, axis: tuple[int, ...], radius: int, antialias: bool
+) -> np.ndarray:
+    """Change the height of uint8 (T, H, W, C)."""
+    count, held, width, channels = frames.shape
+    tops, weights = _taps(axis, held, radius, antialias)
+    fixed = _fixed_point(weights, 2)
+    taps, pitch = fixed.shape[1], width * channels
+    # The rows in use, each read once into a ring that stays in the first-level cache. It has
+    # a power of two of them, so the zero weights at the bottom edge point at valid memory.
+    mask = 1
+    while mask < taps:
+        mask = 2 * mask + 1
+    stride = (pitch + 31) & -32
+    ring = np.empty((mask + 1, stride), np.uint8)
+    rows = np.empty(taps, np.int64)
+    out = np.empty(count * len(tops) * pitch + 32, np.uint8)
+    target = int64(out.ctypes.data)
+    for frame in range(count):
+        read = 0
+        for y in range(len(tops)):
+            for wanted in range(max(read, tops[y]), min(tops[y] + taps, held)):
+                _read_row(frames, frame, wanted, ring[wanted & mask])
+                read = wanted + 1
+            for tap in range(taps):
+                rows[tap] = int64(ring.ctypes.data) + ((tops[y] + tap) & mask) * stride
+            weights_at, first, second = int64(fixed.ctypes.data) + 2 * taps * y, rows[0], rows[1]
+            for x in range(0, stride, 32):
+                sums = simd.add_down(simd.start_sums(), first + x, second + x, weights_at)
+                for tap in range(2, taps, 2):
+                    sums = simd.add_down(
+                        sums, rows[tap] + x, rows[tap + 1] + x, weights_at + 2 * tap
+                    )
+                simd.store_down(sums, target + x)
+            target += pitch
+    simd.keep_alive((ring, fixed))
+    return out[: count * len(tops) * pitch].reshape(count, len(tops), width, channels)
+
+
+@kernel()
+def resize_lines(
+    lines: np.ndarray, axis: tuple[int, ...], radius: int, antialias: bool
+) -> np.ndarray:
+    """Resize the middle axis of a float array: for what the byte kernels cannot take."""
+    count, held, depth = lines.shape
+    starts, weights = _taps(axis, held, radius, antialias)
+    out = np.zeros((count, len(starts), depth), lines.dtype)
+    for line in range(count):
+        for i in range(len(starts)):
+            start = starts[i]
+            for tap in range(min(weights.shape[1], held - start)):
+                weight = weights[i, tap]
+                if weight != 0:  # Or a NaN would spread to pixels that it is no part of.
+                    for j in range(depth):
+                        out[line, i, j] += weight * lines[line, start + tap, j]
+    return out
+
+
+@kernel((_FRAMES, int64[:, ::1], int64, int64))
+def cut_each(frames: np.ndarray, moves: np.ndarray, height: int, width: int) -> np.ndarray:
+    """A box of each frame. `moves` has their tops, their lefts, and whether to mirror them."""
+    count, _, _, channels = frames.shape
+    out = np.empty((count, height, width, channels), np.uint8)
+    rows = out.reshape(count * height, width * channels)
+    for frame in range(count):
+        top, left, mirrored = moves[:, frame]
+        box = frames[frame : frame + 1, top : top + height, left : left + width]
+        box = box[:, :, :: -1 if mirrored else 1]
+        for y in range(height):
+            _read_row(box, 0, y, rows[frame * height + y])
+    return out
+
+
+@kernel((_FRAMES, uint8[::1]))
+def write_bytes(frames: np.ndarray, out: np.ndarray) -> None:
+    """Copy (T, H, W, C), however it is strided, into flat `out`."""
+    count, height, width, channels = frames.shape
+    for frame in range(count):
+        for y in range(height):
+            _read_row(frames, frame, y, out[(frame * height + y) * width * channels :])
+
+
+@kernel((_FRAMES, strided(float32, 2), float32[::1]))
+def write_floats(frames: np.ndarray, affine: np.ndarray, out: np.ndarray) -> None:
+    """As `write_bytes`, with each channel times affine[0] plus affine[1]."""
+    count, height, width, channels = frames.shape
+    pitch = width * channels
+    row = np.empty(pitch, np.uint8)
+    scale, shift = np.empty(pitch, np.float32), np.empty(pitch, np.float32)
+    for x in range(width):
+        for channel in range(channels):
+            scale[x * channels + channel] = affine[0, channel]
+            shift[x * channels + channel] = affine[1, channel]
+    for frame in range(count):
+        for y in range(height):
+            _read_row(frames, frame, y, row)
+            line = out[(frame * height + y) * pitch :]
+            for i in range(pitch):
+                line[i] = float32(row[i]) * scale[i] + shift[i]
+
+
+@kernel([(_FRAMES, strided(float32, 2), kind[::1], boolean) for kind in (uint8, float32)])
+def write_planes(frames: np.ndarray, affine: np.ndarray, out: np.ndarray, is_clip: bool) -> None:
+    """Write (T, H, W, C) into flat `out`, through `affine` if that is float.
+
+    A clip becomes (C, T, H, W), and anything else (T, C, H, W).
+    """
+    count, height, width, channels = frames.shape
+    area = height * width
+    pixels, planes = np.empty(channels * area, np.uint8), np.empty((channels, area), np.uint8)
+    for frame in range(count):
+        for y in range(height):
+            _read_row(frames, frame, y, pixels[y * width * channels :])
+        if channels == 3:  # A constant stride vectorises.
+            red, green, blue = planes[0], planes[1], planes[2]
+            for i in range(area):
+                red[i], green[i], blue[i] = pixels[3 * i], pixels[3 * i + 1], pixels[3 * i + 2]
+        else:
+            for i in range(area):
+                for channel in range(channels):
+                    planes[channel, i] = pixels[channels * i + channel]
+        for channel in range(channels):
+            place = channel * count + frame if is_clip else frame * channels + channel
+            plane, target = planes[channel], out[place * area :]
+            if out.itemsize == 1:
+                simd.copy_bytes(int64(target.ctypes.data), int64(plane.ctypes.data), area)
+            else:
+                scale, shift = affine[0, channel], affine[1, channel]
+                for i in range(area):
+                    target[i] = float32(plane[i]) * scale + shift

@@ -1,0 +1,1 @@
+"""Video files and folders of frames as clips that are decoded late."""

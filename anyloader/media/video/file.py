@@ -1,0 +1,188 @@
+"""Video files as `Pixels`: upright RGB frames, decoded only when needed."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from anyloader.core.errors import PipelineError, bad_sample
+from anyloader.core.limits import MAX_CLIP_PIXELS
+from anyloader.media.pixels import Box, Pixels, PixelSource
+from anyloader.media.video.timing import Timing
+from anyloader.storage import read_file, read_range, resolve, stamp
+
+# A smaller file is read whole and once. A larger one is sought in.
+_IN_MEMORY_BYTES = 1 << 24
+# Decoded frames beyond this are not held for the next sample.
+_REMEMBERED_BYTES = 1 << 28
+
+# The video that this thread opened last. The views and crops of a test come one after another.
+_recent = threading.local()
+
+
+class VideoFile:
+    """One video. `data` is its location or its bytes, and `extent` its (offset, size) there."""
+
+    def __init__(
+        self, data: bytes | str, origin: object, extent: tuple[int, int], version: Any
+    ) -> None:
+        from anyloader.media.video.container import VideoBytes
+        from anyloader.media.video.decoder import Decoder
+
+        self.data, self.origin, self.extent, self._version = data, origin, extent, version
+        offset, size = extent
+        if not size:
+            raise bad_sample(origin, "the file is empty")
+        keep = size <= _IN_MEMORY_BYTES
+        source, offset = (self.read_bytes(), 0) if keep else (data, offset)
+        place = (data, extent) if isinstance(data, str) else None
+        self._decoder = Decoder(VideoBytes(source, origin, offset, size), place, keep)
+        self.timeline = timeline = self._decoder.timeline
+        self._stored = timeline.height, timeline.width
+        self.size = self._stored[::-1] if timeline.transposed else self._stored
+        self._last: tuple[list[int], np.ndarray] | None = None
+        self._coming: Iterator[tuple[int, Any]] = iter(())
+        self._promised: set[int] = set()  # The numbers that `_coming` has yet to give.
+        self._held: dict[int, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.timeline.ticks)
+
+    def read_bytes(self) -> bytes:
+        """The video as it is stored."""
+        offset, size = self.extent
+        if not isinstance(self.data, str):
+            return self.data[offset : offset + size]
+        if size == self._version[-1]:
+            return read_file(self.data)
+        return read_range(self.data, offset, size, self._version)
+
+    def frames(self) -> Iterator[np.ndarray]:
+        """Every frame in turn, as upright uint8 (H, W, 3), in the memory of one."""
+        return (self._upright(self._decoder.to_rgb(frame)) for _, frame in self._decoder.sequence())
+
+    def verify(self) -> None:
+        """Decode every frame, which finds damage that a clip may never reach."""
+        for _ in self._decoder.sequence():
+            pass
+
+    def read(self, numbers: list[int], upcoming: Sequence[int] = ()) -> np.ndarray:
+        """These frames, as upright uint8 (T, H, W, 3), which the caller does not write to.
+
+        `upcoming` are frames that later calls may ask for. Those met on the way are held, and
+        the decoder waits where it is for the rest.
+        """
+        if self._last and self._last[0] == numbers:
+            return self._last[1]
+        check_clip_size(self.origin, len(numbers), *self._stored)
+        self._last = None
+        out = np.empty((len(numbers), *self._stored, 3), np.uint8)
+        places: dict[int, list[int]] = {}
+        for place, number in enumerate(numbers):
+            places.setdefault(number, []).append(place)
+        try:
+            for number, frame in self._frames(set(places), upcoming):
+                out[places[number]] = self._decoder.to_rgb(frame)
+        except BaseException:
+            self._forget()
+            raise
+        out = self._upright(out)
+        if out.nbytes <= _REMEMBERED_BYTES:
+            self._last = numbers, out
+        return out
+
+    def _frames(self, wanted: set[int], upcoming: Sequence[int]) -> Iterator[tuple[int, Any]]:
+        first = min(wanted)
+        later = {number for number in upcoming if number >= first}
+        if not wanted <= self._promised | self._held.keys():
+            self._forget()
+            self._promised = wanted | later
+            self._coming = self._decoder.select(sorted(self._promised))
+        yield from (each for each in self._held.items() if each[0] in wanted)
+        self._held = {number: frame for number, frame in self._held.items() if number in later}
+        most = _REMEMBERED_BYTES // (self.size[0] * self.size[1] * 3 // 2 + 1)
+        while not wanted.isdisjoint(self._promised):
+            number, frame = next(self._coming)
+            self._promised.remove(number)
+            if number in later and len(self._held) < most:
+                self._held[number] = frame
+            if number in wanted:
+                yield number, frame
+        if not self._promised:
+            self._coming = iter(())  # Which closes the file of a long video.
+
+    def _forget(self) -> None:
+        self._coming, self._promised, self._held = iter(()), set(), {}
+
+    def _upright(self, pixels: np.ndarray) -> np.ndarray:
+        timeline = self.timeline
+        pixels = pixels.swapaxes(-3, -2) if timeline.transposed else pixels
+        down, across = -1 if timeline.upside_down else 1, -1 if timeline.mirrored else 1
+        return pixels[..., ::down, ::across, :]
+
+
+class VideoClip(PixelSource):
+    """Frames of a `VideoFile` as a `PixelSource`."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, file: VideoFile, numbers: np.ndarray, upcoming: Sequence[int] = ()) -> None:
+        self.file, self.numbers, self._upcoming = file, numbers, upcoming
+        self.shape: tuple[int, ...] = (len(numbers), *file.size, 3)
+
+    def read(self, box: Box) -> np.ndarray:
+        return box.cut(self.file.read(self.numbers.tolist(), self._upcoming))
+
+    def take(self, frames: list[int], upcoming: list[int]) -> "VideoClip":
+        return VideoClip(self.file, self.numbers[frames], self.numbers[upcoming].tolist())
+
+    def timing(self) -> Timing | None:
+        timeline = self.file.timeline
+        return Timing.of(timeline.ticks[self.numbers], timeline.tick, timeline.rate)
+
+    def times(self) -> np.ndarray:
+        timeline = self.file.timeline
+        return timeline.ticks[self.numbers] * float(timeline.tick)
+
+    @property
+    def held_bytes(self) -> int:
+        return _REMEMBERED_BYTES  # Its file has a decoder open, and keeps the last frames.
+
+    def name(self) -> object:
+        return self.file.origin
+
+
+def check_clip_size(origin: object, frames: int, height: int, width: int) -> None:
+    if frames * height * width > MAX_CLIP_PIXELS:
+        raise PipelineError(
+            f"{origin}: {frames:,} frames of {width}x{height} are over the limit of "
+            f"{MAX_CLIP_PIXELS:,} pixels in one clip. Choose frames first, with SampleClip or "
+            "SelectFrames."
+        )
+
+
+def open_video(
+    data: bytes | str | os.PathLike[str],
+    origin: object = None,
+    extent: tuple[int, int] | None = None,
+) -> Pixels:
+    """What a source puts in a sample for a video: a location or bytes, or (offset, size) of them.
+
+    `origin` names it in errors. The way back from the value is `value.source.file`.
+    """
+    data = resolve(data) if isinstance(data, str | os.PathLike) else data
+    if origin is None:
+        origin = data if isinstance(data, str) else "a video in memory"
+    try:
+        version = stamp(data) if isinstance(data, str) else (len(data),)
+    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+        raise bad_sample(origin, error.strerror or "there is no such file") from None
+    extent = extent or (0, version[-1])
+    key = os.getpid(), origin, extent, version, data
+    if getattr(_recent, "key", None) != key:
+        _recent.key = _recent.file = None
+        _recent.file = VideoFile(data, origin, extent, version)
+        _recent.key = key
+    return Pixels.of(VideoClip(_recent.file, np.arange(len(_recent.file))))

@@ -1,0 +1,1 @@
+"""The orders beyond a plain shuffle: weights, buckets, multigrid, shard-local and mixes."""

@@ -1,0 +1,260 @@
+"""Several datasets as one, by sample or by whole batch, and the orders that go with that."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from anyloader.batch.maker import BatchMaker, MadeBatch
+from anyloader.core.digest import digest
+from anyloader.core.errors import check_integer
+from anyloader.core.registry import call_with
+from anyloader.core.trees import Allocate, Sample
+from anyloader.dataset.dataset import Concat, Dataset, View
+from anyloader.dataset.wrap import wrap
+from anyloader.orders.batch_interleave import BatchInterleave
+from anyloader.orders.blocks import Blocked
+from anyloader.orders.buckets import Buckets
+from anyloader.orders.shares import by_name
+from anyloader.orders.strategies import STRATEGIES, Strategy
+from anyloader.orders.sub_schedules import SampleInterleave, SubSchedule, member_seed
+from anyloader.sampler.orders import Order, Plain, Schedule, Setting, bind
+from anyloader.sampler.plan import Plan
+from anyloader.transforms.batch.labels import Label, add_field
+
+BATCH_SIZES = ("batch_size", "global_batch_size")
+
+
+class DatasetMix(Concat):
+    """Named datasets one after another. Each sample says in `source` which one it is from."""
+
+    # The loader arguments that a part may have to itself.
+    own_options: tuple[str, ...] = ()
+    needs_order = True
+
+    def __init__(self, datasets: Mapping[str, Any]) -> None:
+        if not isinstance(datasets, Mapping) or all(d is None for d in datasets.values()):
+            raise TypeError('A mix takes datasets by name, as in {"web": a, "books": b}.')
+        # A dataset that is None keeps its number, so that splits can agree on `source`.
+        self.names = [name for name, data in datasets.items() if data is not None]
+        self.numbers = [list(datasets).index(name) for name in self.names]
+        super().__init__(wrap(datasets[name]) for name in self.names)
+        first = self.parts[0].defaults
+        self.shared = {
+            name: value
+            for name, value in first.items()
+            if all(name in part.defaults and part.defaults[name] == value for part in self.parts)
+        }
+        self.own = [
+            {
+                n: v
+                for n, v in part.defaults.items()
+                if n in self.own_options and n not in self.shared
+            }
+            for part in self.parts
+        ]
+
+    def __repr__(self) -> str:
+        return f"mix({self.names})"
+
+    def identity(self) -> str:
+        return f"mix:{digest(self.names, super().identity())}"
+
+    def load(self, index: int, key: int, params: Mapping[str, Any]) -> Sample:
+        number = bisect_right(self.starts, index) - 1
+        sample = self.parts[number].load(index - self.starts[number], key, params)
+        return add_field(sample, "source", self.numbers[number])
+
+    def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
+        numbers = np.searchsorted(self.starts[1:], indices, side="right")
+        return add_field(
+            super().read_columns(indices, allocate), "source", np.take(self.numbers, numbers)
+        )
+
+    def members(self, data: Dataset, setting: Setting, order: Order | None) -> list[SubSchedule]:
+        """A member for each part. The loader's `order` applies to those without their own."""
+        members = []
+        for number, (name, part, own) in enumerate(
+            zip(self.names, self.parts, self.own, strict=True)
+        ):
+            size = own.get("global_batch_size") or own.get("batch_size", 0) * setting.processes
+            try:
+                its = replace(
+                    setting,
+                    size=len(part),
+                    shuffle=own.get("shuffle", setting.shuffle),
+                    seed=member_seed(setting, number),
+                    batching=replace(setting.batching, size=size or setting.batching.size),
+                )
+                schedule = bind(part.map(data.pipeline), its, own.get("order") or order)
+            except ValueError as error:
+                error.add_note(f"In the dataset {name!r} of a mix.")
+                raise
+            rows = range(*self.starts[number : number + 2])
+            members.append(SubSchedule(f"dataset {name!r}", schedule, rows, {"part": number}))
+        return members
+
+
+@dataclass(frozen=True)
+class _MixOrder:
+    inner: Order | None = None
+
+    def schedule(self, data: Any, setting: Setting) -> Schedule:
+        return data.source.schedule(data.source.members(data, setting, self.inner), setting)
+
+
+class SampleMix(DatasetMix):
+    own_options = ("order", "shuffle")
+    order = _MixOrder()
+
+    def __init__(
+        self,
+        datasets: Mapping[str, Any],
+        weights: Mapping[str, float] | None,
+        epoch_size: int | None,
+    ) -> None:
+        super().__init__(datasets)
+        self.weights = None if weights is None else by_name(weights, self.names, "weights")
+        self.epoch_size = None if epoch_size is None else check_integer("epoch_size", epoch_size, 1)
+        for name, part, weight in zip(self.names, self.parts, self.weights or (), strict=False):
+            if weight and not len(part):
+                raise ValueError(f"The dataset {name!r} is empty. Give it the weight 0.")
+        if not len(self):
+            raise ValueError("The datasets of this mix are all empty.")
+        self.needs_order = bool(self.weights or epoch_size or any(self.own))
+
+    def order_with(self, order: Order | None) -> Order:
+        """Buckets hold samples of all the parts. Other orders keep the weights, in each part."""
+        spans_parts = isinstance(order, Buckets) or not self.needs_order
+        return order if order and spans_parts else _MixOrder(order)
+
+    def schedule(self, members: list[SubSchedule], setting: Setting) -> Schedule:
+        for member in members:
+            if not isinstance(member.schedule, Plain | Blocked):
+                raise ValueError(
+                    f"The order of the {member.name} lays out whole batches, which mix() would "
+                    "take apart. Use mix_batches(), or give buckets to the loader and not to a part."
+                )
+        return SampleInterleave(setting, members, self.weights, self.epoch_size)
+
+
+class _ByPart(BatchMaker):
+    """Builds each step as if its part were the whole mix, with that part's batch stages only."""
+
+    def __post_init__(self) -> None:
+        _ = self._builders  # Each checks its own part.
+
+    def build(self, plan: Plan, *arguments: Any, **more: Any) -> MadeBatch:
+        return self._builders[plan.params["part"]].build(plan, *arguments, **more)
+
+    @cached_property
+    def _builders(self) -> list[BatchMaker]:
+        source: Any = self.data.source
+        plain = {each.name: getattr(self, each.name) for each in fields(BatchMaker)}
+        builders = []
+        for number, (name, own) in enumerate(zip(source.names, source.own, strict=True)):
+            collate_fn = own.get("collate_fn") or self.collate_fn
+            label = [Label("dataset_name", str(name), True)] * (source.tags and not collate_fn)
+            steps = (self.data.pipeline, *label)
+            data = Dataset(_OnePart(source, number), steps, None, self.data.image_cache)
+            own_settings: dict[str, Any] = {"data": data, "collate_fn": collate_fn}
+            builders.append(BatchMaker(**plain | own_settings))
+        return builders
+
+
+class _OnePart(View):
+    """A mix of which only one part will be read."""
+
+    def __init__(self, whole: DatasetMix, number: int) -> None:
+        self.parts, self._whole, self._number = (whole.parts[number],), whole, number
+
+    def __len__(self) -> int:
+        return len(self._whole)
+
+    def find(self, index: int) -> tuple[Dataset, int]:
+        return self._whole.find(index)
+
+    def load(self, index: int, key: int, params: Mapping[str, Any]) -> Sample:
+        return self._whole.load(index, key, params)
+
+    def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
+        columns = self.parts[0].load_columns(indices - self._whole.starts[self._number], allocate)
+        return add_field(
+            columns, "source", np.full(len(indices), self._whole.numbers[self._number])
+        )
+
+
+class BatchMix(DatasetMix):
+    own_options = ("order", "shuffle", "collate_fn", *BATCH_SIZES)
+    order = _MixOrder()
+    builder = _ByPart
+
+    def __init__(
+        self, datasets: Mapping[str, Any], strategy: Strategy, steps: int | None, tags: bool
+    ) -> None:
+        super().__init__(datasets)
+        self.tags = tags
+        strategy.check(self.names)
+        if steps is not None and not strategy.endless:
+            raise ValueError(f"{strategy} ends when the data does, so it takes no steps_per_epoch.")
+        self.strategy = strategy
+        self.steps = None if steps is None else check_integer("steps_per_epoch", steps, 1)
+
+    def order_with(self, order: Order | None) -> Order:
+        return _MixOrder(order)
+
+    def schedule(self, members: list[SubSchedule], setting: Setting) -> Schedule:
+        for member in members:
+            if not member.schedule.steps(0):
+                batching = member.schedule.setting.batching
+                raise ValueError(
+                    f"The {member.name} has no batch to give: it has {len(member.rows)} samples, "
+                    f"its global batch size is {batching.size} and last_batch is "
+                    f"{batching.last_batch!r}. Leave it out, or give it a smaller batch."
+                )
+        return BatchInterleave(setting, members, self.names, self.strategy, self.steps)
+
+
+def mix(
+    datasets: Mapping[str, Any],
+    weights: Mapping[str, float] | None = None,
+    *,
+    epoch_size: int | None = None,
+) -> Dataset:
+    """Samples of several datasets, in the proportions of `weights`, or else of their sizes.
+
+    Each sample gains `source`, the number of its dataset. An epoch has `epoch_size` samples, by
+    default as many as the datasets together. No sample comes again before all of its dataset have.
+    """
+    source = SampleMix(datasets, weights, epoch_size)
+    return Dataset(source, (), source.shared)
+
+
+def mix_batches(
+    datasets: Mapping[str, Any],
+    strategy: str | Strategy = "size_proportional",
+    *,
+    steps_per_epoch: int | None = None,
+    tags: bool = True,
+    **params: Any,
+) -> Dataset:
+    """Each batch whole from one dataset, so they may differ in fields and in batch size.
+
+    `strategy` is "size_proportional", "constant", "round_robin", "random" or "ratios", and
+    `params` are its own. The last three never end, unless `steps_per_epoch` cuts them into epochs.
+    Batches gain `source` and, with `tags`, the string `dataset_name`.
+    """
+    if not isinstance(strategy, Strategy):
+        strategy = call_with(STRATEGIES.get(strategy), params, f"The strategy {strategy!r}")
+    elif params:
+        raise TypeError(f"Give {list(params)} to the strategy itself.")
+    assert isinstance(strategy, Strategy)
+    source = BatchMix(datasets, strategy, steps_per_epoch, bool(tags))
+    data = Dataset(source, (), source.shared)
+    sizes = [{n: own[n] for n in BATCH_SIZES if n in own} for own in source.own]
+    if all(sizes):  # A loader wants a size, even if no part will use it.
+        data = data.with_defaults(**sizes[0])
+    return data.with_defaults(num_epochs=None) if strategy.endless and not steps_per_epoch else data

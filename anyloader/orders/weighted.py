@@ -1,0 +1,118 @@
+"""Weighted and class-balanced sampling."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anyloader.core.digest import digest
+from anyloader.core.errors import check_integer
+from anyloader.core.randomness import Rng, make_key
+from anyloader.orders.blocks import Blocked
+from anyloader.orders.column_scans import field_values
+from anyloader.sampler.orders import Setting
+from anyloader.sampler.permutation import permute_range
+
+_GOLDEN = 0x9E3779B97F4A7C15  # Of 2**64. Its multiples fill a circle as evenly as any can.
+
+
+class SystematicSampling(Blocked):
+    """Systematic sampling: `length` evenly spaced teeth over the weights, laid end to end.
+
+    So a sample comes within one of its expected number of times in every epoch, and so does any
+    stretch of `rows`, the order in which they are laid. The comb moves from epoch to epoch.
+    """
+
+    def __init__(
+        self, setting: Setting, weights: np.ndarray, length: int, rows: np.ndarray | None = None
+    ) -> None:
+        super().__init__(setting, length)
+        self._rows = np.flatnonzero(weights) if rows is None else rows[weights[rows] > 0]
+        self._ends = np.cumsum(weights[self._rows] / weights.max())
+        self._ends *= length / self._ends[-1]
+
+    def identity(self) -> dict[str, Any]:
+        weights = digest(self._rows, self._ends)
+        return {"order": "weighted", "weights": weights, "epoch_size": self.length}
+
+    def block(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        seed = self.setting.seed
+        shift = (make_key("comb", seed) + epoch * _GOLDEN) % 2**64 / 2**64
+        teeth = permute_range(make_key("teeth", seed, epoch), self.length, start, stop)
+        # A search in ascending order stays in the processor's cache.
+        ascending = np.argsort(teeth)
+        teeth[ascending] = self._under(teeth[ascending] + shift)
+        return teeth
+
+    def substitute(self, index: int, rng: Rng) -> int:
+        return int(self._under(rng.random() * self.length))
+
+    def weights(self) -> np.ndarray:
+        weights = np.zeros(self.setting.size)
+        weights[self._rows] = np.diff(self._ends, prepend=0)
+        return weights
+
+    def _under(self, places: Any) -> np.ndarray:
+        return self._rows.take(self._ends.searchsorted(places, "right"), mode="clip")
+
+
+def _length(epoch_size: int | None, setting: Setting) -> int:
+    return setting.size if epoch_size is None else check_integer("epoch_size", epoch_size, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted:
+    """Samples come in proportion to `weights`: one number for each, or the name of a field.
+
+    An epoch has `epoch_size` samples, by default len(data). It is always shuffled.
+    """
+
+    weights: Any
+    epoch_size: int | None = None
+
+    def schedule(self, data: Any, setting: Setting) -> SystematicSampling:
+        given = field_values(data, self.weights) if isinstance(self.weights, str) else self.weights
+        weights = np.asarray(given, np.float64)
+        if weights.shape != (len(data),):
+            raise ValueError(
+                f"Weighted needs one weight for each of {len(data)} samples, not the shape "
+                f"{weights.shape}."
+            )
+        if (wrong := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))).size:
+            raise ValueError(
+                f"The weight of {data.describe(int(wrong[0]))} is {weights[wrong[0]]}. Weights "
+                "must be numbers from 0 up."
+            )
+        if not weights.any():
+            raise ValueError("Weighted needs a sample whose weight is above 0.")
+        return SystematicSampling(setting, weights, _length(self.epoch_size, setting))
+
+
+@dataclass(frozen=True)
+class ClassBalanced:
+    """Every value of `field` comes equally often. It is always shuffled.
+
+    A sample's weight is its class's size to the power of -`power`: 0.5 balances half way.
+    """
+
+    field: str = "label"
+    power: float = 1.0
+    epoch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.power <= 1:
+            raise ValueError(f"power must be from 0 to 1, not {self.power!r}.")
+
+    def schedule(self, data: Any, setting: Setting) -> SystematicSampling:
+        labels = field_values(data, self.field)
+        if labels.ndim != 1 or not len(labels) or labels.dtype == object:
+            raise ValueError(
+                f"ClassBalanced needs one number or string in {self.field!r} for every sample. "
+                "With missing or multiple labels, give al.Weighted a weight for each sample."
+            )
+        _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+        # The last bits of a power differ between processors, and ranks must agree on the order.
+        weights = (sizes ** -float(self.power)).astype(np.float32) if self.power != 1 else 1 / sizes
+        by_class = np.argsort(classes, kind="stable")
+        length = _length(self.epoch_size, setting)
+        return SystematicSampling(setting, weights.astype(np.float64)[classes], length, by_class)

@@ -1,0 +1,1 @@
+"""Tar shards: WebDataset files, their indexes, and the packs that `al.pack` writes."""

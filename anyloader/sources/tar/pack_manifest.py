@@ -1,0 +1,60 @@
+"""The file that makes a folder of shards a pack."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from anyloader import storage
+from anyloader.storage.files import atomic_write
+
+MANIFEST = "anyloader-pack.json"
+VERSION = 1
+
+
+@dataclass
+class Manifest:
+    source: str  # The identity of the dataset that was packed.
+    source_samples: int
+    settings: dict[str, Any]
+    fields: list[str]
+    classes: list[str] | None
+    shards: list[dict[str, Any]] = field(default_factory=list)  # Name, samples and bytes.
+    skipped: list[dict[str, Any]] = field(default_factory=list)  # Index and reason.
+    complete: bool = False
+
+    @property
+    def samples(self) -> int:
+        return sum(shard["samples"] for shard in self.shards)
+
+    def write(self, folder: Path) -> None:
+        with atomic_write(folder / MANIFEST) as file:
+            file.write(json.dumps({"version": VERSION, **asdict(self)}, indent=1).encode())
+
+    @classmethod
+    def read(cls, folder: str) -> "Manifest":
+        location = storage.join(folder, MANIFEST)
+        content = storage.read_file(location)
+        try:
+            values = json.loads(content)
+            if (version := values.pop("version")) == VERSION:
+                manifest = cls(**values)
+                if all(_is_shard(each) for each in manifest.shards):
+                    return manifest
+                raise ValueError("it lists something that is not a shard of its own folder")
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise ValueError(f"{location} is damaged: {error}. Pack the data again.") from None
+        raise ValueError(
+            f"{location} has version {version!r}, and this anyloader reads version {VERSION}. "
+            "Upgrade anyloader."
+        )
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:06}.tar"
+
+
+def _is_shard(entry: dict[str, Any]) -> bool:
+    counts = entry["samples"], entry["bytes"]
+    named = entry["name"] == shard_name(int(entry["name"][6:-4]))
+    return named and all(isinstance(count, int) for count in counts)

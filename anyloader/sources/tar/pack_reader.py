@@ -1,0 +1,126 @@
+"""A pack as a dataset. `al.webdataset` comes here when it finds a manifest."""
+
+import mmap
+from fractions import Fraction
+from functools import lru_cache
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from anyloader import storage
+from anyloader.core.digest import digest
+from anyloader.core.errors import BadSampleError, PipelineError, bad_sample
+from anyloader.core.trees import Sample
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.source import Source
+from anyloader.media.image import open_image
+from anyloader.media.pixels import Pixels, as_pixels
+from anyloader.media.video.file import open_video
+from anyloader.media.video.frames import FrameFiles
+from anyloader.sources.tar.pack_manifest import Manifest
+from anyloader.sources.tar.pack_members import (
+    IMAGE_KINDS,
+    VIDEO_KINDS,
+    from_json,
+    from_npy,
+    parse_extension,
+)
+from anyloader.sources.tar.shards import Origin, TarShards
+
+_MAPPED_SHARDS = 256
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    RecursionError,
+    SyntaxError,
+    TokenError,
+)
+
+
+class Pack(TarShards, Source):
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.manifest = manifest = Manifest.read(folder)
+        if not manifest.complete:
+            raise ValueError(
+                f"{folder} holds only {manifest.samples:,} of {manifest.source_samples:,} samples, "
+                "because packing did not finish. Run the same command again to continue it."
+            )
+        super().__init__(storage.join(folder, shard["name"]) for shard in manifest.shards)
+        for shard, start, stop in zip(manifest.shards, self.starts, self.starts[1:], strict=False):
+            if stop - start != shard["samples"]:
+                raise ValueError(
+                    f"{storage.join(folder, shard['name'])} has {stop - start:,} samples, and was "
+                    f"packed with {shard['samples']:,}. Copy or pack it again."
+                )
+        self.classes = manifest.classes
+        self._mapped = bool(manifest.settings.get("raw")) and not storage.is_remote(folder)
+
+    def __repr__(self) -> str:
+        return f"webdataset({self.folder!r})"
+
+    def __getitem__(self, index: int) -> Sample:
+        members: dict[str, Any] = self._map(index) if self._mapped else self.members(index)
+
+        def member(extension: str) -> Any:
+            return _open(members[extension], extension, Origin(self, index, extension))
+
+        try:
+            sample = from_json(bytes(members["json"]), member, _clip) if "json" in members else {}
+            for extension in members:
+                if (name := parse_extension(extension)[0]) is not None:
+                    sample[name] = member(extension)
+        except (BadSampleError, PipelineError):
+            raise
+        except _DAMAGE as error:
+            raise bad_sample(self.locate(index), f"it is damaged ({error!r:.200})") from error
+        return {name: sample.pop(name) for name in self.manifest.fields if name in sample} | sample
+
+    def _map(self, index: int) -> dict[str, memoryview]:
+        return {
+            extension: _mapping(location, version)[offset : offset + size]
+            for extension, (location, offset, size, version) in self.places(index).items()
+        }
+
+    def identity(self) -> str:
+        """The source's, so that a run can move to the pack in mid-epoch."""
+        skipped = [each["index"] for each in self.manifest.skipped]
+        return f"pack:{digest(self.manifest.source, skipped)}" if skipped else self.manifest.source
+
+
+def _open(data: Any, extension: str, origin: object) -> Any:
+    _, kind, as_stored = parse_extension(extension)
+    if kind == "npy":
+        return from_npy(data)
+    data = bytes(data)
+    if kind in IMAGE_KINDS:
+        return open_image(data, origin, exif=not as_stored)
+    if kind in VIDEO_KINDS:
+        return open_video(data, str(origin))
+    if kind == "txt":
+        return data.decode(errors="surrogatepass")
+    return int(data) if kind == "cls" else data
+
+
+def _clip(frames: list[Any], details: dict[str, Any]) -> Pixels:
+    frames = [as_pixels(each, "a frame") for each in frames]
+    images: dict[int, Any] = dict(
+        zip(sorted(set(details["numbers"])), (each.source for each in frames), strict=True)
+    )
+    numbers, fps = np.array(details["numbers"]), Fraction(details["fps"])
+    return Pixels.of(FrameFiles(images.__getitem__, numbers, frames[0].size, fps))
+
+
+@lru_cache(maxsize=_MAPPED_SHARDS)
+def _mapping(location: str, version: object) -> memoryview:
+    if storage.stamp(location) != version:
+        raise PipelineError(f"{location} has changed since the pack was opened. Open it again.")
+    with open(location, "rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def open_pack(location: str) -> Dataset:
+    return Dataset(Pack(location))

@@ -1,0 +1,93 @@
+"""Testing on several clips and crops of each video, and pooling their scores."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyloader.core.errors import check_choice, check_integer
+from anyloader.core.trees import Sample
+from anyloader.dataset.dataset import Dataset, View
+from anyloader.media.conversion import from_user
+from anyloader.transforms.base import CROP, VIEW
+from anyloader.transforms.image.spatial import ViewCrop
+from anyloader.transforms.video.temporal import SampleClip
+
+
+class VideoViews(View):
+    columnar = False
+
+    def __init__(self, data: Dataset, views: int, crops: int) -> None:
+        self.parts = (data,)
+        self.classes = getattr(data, "classes", None)
+        self.views, self.crops = check_integer("views", views, 1), check_integer("crops", crops, 1)
+        steps = [step for each in data.walk() for step in each.pipeline.walk()]
+        if views > 1 and not any(isinstance(s, SampleClip) and s.position == "view" for s in steps):
+            raise ValueError('For several views, first map SampleClip(..., position="view").')
+        if crops > 1 and not any(isinstance(step, ViewCrop) for step in steps):
+            raise ValueError("For several crops, first map ViewCrop(size).")
+
+    def __len__(self) -> int:
+        return len(self.parts[0]) * self.views * self.crops
+
+    def __repr__(self) -> str:
+        return f"{self.views} views x {self.crops} crops of {self.parts[0].source!r}"
+
+    def find(self, index: int) -> tuple[Dataset, int]:
+        return self.parts[0], index // (self.views * self.crops)
+
+    def load(self, index: int, key: int, params: Mapping[str, Any]) -> Sample:
+        view, crop = divmod(index % (self.views * self.crops), self.crops)
+        params = {**params, VIEW: (view, self.views), CROP: (crop, self.crops)}
+        return super().load(index, key, params)
+
+    def identity(self) -> str:
+        return f"views:{self.views}x{self.crops}:{self.parts[0].identity}"
+
+
+def video_views(data: Dataset, views: int = 10, crops: int = 3) -> Dataset:
+    """`views * crops` consecutive samples for each video, which are decoded together.
+
+    Map `SampleClip(..., position="view")` and `ViewCrop` over `data` first.
+    """
+    return Dataset(VideoViews(data, views, crops), (), data.defaults)
+
+
+class Pooled(NamedTuple):
+    scores: np.ndarray  # A row for each video: zeros if it had no valid view.
+    counts: np.ndarray  # How many of its views were valid.
+
+
+def pool_views(
+    data: Dataset, scores: Any, index: Any, valid: Any = None, *, how: str = "sum"
+) -> Pooled:
+    """The "sum", "mean" or "max" of each video's scores, from the batches of a `video_views`.
+
+    `scores`, `index` and `valid` are joined over batches and ranks, in any order. Filler, masked
+    rows and repeats of an index are left out.
+    """
+    check_choice("how", how, ("sum", "mean", "max"))
+    if not isinstance(source := data.source, VideoViews):
+        raise TypeError(f"Expected the dataset that video_views gave, not {source!r}.")
+    scores, index = np.asarray(from_user(scores)), np.asarray(from_user(index))
+    valid = np.ones(index.shape, bool) if valid is None else np.asarray(from_user(valid), bool)
+    if not scores.shape[:1] == index.shape == valid.shape:
+        shapes = f"{scores.shape}, {index.shape} and {valid.shape}"
+        raise ValueError(f"scores, index and valid need the same rows, but are {shapes}.")
+    if ((index < 0) | (index > len(data))).any():
+        raise IndexError(f"index has values outside a dataset of {len(data)} samples.")
+    rows = np.flatnonzero(valid & (index < len(data)))
+    index, first = np.unique(index[rows], return_index=True)
+    videos, starts, counts = np.unique(
+        index // (source.views * source.crops), return_index=True, return_counts=True
+    )
+    scores = scores[rows[first]]
+    if how == "max":
+        found = np.maximum.reduceat(scores, starts)
+    else:
+        found = np.add.reduceat(scores, starts, dtype=np.float64)
+        found = (found.T / counts).T if how == "mean" else found
+    size = len(source.parts[0])
+    pooled = Pooled(np.zeros((size, *found.shape[1:]), found.dtype), np.zeros(size, np.int64))
+    pooled.scores[videos], pooled.counts[videos] = found, counts
+    return pooled

@@ -1,0 +1,1 @@
+"""Transforms that finish their work on a whole batch."""

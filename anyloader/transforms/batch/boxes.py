@@ -1,0 +1,152 @@
+"""Batches of boxes. The geometric transforms themselves move a sample's boxes with its image."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from anyloader.batch.collate import Mismatch
+from anyloader.core.errors import PipelineError, check_integer
+from anyloader.core.randomness import Rng
+from anyloader.core.trees import Allocate, Sample
+from anyloader.media.pixels import Pixels
+from anyloader.transforms.base import ImageTransform, StepView, Transform, require_field
+from anyloader.transforms.image.geometry import as_boxes
+
+Names = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class ClipBoxes(ImageTransform):
+    """Keep boxes inside the image: from 0 to each side, or with `inclusive_boxes` to side - 1."""
+
+    inclusive_boxes: bool = False
+    takes_channels_first = True
+
+    def apply(self, image: Pixels, drawn: None) -> Pixels:
+        return image
+
+    def apply_to_boxes(self, boxes: Any, drawn: None, size: tuple[int, int]) -> np.ndarray:
+        return as_boxes(boxes).clip(0, np.array(size[::-1] * 2, np.float32) - self.inclusive_boxes)
+
+
+@dataclass(frozen=True)
+class _Layout(Transform):
+    """`boxes` names the fields of boxes, and `per_box` others with a row for each, as labels."""
+
+    _: KW_ONLY
+    boxes: Names = "boxes"
+    per_box: Names = ()
+    reads_pixels = False
+
+    def __post_init__(self) -> None:
+        for name in ("boxes", "per_box"):
+            names = getattr(self, name)
+            object.__setattr__(self, name, (names,) if isinstance(names, str) else tuple(names))
+
+    def batch_stage(self) -> Any:
+        return self
+
+    def renamed(self, names: Mapping[str, str]) -> "_Layout":
+        boxes, per_box = ([names.get(n, n) for n in each] for each in (self.boxes, self.per_box))
+        return replace(self, boxes=boxes, per_box=per_box)
+
+    def _arrays(self, sample: Sample) -> tuple[dict[str, np.ndarray], int]:
+        """The fields, and the number of boxes."""
+        arrays = {name: as_boxes(require_field(sample, name, self)) for name in self.boxes}
+        for name in self.per_box:
+            value = require_field(sample, name, self)
+            is_untyped = isinstance(value, list | tuple) and not value  # Taken for class numbers.
+            arrays[name] = np.asarray(value, np.int64 if is_untyped else None)
+        if len(counts := {array.shape[:1] for array in arrays.values()} - {()}) != 1:
+            shapes = {name: array.shape for name, array in arrays.items()}
+            raise PipelineError(f"{self} needs one row for each box, but found {shapes}.")
+        (count,) = counts.pop()
+        repeated = {name: np.full(count, a) for name, a in arrays.items() if not a.ndim}
+        return arrays | repeated, count
+
+
+@dataclass(frozen=True)
+class JoinBoxes(_Layout):
+    """Collate a batch's M boxes as float32 (M, 5), each led by its sample's row in the batch.
+
+    The `per_box` fields are joined likewise. Rows that are not `valid` give no boxes.
+    """
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        return sample | {name: a.view(_Ragged) for name, a in self._arrays(sample)[0].items()}
+
+    def finish(self, batch: Sample, step: StepView) -> Sample:
+        if step.joined and len(step.rows) < len(step.plan.indices):
+            raise PipelineError(
+                "Joined boxes cannot be sharded over JAX processes. Use PadBoxes, or the AVA "
+                'recipe\'s layout="padded".'
+            )
+        kept = np.flatnonzero(batch.get("valid", np.ones(len(step.rows))))
+        for name in batch.keys() & {*self.boxes, *self.per_box}:
+            parts = batch[name]
+            # An empty list has no dtype or width of its own, so any other row's will serve.
+            empty = next((part for part in parts if len(part)), parts[0])[:0]
+            joined = np.concatenate([empty, *(parts[row] for row in kept if len(parts[row]))])
+            if name in self.boxes:
+                rows = np.repeat(kept, [len(parts[row]) for row in kept])
+                joined = np.column_stack([rows.astype(np.float32), joined])
+            batch[name] = joined
+        return batch
+
+
+class _Ragged(np.ndarray):
+    """An array that is collated into a list, for `JoinBoxes` to finish."""
+
+    def make_collector(self, rows: int, allocate: Allocate) -> "_Parts":
+        return _Parts(rows)
+
+
+class _Parts:
+    def __init__(self, rows: int) -> None:
+        self._parts: list[Any] = [None] * rows
+
+    def put(self, row: int, value: Any) -> None:
+        self._parts[row] = np.asarray(value)
+
+    def finish(self) -> list[np.ndarray]:
+        filled = [(row, part) for row, part in enumerate(self._parts) if len(part)]
+        for row, part in filled[1:]:
+            first, model = filled[0]
+            if (part.shape[1:], part.dtype) != (model.shape[1:], model.dtype):
+                mismatch = Mismatch(f"shape {model.shape} and dtype {model.dtype}", part)
+                mismatch.rows = first, row
+                raise mismatch
+        return self._parts
+
+
+@dataclass(frozen=True)
+class PadBoxes(_Layout):
+    """Pad boxes and `per_box` fields with zeros to `count` rows. `mask` is true on real ones."""
+
+    count: int
+    _: KW_ONLY
+    mask: str = "box_mask"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integer("count", self.count, 1)
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        arrays, count = self._arrays(sample)
+        if count > self.count:
+            raise PipelineError(f"A sample has {count} boxes. Pad to more than {self.count}.")
+        for name, array in arrays.items():
+            sample[name] = np.zeros((self.count, *array.shape[1:]), array.dtype)
+            sample[name][:count] = array
+        sample[self.mask] = np.arange(self.count) < count
+        return sample
+
+    def renamed(self, names: Mapping[str, str]) -> "PadBoxes":
+        return replace(self, mask=names.get(self.mask, self.mask))
+
+    def finish(self, batch: Sample, step: StepView) -> Sample:
+        if self.mask in batch and "valid" in batch:
+            batch[self.mask] &= batch["valid"][:, None]
+        return batch

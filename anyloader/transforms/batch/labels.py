@@ -1,0 +1,44 @@
+"""Fields that the library adds to a user's samples and batches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from anyloader.core.errors import PipelineError
+from anyloader.core.randomness import Rng
+from anyloader.core.trees import Sample
+from anyloader.transforms.base import StepView, Transform
+
+
+def add_field(sample: Sample, name: str, value: Any) -> Sample:
+    if name in sample:
+        raise PipelineError(
+            f"The field {name!r} is written for you. Give the dataset's own another name first: "
+            f'data.rename({name}="my_{name}").'
+        )
+    sample[name] = value
+    return sample
+
+
+@dataclass(frozen=True)
+class Label(Transform):
+    """Gives every batch one plain string in `field`. Samples are left as they are.
+
+    The labels of joined datasets are joined too, as in "train+val", unless this `replaces` them.
+    """
+
+    field: str
+    text: str
+    replaces: bool = False
+    columnar = True
+    reads_pixels = False
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        return sample
+
+    def batch_stage(self) -> "Label":
+        return self
+
+    def finish(self, batch: Sample, step: StepView) -> Sample:
+        if isinstance(earlier := batch.get(self.field), str):
+            return batch | {self.field: self.text if self.replaces else f"{earlier}+{self.text}"}
+        return add_field(batch, self.field, self.text)

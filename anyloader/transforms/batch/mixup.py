@@ -1,0 +1,233 @@
+"""MixUp and CutMix: each row of a global batch is mixed with the row before it."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyloader.core.errors import PipelineError, check_integer
+from anyloader.core.randomness import Rng, make_key
+from anyloader.core.trees import Sample
+from anyloader.media.pixels import Box, as_pixels
+from anyloader.transforms.base import Field, StepView, Transform, image_fields, require_field
+
+
+class Blend(NamedTuple):
+    own: float  # The share of its own label that a row keeps.
+    box: Box | None = None
+
+
+class Partners(NamedTuple):
+    """Each row's partner is an earlier row or, if its place is negative, a row of `spare`.
+
+    So going backwards, a batch can be mixed in place.
+    """
+
+    places: np.ndarray
+    spare: np.ndarray
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowMixer(Transform):
+    """Leaves samples alone, and mixes the batch that they end up in.
+
+    `labels_getter` names the field of the labels: "default" is "label", and None mixes none.
+    """
+
+    alpha: float = 1.0
+    num_classes: int | None = None
+    labels_getter: str | None = "default"
+    field: Field = None
+    columnar = True
+
+    def __post_init__(self) -> None:
+        if not 0 < self.alpha < math.inf:
+            raise ValueError(f"alpha must be above 0, not {self.alpha!r}.")
+        if self.num_classes is not None:
+            check_integer("num_classes", self.num_classes, 1)
+        if not isinstance(self.labels_getter, str | None):
+            raise TypeError('labels_getter is the name of a field, as in labels_getter="target".')
+
+    @abstractmethod
+    def draw(self, rng: Rng, image: np.ndarray) -> Blend:
+        """The parameters for a batch of images like this one."""
+
+    @abstractmethod
+    def apply(self, name: str, images: np.ndarray, partners: Partners, drawn: Blend) -> None:
+        """Mix the contiguous column `name` in place."""
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        return sample
+
+    def batch_stage(self) -> "Mixing":
+        return Mixing.of([(1.0, self)])
+
+    def __call__(self, value: Any, rng: np.random.Generator | int | None = None) -> Any:
+        raise TypeError(f"{type(self).__name__} runs in a loader. Give it to data.map(...).")
+
+    @property
+    def label_field(self) -> str | None:
+        return "label" if self.labels_getter == "default" else self.labels_getter
+
+    def soft_labels(self, batch: Sample, name: str) -> np.ndarray:
+        """float32 (rows, classes), from class numbers or from probabilities."""
+        labels, classes = self.column(batch, name), self.num_classes
+        if labels.ndim == 2 and classes in (None, labels.shape[1]):
+            return labels.astype(np.float32, copy=False)
+        if labels.ndim != 1 or labels.dtype.kind not in "iu" or classes is None:
+            raise PipelineError(
+                f"{self} needs {name!r} to hold class numbers, with num_classes given, or rows of "
+                f"num_classes probabilities. It holds {labels.dtype} of shape {labels.shape}."
+            )
+        if (outside := labels[(labels < 0) | (labels >= classes)]).size:
+            raise PipelineError(f"{self} met the label {outside[0]}. Check num_classes.")
+        soft = np.zeros((len(labels), classes), np.float32)
+        soft[np.arange(len(labels)), labels] = 1
+        return soft
+
+    def column(self, batch: Sample, name: str) -> np.ndarray:
+        column = require_field(batch, name, type(self).__name__)
+        if not isinstance(column, np.ndarray):
+            raise PipelineError(f"{type(self).__name__} needs numbers in the field {name!r}.")
+        return column
+
+    def _share(self, rng: Rng) -> float:
+        # Rounded, because the last bit of a float64 differs between maths libraries.
+        return float(np.float32(rng.generator().beta(self.alpha, self.alpha)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixUp(RowMixer):
+    """Average images and labels with their partners', by a weight from Beta(alpha, alpha)."""
+
+    def draw(self, rng: Rng, image: np.ndarray) -> Blend:
+        return Blend(self._share(rng))
+
+    def apply(self, name: str, images: np.ndarray, partners: Partners, drawn: Blend) -> None:
+        from anyloader.media.kernels.color import mix
+
+        if images.dtype not in (np.uint8, np.float32, np.float64) or "mask" in name:
+            raise PipelineError(
+                f"MixUp cannot average {name!r} ({images.dtype}). It takes uint8, float32 or "
+                "float64 images, and no masks."
+            )
+        real = np.float64 if images.dtype == np.float64 else np.float32
+        weights = real(drawn.own), real(1 - drawn.own), real(0.5 * (images.dtype == np.uint8))
+        rows, spare = (each.reshape(len(each), -1) for each in (images, partners.spare))
+        mix(rows, spare, partners.places, *weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CutMix(RowMixer):
+    """Paste one box of their partners into the images, and mix the labels by its area."""
+
+    def draw(self, rng: Rng, image: np.ndarray) -> Blend:
+        height, width = as_pixels(image, "CutMix").size
+        reach = math.sqrt(1 - self._share(rng)) / 2
+        y, x, down, across = rng.below(height), rng.below(width), reach * height, reach * width
+        top, left = max(y - int(down), 0), max(x - int(across), 0)
+        rows, columns = min(y + int(down), height) - top, min(x + int(across), width) - left
+        return Blend(1 - rows * columns / (height * width), Box(top, left, rows, columns))
+
+    def apply(self, name: str, images: np.ndarray, partners: Partners, drawn: Blend) -> None:
+        assert drawn.box is not None
+        top, left, height, width = drawn.box
+        first = as_pixels(images[0], f"CutMix on {name!r}")
+        channels = () if first.planar or first.flat else (slice(None),)
+        box: Any = (..., slice(top, top + height), slice(left, left + width), *channels)
+        patches, spare = images[box], partners.spare[box]
+        for row, at in reversed(list(enumerate(partners.places.tolist()))):
+            patches[row] = spare[at] if at < 0 else patches[at]
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """The batch stage: one of the `options`, or none, by its probability, for a whole step.
+
+    `names` has every field that it may change, and what later renames have made of it.
+    """
+
+    options: tuple[tuple[float, RowMixer], ...]
+    names: Mapping[str, str]
+    reads_pixels = True
+
+    @classmethod
+    def of(cls, options: Sequence[tuple[float, RowMixer]]) -> "Mixing":
+        names: list[str | None] = []
+        for _, mix in options:
+            names += image_fields(mix.field, {}) if mix.field else ("image", "video")
+            names.append(mix.label_field)
+        return cls(tuple(options), {name: name for name in names if name is not None})
+
+    def renamed(self, names: Mapping[str, str]) -> "Mixing":
+        return Mixing(self.options, {old: names.get(now, now) for old, now in self.names.items()})
+
+    def finish(self, batch: Sample, step: StepView) -> Sample:
+        kinds = (f"{type(mix).__name__} {float(mix.alpha)}" for _, mix in self.options)
+        rng = Rng(make_key("mixing", step.plan.seed, *map(int, step.plan.at), *kinds))
+        fields = self._fields(batch)
+        for _, mix in self.options:  # Also in steps that are not mixed, so that shapes stay.
+            if (name := mix.label_field) is not None:
+                fields[name] = batch[self.names[name]] = mix.soft_labels(fields, name)
+        left = rng.random()
+        for probability, mix in self.options:
+            if (left := left - probability) < 0:
+                mixed = self._mixed(mix, fields, step, rng)
+                return batch | {self.names[name]: column for name, column in mixed.items()}
+        return batch
+
+    def _fields(self, batch: Sample) -> Sample:
+        """The batch under the names that its fields had when the mixing was asked for."""
+        others = {name: column for name, column in batch.items() if name not in self.names}
+        return others | {old: batch[now] for old, now in self.names.items() if now in batch}
+
+    def _mixed(self, mix: RowMixer, ours: Sample, step: StepView, rng: Rng) -> Sample:
+        """The mixed columns. Filler is no row's partner, and stays a copy of the first row."""
+        rows, samples = step.rows, step.plan.samples
+        partners = (np.where(rows < samples, rows, 0) - 1) % samples
+        foreign = np.setdiff1d(partners, rows)
+        theirs = self._fields(step.batch(foreign)) if len(foreign) else {}
+        known = {row: place for place, row in enumerate([*rows.tolist(), *foreign.tolist()])}
+        places = np.array([known[row] for row in partners.tolist()])
+        later = places >= np.arange(len(rows))
+        set_aside, numbers = np.unique(places[later], return_inverse=True)
+        earlier = places.copy()
+        earlier[later] = numbers - len(set_aside)
+
+        mixed = {
+            n: np.ascontiguousarray(mix.column(ours, n)) for n in image_fields(mix.field, ours)
+        }
+        first = next(iter(mixed.values()))
+        drawn = mix.draw(rng, first[0])
+        for name, images in mixed.items():
+            _check_alike(mix, name, images, first, theirs.get(name, images))
+            spare = [
+                images[at] if at < len(rows) else theirs[name][at - len(rows)] for at in set_aside
+            ]
+            mix.apply(name, images, Partners(earlier, np.array(spare)), drawn)
+        if (label := mix.label_field) is not None:
+            own = ours[label]
+            labels = np.concatenate([own, mix.soft_labels(theirs, label)]) if theirs else own
+            mixed[label] = own * np.float32(drawn.own) + labels[places] * np.float32(1 - drawn.own)
+        return mixed
+
+
+def mixings(stages: Sequence[object]) -> list[Mixing]:
+    return [stage for stage in stages if isinstance(stage, Mixing)]
+
+
+def _check_alike(
+    mix: RowMixer, name: str, images: np.ndarray, first: np.ndarray, theirs: np.ndarray
+) -> None:
+    if images.ndim < 2:
+        problem = "holds single numbers"
+    elif (images.shape[1:], images.dtype) != (theirs.shape[1:], theirs.dtype):
+        problem = f"differs between ranks: {images.shape[1:]} and {theirs.shape[1:]}"
+    elif isinstance(mix, CutMix) and len({as_pixels(e[0], mix).size for e in (images, first)}) > 1:
+        problem = "has another size than the first field"
+    else:
+        return
+    raise PipelineError(f"{type(mix).__name__} needs images of one size, but {name!r} {problem}.")

@@ -1,0 +1,1 @@
+"""Transforms of images. They treat each frame of a clip alike."""

@@ -1,0 +1,54 @@
+"""Gaussian blur, with torchvision's name, arguments and defaults."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from anyloader.core.errors import check_integer
+from anyloader.core.randomness import Rng
+from anyloader.transforms.image.color import ByteTransform
+from anyloader.transforms.image.geometry import Size, check_range
+
+MAX_KERNEL_SIZE = 4095
+
+
+@dataclass(frozen=True)
+class GaussianBlur(ByteTransform):
+    """Blur with a standard deviation drawn uniformly from `sigma`.
+
+    `kernel_size` is one odd number, or (width, height).
+    """
+
+    kernel_size: Size
+    sigma: float | Sequence[float] = (0.1, 2.0)
+
+    def __post_init__(self) -> None:
+        check_range("sigma", self._sigmas, 1e-6)
+        if len(self._taps) != 2 or any(n % 2 == 0 or n > MAX_KERNEL_SIZE for n in self._taps):
+            raise ValueError(
+                f"kernel_size must be one or two odd numbers up to {MAX_KERNEL_SIZE}, "
+                f"not {self.kernel_size!r}."
+            )
+
+    @cached_property
+    def _taps(self) -> list[int]:
+        return [check_integer("kernel_size", size, 1) for size in _pair(self.kernel_size)]
+
+    @cached_property
+    def _sigmas(self) -> list[float]:
+        return _pair(self.sigma)
+
+    def draw(self, rng: Rng, height: int, width: int) -> float:
+        return rng.uniform(*self._sigmas)
+
+    def edit(self, frames: np.ndarray, drawn: float) -> np.ndarray:
+        from anyloader.media.kernels.filters import gaussian_blur
+
+        return gaussian_blur(frames, *self._taps, drawn)
+
+
+def _pair(value: float | Sequence[float]) -> list[float]:
+    values = np.ravel(value).tolist()
+    return values * 2 if len(values) == 1 else values

@@ -1,0 +1,60 @@
+"""`ResizeToBucket`: the shape that the sampler chose for the whole step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anyloader.core.errors import check_choice
+from anyloader.core.randomness import Rng
+from anyloader.media.pixels import Box
+from anyloader.transforms.image.geometry import Geometric, Geometry, as_size
+
+Shape = tuple[int, int]
+
+
+def sorted_shapes(given: Sequence[Sequence[int]]) -> tuple[Shape, ...]:
+    """(height, width) pairs, from the tallest to the widest."""
+    if not given or not all(isinstance(each, Sequence) and len(each) == 2 for each in given):
+        raise ValueError(f"shapes must be a list of (height, width), not {given!r}.")
+    shapes = sorted(map(as_size, given), key=lambda shape: shape[1] / shape[0])
+    if len({width / height for height, width in shapes}) < len(shapes):
+        raise ValueError(f"The shapes {given} must differ in aspect ratio.")
+    return tuple(shapes)
+
+
+def nearest_shape(shapes: Sequence[Shape], height: Any, width: Any) -> Any:
+    """The number of the sorted shape that crops least off an image, or off each of many."""
+    ratios = np.array([columns / rows for rows, columns in shapes])
+    return np.sqrt(ratios[1:] * ratios[:-1]).searchsorted(width / height)
+
+
+@dataclass(frozen=True)
+class ResizeToBucket(Geometric):
+    """Cut out the largest box of the step's aspect ratio, and resize it to the step's shape.
+
+    Outside a loader with `order=al.AspectBuckets()`, an image takes the nearest of `shapes`.
+    `crop` places the box: "center" or "random".
+    """
+
+    shapes: Sequence[Sequence[int]]
+    crop: str = "center"
+    interpolation: Any = "bilinear"
+    antialias: bool | None = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shapes", sorted_shapes(self.shapes))
+        check_choice("crop", self.crop, ("center", "random"))
+        _ = self._filter
+
+    def draw(self, rng: Rng, height: int, width: int) -> Geometry:
+        shapes: Any = self.shapes
+        shape = rng.params.get("shape") or shapes[nearest_shape(shapes, height, width)]
+        rows = min(height, max(round(width * shape[0] / shape[1]), 1))
+        columns = min(width, max(round(height * shape[1] / shape[0]), 1))
+        if self.crop == "random":
+            top, left = rng.below(height - rows + 1), rng.below(width - columns + 1)
+        else:
+            top, left = (height - rows) // 2, (width - columns) // 2
+        return Geometry(None, Box(top, left, rows, columns), shape)

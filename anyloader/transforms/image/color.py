@@ -1,0 +1,121 @@
+"""Colour augmentation, with torchvision's names, arguments and defaults."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from anyloader.core.errors import PipelineError
+from anyloader.core.randomness import Rng
+from anyloader.media.derived import edited
+from anyloader.media.pixels import Pixels
+from anyloader.transforms.base import ImageTransform
+from anyloader.transforms.image.geometry import check_probability
+
+Spread = float | Sequence[float] | None
+# Operations in order: the name of a kernel of `color_kernels`, and its amount.
+Adjustments = list[tuple[str, float]]
+
+
+class ByteTransform(ImageTransform):
+    """Changes the values of a uint8 RGB or grey image. An empty draw leaves it as it is."""
+
+    @abstractmethod
+    def edit(self, frames: np.ndarray, drawn: Any) -> np.ndarray:
+        """The new (T, H, W, C). `frames` is contiguous, and may be changed in place."""
+
+    def apply(self, image: Pixels, drawn: Any) -> Pixels:
+        if image.dtype != np.uint8 or image.channels not in (1, 3):
+            raise PipelineError(
+                f"{type(self).__name__} takes uint8 RGB or grey images, not {image.dtype} of "
+                f"shape {image.shape}. Put it before Normalize, or convert the images first."
+            )
+        return edited(image, lambda frames: self.edit(frames, drawn)) if drawn else image
+
+
+class _Adjusting(ByteTransform):
+    def edit(self, frames: np.ndarray, drawn: Adjustments) -> np.ndarray:
+        from anyloader.media.kernels import color as color_kernels
+
+        for name, amount in drawn:
+            getattr(color_kernels, name)(frames, amount)
+        return frames
+
+
+@dataclass(frozen=True)
+class ColorJitter(_Adjusting):
+    """Change brightness, contrast, saturation and hue by random amounts, in random order.
+
+    A number x means factors from 1 - x to 1 + x, or for the hue, -x to x of a full turn.
+    """
+
+    brightness: Spread = None
+    contrast: Spread = None
+    saturation: Spread = None
+    hue: Spread = None
+
+    def __post_init__(self) -> None:
+        _ = self._ranges
+
+    @cached_property
+    def _ranges(self) -> list[tuple[str, float, float]]:
+        ranges = []
+        for name in ("brightness", "contrast", "saturation", "hue"):
+            neutral, least, most = (0, -0.5, 0.5) if name == "hue" else (1, 0, 1e6)
+            spread = getattr(self, name)
+            bounds = np.asarray(0 if spread is None else spread, np.float64).tolist()
+            if isinstance(bounds, float):
+                bounds = [
+                    max(neutral - bounds, -math.inf if name == "hue" else 0),
+                    neutral + bounds,
+                ]
+            if len(bounds) != 2 or not least <= bounds[0] <= bounds[1] <= most:
+                raise ValueError(
+                    f"{name} must be a number from 0 to {most:g}, or (low, high) with "
+                    f"{least} <= low <= high <= {most:g}, not {spread!r}."
+                )
+            if bounds != [neutral, neutral]:
+                ranges.append((name, bounds[0], bounds[1]))
+        return ranges
+
+    def draw(self, rng: Rng, height: int, width: int) -> Adjustments:
+        drawn: Adjustments = []
+        for name, low, high in self._ranges:
+            drawn.insert(rng.below(len(drawn) + 1), (name, rng.uniform(low, high)))
+        return drawn
+
+
+@dataclass(frozen=True)
+class RandomGrayscale(_Adjusting):
+    """With probability `p`, set all channels to .299 R + .587 G + .114 B."""
+
+    p: float = 0.1
+
+    def __post_init__(self) -> None:
+        check_probability(self.p)
+
+    def draw(self, rng: Rng, height: int, width: int) -> Adjustments:
+        return [("saturation", 0.0)] if rng.random() < self.p else []
+
+
+@dataclass(frozen=True)
+class RandomSolarize(_Adjusting):
+    """With probability `p`, turn each value v from `threshold` up into 255 - v."""
+
+    threshold: float
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        check_probability(self.p)
+        if not 0 <= self.threshold <= 255 or 0 < self.threshold < 1:
+            raise ValueError(
+                f"threshold is a level from 0 to 255, not {self.threshold!r}. Multiply one that "
+                "was meant for float images by 255."
+            )
+
+    def draw(self, rng: Rng, height: int, width: int) -> Adjustments:
+        return [("solarize", float(self.threshold))] if rng.random() < self.p else []

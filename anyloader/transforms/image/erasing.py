@@ -1,0 +1,103 @@
+"""RandomErasing, with torchvision's name, arguments and defaults."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from anyloader.core.errors import PipelineError
+from anyloader.core.randomness import Rng
+from anyloader.media.derived import edited
+from anyloader.media.pixels import Box, Pixels
+from anyloader.transforms.base import ImageTransform
+from anyloader.transforms.image.geometry import check_probability, check_range
+
+
+class Patch(NamedTuple):
+    box: Box
+    noise_key: int
+
+
+@dataclass(frozen=True)
+class RandomErasing(ImageTransform):
+    """With probability `p`, overwrite a box of random area and shape. Masks are left alone.
+
+    `value` is in the image's units at this place in the pipeline: one number, one for each
+    channel, or "random" for noise (standard normal in floats, uniform in bytes).
+    `inplace` is accepted because torchvision has it. Nothing is ever changed in place.
+    """
+
+    p: float = 0.5
+    scale: Sequence[float] = (0.02, 0.33)
+    ratio: Sequence[float] = (0.3, 3.3)
+    value: float | Sequence[float] | str = 0
+    inplace: bool = False
+    takes_channels_first = True
+
+    def __post_init__(self) -> None:
+        check_probability(self.p)
+        check_range("scale", self.scale)
+        check_range("ratio", self.ratio, 1e-6)
+        if self.scale[1] > 1:
+            raise ValueError(f"scale is a share of the image, at most 1, not {self.scale}.")
+        _ = self._values
+
+    @cached_property
+    def _values(self) -> list[float] | None:
+        if not isinstance(self.value, str):
+            return np.asarray(self.value, np.float64).ravel().tolist()
+        if self.value != "random":
+            raise ValueError(f'value must be numbers or "random", not {self.value!r}.')
+        return None
+
+    def draw(self, rng: Rng, height: int, width: int) -> Patch | None:
+        flattest, tallest = self.ratio
+        for _ in range(10 if rng.random() < self.p else 0):
+            area = height * width * rng.uniform(*self.scale)
+            tallness = flattest * (tallest / flattest) ** rng.random()
+            rows, columns = round(math.sqrt(area * tallness)), round(math.sqrt(area / tallness))
+            if rows < height and columns < width:
+                top, left = rng.below(height - rows + 1), rng.below(width - columns + 1)
+                return Patch(Box(top, left, rows, columns), rng.bits())
+        return None
+
+    def apply(self, image: Pixels, drawn: Patch | None) -> Pixels:
+        self._check_fits(image)
+        # No byte stands for an erased normalised value. So a pending Normalize is done here for
+        # every image, erased or not, and all batches travel to the device alike.
+        if drawn is None and image.affine is None:
+            return image
+        return edited(image, lambda frames: self._erase(frames, drawn))
+
+    def _erase(self, frames: np.ndarray, drawn: Patch | None) -> np.ndarray:
+        if drawn is None:
+            return frames
+        patch = drawn.box.cut(frames)
+        _, rows, columns, channels = patch.shape
+        if self._values is not None:  # A whole row, since NumPy is slow to repeat one pixel.
+            values = self._values * (channels // len(self._values))
+            patch[...] = np.repeat(np.array([values], frames.dtype), columns, axis=0)
+        elif frames.dtype == np.uint8:
+            generator = Rng(drawn.noise_key).generator()
+            patch[...] = generator.integers(0, 256, (rows, columns, channels), np.uint8)
+        else:
+            generator = Rng(drawn.noise_key).generator()
+            patch[...] = generator.standard_normal((rows, columns, channels), np.float32)
+        return frames
+
+    def _check_fits(self, image: Pixels) -> None:
+        values = self._values or [0]
+        if len(values) not in (1, image.channels):
+            problem = f"an image of {image.channels} channels"
+        elif image.dtype.kind == "f":
+            return
+        elif image.dtype != np.uint8:
+            problem = f"{image.dtype} images: it takes uint8 or floats"
+        elif any(not 0 <= value <= 255 or value % 1 for value in values):
+            problem = "uint8 images. Give whole levels from 0 to 255, or put it after Normalize"
+        else:
+            return
+        raise PipelineError(f"RandomErasing(value={self.value!r}) does not fit {problem}.")

@@ -1,0 +1,1 @@
+"""Transforms of captions, and tokenizing."""

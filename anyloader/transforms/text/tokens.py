@@ -1,0 +1,165 @@
+"""`Tokenize`, and the batch stage that cuts its padding down."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from anyloader.core.errors import PipelineError, check_choice, check_integer
+from anyloader.core.randomness import Rng
+from anyloader.core.trees import Sample
+from anyloader.text.opening import tokenizer
+from anyloader.transforms.base import StepView, Transform, require_field
+from anyloader.transforms.text.captions import flat_texts
+
+Padding = Literal["max_length", "longest"] | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Tokenize(Transform):
+    """`text` becomes int64 `tokens` and `mask` of `max_length`; a list of n texts, n rows of each.
+
+    A longer text is cut, and keeps its end token. The mask is 1 on a row's own tokens, whatever
+    their ids. `padding="longest"` narrows each batch to its longest row, and a list of lengths
+    to the shortest of those that fits. `tokenizer` is anything that `al.tokenizer` takes.
+    """
+
+    tokenizer: Any
+    max_length: int
+    padding: Padding = "max_length"
+    _: KW_ONLY
+    add_start: bool = True
+    add_end: bool = True
+    pad_id: int | None = None  # By default, the tokenizer's.
+    field: str = "text"
+    keep_text: bool = False
+    # The names of the results. None leaves one out.
+    tokens: str = "tokens"
+    mask: str | None = "mask"
+    lengths: str | None = None
+    reversed_tokens: str | None = None  # Each row backwards, then padded.
+    columnar = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tokenizer", tokenizer(self.tokenizer))
+        check_integer("max_length", self.max_length, len(self._start) + len(self._end) + 1)
+        if self.pad_id is not None and not hasattr(self.pad_id, "__index__"):
+            raise ValueError(f"pad_id must be an integer, not {self.pad_id!r}.")
+        if len(set(self._results)) < len(self._results):
+            raise ValueError(f"The results need different names, not {self._results}.")
+        self.batch_stage()
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        texts, shape = flat_texts(require_field(sample, self.field, "Tokenize"), self.field)
+        if not self.keep_text:
+            del sample[self.field]
+        for name, value in self._encode(texts).items():
+            if name in sample:
+                raise PipelineError(
+                    f"Tokenize would overwrite the field {name!r}. Give its results other names, "
+                    'as in Tokenize(..., tokens="text_ids", mask="text_mask").'
+                )
+            sample[name] = value.reshape(shape + value.shape[1:])
+        return sample
+
+    def __call__(self, value: Any, rng: np.random.Generator | int | None = None) -> Any:
+        """The results for a text, a list of texts or a sample. A sole result comes bare."""
+        is_sample = isinstance(value, Mapping)
+        result = super().__call__(value if is_sample else {self.field: value})
+        if stage := self.batch_stage():
+            result = stage.cut(result, stage.width(result))
+        return result if is_sample or len(result) > 1 else result[self.tokens]
+
+    def batch_stage(self) -> "Narrow | None":
+        widths = None
+        if isinstance(self.padding, str):
+            check_choice("padding", self.padding, ("max_length", "longest"))
+            if self.padding == "max_length":
+                return None
+        elif isinstance(self.padding, Sequence):
+            lengths = {check_integer("Each length in padding", each, 1) for each in self.padding}
+            widths = tuple(sorted({*lengths, self.max_length}))
+            if widths[-1] > self.max_length:
+                raise ValueError(f"padding has {widths[-1]}, over max_length={self.max_length}.")
+        else:
+            raise ValueError(
+                f'padding must be "max_length", "longest" or a list of lengths, not {self.padding}.'
+            )
+        if not (self.mask or self.lengths):
+            raise ValueError(f"padding={self.padding!r} needs a mask or lengths among the results.")
+        padded = tuple(filter(None, (self.tokens, self.mask, self.reversed_tokens)))
+        return Narrow(padded, self.mask, self.lengths, widths)
+
+    @cached_property
+    def _start(self) -> np.ndarray:
+        return np.array(self.tokenizer.start_ids if self.add_start else (), np.int64)
+
+    @cached_property
+    def _end(self) -> np.ndarray:
+        return np.array(self.tokenizer.end_ids if self.add_end else (), np.int64)
+
+    @cached_property
+    def _results(self) -> list[str]:
+        return list(filter(None, (self.tokens, self.mask, self.lengths, self.reversed_tokens)))
+
+    def _encode(self, texts: list[str]) -> dict[str, np.ndarray]:
+        from anyloader.text.kernels import lay_out
+
+        ids, counts = self.tokenizer.encoder.encode(texts)
+        pad = self.tokenizer.pad_id if self.pad_id is None else self.pad_id
+        width, backwards = int(self.max_length), bool(self.reversed_tokens)
+        made = lay_out(ids, counts, self._start, self._end, int(pad), width, backwards)
+        names = (self.tokens, self.mask, self.lengths, self.reversed_tokens)
+        return {name: array for name, array in zip(names, made, strict=True) if name}
+
+
+@dataclass(frozen=True)
+class Narrow:
+    """Cuts the `padded` fields to the first of `widths` that fits, or else to the longest row."""
+
+    padded: tuple[str, ...]
+    mask: str | None
+    lengths: str | None
+    widths: tuple[int, ...] | None
+    reads_pixels = False
+
+    def finish(self, batch: Sample, step: StepView) -> Sample:
+        present = [name for name in self.padded if name in batch]
+        if not present:
+            return batch
+        width, widest = self.width(batch), batch[present[0]].shape[-1]
+        bucket = step.plan.params.get("widths", {}).get(self.padded[0], 0)
+        width = max(width, bucket)
+        # The substitute for a bad sample may be longer than its bucket, which JAX cannot overlook.
+        must_agree = step.joined or (not bucket and (self.widths or "length" in step.plan.params))
+        if must_agree and len(step.rows) < len(step.plan.indices):
+            for row in np.setdiff1d(np.arange(step.plan.samples), step.rows).tolist():
+                if width == widest:
+                    break
+                width = max(width, self.width(step.sample(row, pixels=False)))
+        return self.cut(batch, width)
+
+    def width(self, fields: Sample) -> int:
+        if self.lengths in fields:
+            lengths = fields[self.lengths]
+        elif self.mask in fields:
+            lengths = fields[self.mask].sum(-1)
+        else:
+            raise PipelineError(
+                f"Tokenize finds a batch's width from {self.mask or self.lengths!r}, which a later "
+                'step removed. Keep that field, or use padding="max_length".'
+            )
+        longest = int(np.max(lengths, initial=1))
+        return next((width for width in self.widths or () if width >= longest), longest)
+
+    def cut(self, fields: Sample, width: int) -> Sample:
+        for name in fields.keys() & self.padded:
+            fields[name] = np.ascontiguousarray(fields[name][..., :width])
+        return fields
+
+    def renamed(self, names: Mapping[str, str]) -> "Narrow":
+        new: Any = lambda name: names.get(name, name)  # noqa: E731
+        padded = tuple(map(new, self.padded))
+        return replace(self, padded=padded, mask=new(self.mask), lengths=new(self.lengths))

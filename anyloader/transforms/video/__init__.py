@@ -1,0 +1,1 @@
+"""Transforms that choose the frames of a clip."""

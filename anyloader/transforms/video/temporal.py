@@ -1,0 +1,243 @@
+"""Choosing the frames of a video. Only the chosen ones are ever converted or resized."""
+
+import dataclasses
+import operator
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from fractions import Fraction
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from anyloader.core.errors import PipelineError, bad_sample, check_choice, check_integer
+from anyloader.core.randomness import Rng
+from anyloader.core.trees import Sample
+from anyloader.media.derived import Derived
+from anyloader.media.pixels import Pixels, as_pixels
+from anyloader.media.video.timing import Timing, as_rate
+from anyloader.transforms.base import FRAMES_SCALE, SKIP_PIXELS, VIEW, Transform, require_field
+
+
+def _clip(sample: Sample, name: str, user: object) -> Pixels:
+    kind = type(user).__name__
+    video = as_pixels(require_field(sample, name, kind), f"{kind} on {name!r}")
+    if len(video.source.shape) != 4:
+        raise PipelineError(f"{kind} needs a clip (T, H, W, C), but {name!r} is {video.shape}.")
+    if not video.source.shape[0]:
+        raise bad_sample(f"The field {name!r}", "the clip has no frames")
+    return video
+
+
+def _timed_source(video: Pixels) -> Any:
+    """The source that knows when the frames are shown, or None for an array."""
+    source = video.source
+    while isinstance(source, Derived):
+        source = source.image.source
+    return source if hasattr(source, "timing") else None
+
+
+@dataclass(frozen=True)
+class _Choosing(Transform):
+    """Keeps some frames of `field`. With `times`, that field gets their times in seconds."""
+
+    field: str = dataclasses.field(default="video", kw_only=True, repr=False)
+    times: str | None = dataclasses.field(default=None, kw_only=True, repr=False)
+
+    @abstractmethod
+    def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
+        """The numbers of the frames to keep, out of `count`."""
+
+    def upcoming(self, video: Pixels, count: int, rng: Rng) -> Sequence[int]:
+        """The frames that the next samples will want."""
+        return ()
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        video = _clip(sample, self.field, self)
+        count = video.source.shape[0]
+        frames = self.choose(video, count, sample, rng)
+        if self.times is not None:
+            if (source := _timed_source(video)) is None:
+                raise PipelineError(f"{self} cannot give times: {self.field!r} is a plain array.")
+            sample[self.times] = source.times()[frames]
+        sample[self.field] = video.take(frames, self.upcoming(video, count, rng))
+        return sample
+
+
+@dataclass(frozen=True)
+class SelectFrames(_Choosing):
+    """The frames with these numbers, in this order. Negative ones count from the end."""
+
+    numbers: Sequence[int]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "numbers", tuple(map(operator.index, self.numbers)))
+        if not self.numbers:
+            raise ValueError("SelectFrames needs at least one frame number.")
+
+    def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
+        if outside := [number for number in self.numbers if not -count <= number < count]:
+            origin = getattr(getattr(_timed_source(video), "file", None), "origin", "The clip")
+            raise bad_sample(origin, f"it has {count} frames, so none with the number {outside[0]}")
+        return [number % count for number in self.numbers]
+
+
+@dataclass(frozen=True)
+class _Counted(_Choosing):
+    frames: int
+
+    def __post_init__(self) -> None:
+        check_integer("frames", self.frames, 1)
+
+    def _step_frames(self, rng: Rng) -> int:
+        """How many frames to take at this step, which multigrid training may lower."""
+        return max(round(self.frames * rng.params.get(FRAMES_SCALE, 1)), 1)
+
+
+@dataclass(frozen=True)
+class _Strided(_Counted):
+    rate: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integer("rate", self.rate, 1)
+
+    def _step_shape(self, rng: Rng) -> tuple[int, int]:
+        """Frames and rate. A clip with fewer frames draws a rate, up to that of the full span."""
+        frames = self._step_frames(rng)
+        return frames, self.rate + rng.below(self.rate * max(self.frames // frames - 1, 0) + 1)
+
+
+@dataclass(frozen=True)
+class SampleClip(_Strided):
+    """`frames` frames, spread evenly over the time of `frames * rate` frames at `fps`.
+
+    `position` is "random", "center", (v, V) for view v of V, or "view" for the view that
+    `al.video_views` asks for. View v starts after v / V of the spare time, or with `spread`
+    after v / (V - 1), so that the last reaches the end. With `fps=None`, or for an array, `rate`
+    counts the video's own frames. A video that ends too soon repeats its last frame.
+    """
+
+    _: KW_ONLY
+    position: str | Sequence[int] = "random"
+    fps: float | None = 30
+    spread: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fps is not None:
+            as_rate(self.fps)
+        if isinstance(self.position, str):
+            check_choice("position", self.position, ("random", "center", "view"))
+        elif len(self.position) != 2 or self.position[0] not in range(self.position[1]):
+            raise ValueError(f"position must be (v, V) with 0 <= v < V, not {self.position!r}.")
+
+    def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
+        frames, rate = self._step_shape(rng)
+        if self.position == "random":
+            share = Fraction(rng.random())
+        elif self.position == "center":
+            share = Fraction(1, 2)
+        else:
+            share = self._share(*self._view(rng))
+        return self._frames(video, count, frames, rate, [share])
+
+    def upcoming(self, video: Pixels, count: int, rng: Rng) -> Sequence[int]:
+        if self.position != "view":
+            return ()
+        view, views = self._view(rng)
+        shares = [self._share(later, views) for later in range(view + 1, views)]
+        return self._frames(video, count, self.frames, self.rate, shares)
+
+    def _view(self, rng: Rng) -> Any:
+        if self.position != "view":
+            return self.position
+        if VIEW not in rng.params:
+            raise PipelineError(
+                f"{self} does not know its view. Map it first, and then wrap the dataset: "
+                "al.video_views(data.map(...), views=10)."
+            )
+        return rng.params[VIEW]
+
+    def _share(self, view: int, views: int) -> Fraction:
+        if not self.spread:
+            return Fraction(view, views)
+        return Fraction(view, views - 1) if views > 1 else Fraction(1, 2)
+
+    def _frames(
+        self, video: Pixels, count: int, frames: int, rate: int, shares: list[Fraction]
+    ) -> list[int]:
+        """The frames of each clip that starts after a share of the spare time."""
+        source = None if self.fps is None else _timed_source(video)
+        timing = source.timing() if source else None
+        span = frames * rate * (timing.fps / as_rate(self.fps or 1) if timing else Fraction(1))
+        starts = [max(count - span, 0) * share for share in shares]
+        positions = (start + offset for start in starts for offset in _offsets(span, frames))
+        return (timing or Timing(Fraction(1))).frames_at(positions, count)
+
+
+@lru_cache(maxsize=256)
+def _offsets(span: Fraction, frames: int) -> list[Fraction]:
+    stride = max(span - 1, Fraction(0)) / max(frames - 1, 1)
+    return [number * stride for number in range(frames)]
+
+
+@dataclass(frozen=True)
+class SampleSegments(_Counted):
+    """One frame from each of `frames` equal parts of the video: a "random" or the "center" one."""
+
+    _: KW_ONLY
+    position: str = "random"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("position", self.position, ("random", "center"))
+
+    def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
+        frames = self._step_frames(rng)
+        ends = [round(Fraction(number * (count - 1), frames)) for number in range(frames + 1)]
+        if self.position == "center":
+            return [(first + last) // 2 for first, last in pairwise(ends)]
+        return [first + rng.below(last - first + 1) for first, last in pairwise(ends)]
+
+
+@dataclass(frozen=True)
+class KeyframeClip(_Strided):
+    """Every `rate`-th frame around the one whose number is in the field `keyframe`."""
+
+    _: KW_ONLY
+    keyframe: str = "keyframe"
+
+    def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
+        frames, rate = self._step_shape(rng)
+        first = int(require_field(sample, self.keyframe, self)) - frames * rate // 2
+        return np.clip(first + rate * np.arange(frames), 0, count - 1).tolist()
+
+
+@dataclass(frozen=True)
+class Pathways(Transform):
+    """The clip as SlowFast's list [slow, fast], or with `alpha=None` as a list of one.
+
+    Fast is all T frames, and slow is T // alpha of them, from the first to the last. Put it after
+    every image transform.
+    """
+
+    alpha: int | None
+    field: str = dataclasses.field(default="video", kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.alpha is not None:
+            check_integer("alpha", self.alpha, 1)
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        fast = _clip(sample, self.field, self)
+        if self.alpha is None or SKIP_PIXELS in rng.params:
+            sample[self.field] = [fast]
+            return sample
+        fast, count = fast.settle(), fast.source.shape[0]
+        slow = max(count // self.alpha, 1)
+        frames = [number * (count - 1) // max(slow - 1, 1) for number in range(slow)]
+        sample[self.field] = [fast.take(frames), fast]
+        return sample

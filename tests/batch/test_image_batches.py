@@ -1,0 +1,144 @@
+"""Small images in arrays give the same bytes a batch at a time as one at a time."""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+import anyloader as al
+from anyloader import transforms as T
+from anyloader.adapters.torch import DataLoader
+from anyloader.batch import maker as build
+from anyloader.batch.columns import load_stacked, stacked_fields
+from anyloader.core.randomness import Rng, RowsRng
+from tests.helpers import assert_same
+
+
+@pytest.fixture
+def stacked(monkeypatch):
+    """The batches that were stacked. One that fails to be is made the usual way, unnoticed."""
+    batches = []
+
+    def recording(*arguments):
+        batch = load_stacked(*arguments)
+        batches.extend([batch] if batch else [])
+        return batch
+
+    monkeypatch.setattr(build, "load_stacked", recording)
+    return batches
+
+
+def images(shape, count=21):
+    pixels = np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8)
+    return {"image": pixels, "label": np.arange(count), "name": [f"n{i}" for i in range(count)]}
+
+
+def one_at_a_time(columns):
+    return al.from_arrays(columns | {"image": list(columns["image"])})
+
+
+def random_steps(rng):
+    mode = rng.choice(["constant", "edge", "reflect"])
+    choices = [
+        T.RandomCrop(rng.randint(5, 14), rng.choice([None, 2, (1, 3)]), True, 7, mode),
+        T.RandomHorizontalFlip(rng.choice([0, 0.5, 1])),
+        T.RandomHorizontalFlip(),
+        T.CenterCrop(rng.randint(4, 16)),
+        T.Resize(rng.randint(4, 20), rng.choice(["nearest", "bilinear", "bicubic"])),
+    ]
+    ending = [step for step in (T.Normalize(0.4, 0.3), T.ChannelsFirst()) if rng.random() < 0.7]
+    return rng.sample(choices, rng.randint(1, 5)) + rng.sample(ending, len(ending))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_pipeline_gives_the_bytes_of_the_usual_way(seed):
+    rng = random.Random(seed)
+    for _ in range(25):
+        columns, steps = images((12, 15, rng.choice([1, 3, 3, 4]))), random_steps(rng)
+        data = al.from_arrays(columns).subset(slice(1, None)).map(*steps)
+        usual = one_at_a_time(columns).subset(slice(1, None)).map(*steps)
+        assert stacked_fields(data) == {"image"} and not stacked_fields(usual)
+        options = {"seed": seed, "num_workers": 0, "last_batch": "pad", "rank": 1, "world_size": 2}
+        expected = list(al.Loader(usual, 6, True, **options))
+        assert_same(list(al.Loader(data, 6, True, **options)), expected)
+        assert_same(list(DataLoader(data, 6, True, normalize_on_device=True, **options)), expected)
+
+
+def test_draws_of_many_rows_equal_those_of_each():
+    keys = np.random.default_rng(0).integers(0, 2**64, 500, np.uint64)
+    many, each = RowsRng(keys), [Rng(key) for key in keys.tolist()]
+    for bound in (1, 9, 1000, 2**32 - 1):
+        assert many.below(bound).tolist() == [rng.below(bound) for rng in each]
+        assert many.random().tolist() == [rng.random() for rng in each]
+
+
+@dataclass(frozen=True)
+class Coin(T.RandomHorizontalFlip):
+    def draw(self, rng, height, width):
+        return super().draw(rng, height, width)._replace(flip=bool(rng.below(2)))
+
+
+def test_what_a_stack_cannot_do_goes_the_usual_way(stacked):
+    small, flip = al.from_arrays(images((8, 8, 3))), T.RandomHorizontalFlip()
+    for data in (
+        al.from_arrays(images((80, 80, 3))).map(flip),
+        al.from_arrays(images((8, 8))).map(flip),
+        al.from_arrays(images((8, 8, 3)) | {"boxes": np.ones((21, 1, 4))}).map(flip),
+        small.map(Coin()),
+        small.map(T.Normalize(0, 1), T.RandomCrop(8, 2)),
+        small.map(flip, T.ColorJitter(0.3)),
+    ):
+        batch = al.Loader(data, 8, num_workers=0).batch_at(0)
+        assert not stacked
+        assert_same(batch["image"], np.stack([data[i]["image"] for i in range(8)]))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_parts_of_a_concat_may_differ(shuffle):
+    usual, kept = images((12, 12, 3), 8), ("image", "label")
+    crop = T.CenterCrop(6)
+    clips = {"video": np.arange(8 * 96, dtype=np.uint8).reshape(8, 2, 4, 4, 3)}
+    for parts, finish in (
+        ([usual, images((9, 7, 3), 8)], lambda data: data.map(crop)),
+        ([usual, usual | {"extra": np.ones(8)}], lambda data: data.select(kept)),
+        ([usual, usual | {"boxes": np.ones((8, 1, 4))}], lambda d: d.map(crop).select(kept)),
+        ([usual | clips], lambda data: data.select("video").map(crop)),
+        *[([usual, images((12, 12), 8)], lambda data: data.map(crop))] * (not shuffle),
+    ):
+        fast, slow = (
+            list(al.Loader(finish(al.concat(map(load, parts))), 8, shuffle, num_workers=0))
+            for load in (al.from_arrays, one_at_a_time)
+        )
+        assert_same(fast, slow)
+
+
+def test_batch_mixes_and_a_choice_of_mixing_are_stacked(stacked):
+    parts = {"a": images((8, 8, 3), 24), "b": images((8, 8, 3), 8)}
+    choice = T.RandomChoice([T.MixUp(num_classes=24), T.CutMix(num_classes=24)])
+    fast, slow = (
+        al.mix_batches({name: load(part) for name, part in parts.items()}).map(
+            T.RandomHorizontalFlip(), choice
+        )
+        for load in (al.from_arrays, one_at_a_time)
+    )
+    assert_same(*(list(al.Loader(data, 8, num_workers=0)) for data in (fast, slow)))
+    assert len(stacked) == 4
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1).item()])
+def test_a_batched_read_that_draws_gives_way_to_seeded_samples(draw):
+    class Noisy:
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return {"x": draw()}
+
+        def read_batch(self, indices):
+            return {"x": np.array([draw() for _ in indices])}
+
+    whole = [batch["x"] for batch in al.Loader(Noisy(), 4, num_epochs=2)]
+    half = [batch["x"] for batch in al.Loader(Noisy(), 2, num_epochs=2, rank=1, world_size=2)]
+    assert len(np.unique(whole)) == 16 and np.array_equal(np.array(whole)[:, 2:], half)
