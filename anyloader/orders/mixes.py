@@ -136,7 +136,7 @@ class SampleMix(DatasetMix):
             if not isinstance(member.schedule, Plain | Blocked):
                 raise ValueError(
                     f"The order of the {member.name} lays out whole batches, which mix() would "
-                    "take apart. Use mix_batches(), or give buckets to the loader and not to a part."
+                    "take apart. Use mix_batches(), or give the buckets to the loader."
                 )
         return SampleInterleave(setting, members, self.weights, self.epoch_size)
 
