@@ -3,7 +3,7 @@
 import difflib
 import errno
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -34,6 +34,22 @@ class BadSampleError(ValueError):
 
 class PipelineError(ValueError):
     """The pipeline itself is wrong, so `on_error` never covers it up."""
+
+
+class Origin:
+    """Where some data came from, put into words only once a message needs them.
+
+    `str(Origin(source.locate, 7))` is `source.locate(7)`. Readers make one for every image, and
+    formatting each name at once would slow them down.
+    """
+
+    __slots__ = ("_arguments", "_describe")
+
+    def __init__(self, describe: Callable[..., str], *arguments: object) -> None:
+        self._describe, self._arguments = describe, arguments
+
+    def __str__(self) -> str:
+        return self._describe(*self._arguments)
 
 
 def bad_sample(origin: object, problem: object) -> BadSampleError:

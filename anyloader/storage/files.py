@@ -1,5 +1,6 @@
 """Writing files so that a crash, or another process, never sees half of one."""
 
+import errno
 import fcntl
 import os
 import time
@@ -10,6 +11,7 @@ from typing import IO
 
 # A file changed twice within one tick of its filesystem's clock can keep its date.
 TICK_SECONDS = 2.0
+_NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL}
 
 
 def is_settled(date_ns: int) -> bool:
@@ -38,13 +40,27 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def lock(descriptor: int, operation: int = fcntl.LOCK_EX) -> bool:
+    """Lock an open file with `flock`. The result is False on a filesystem that has no locks."""
+    try:
+        fcntl.flock(descriptor, operation)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        return False
+    return True
+
+
 @contextmanager
 def file_lock(path: Path) -> Iterator[None]:
-    """Wait for an exclusive lock, which the kernel drops if this process dies."""
+    """Wait for an exclusive lock, which the kernel drops if this process dies.
+
+    On a filesystem without locks this does not wait, so several processes may do the same work.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
         with open(path, "ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            lock(file.fileno())
             try:  # The last holder removed its file, so we may have locked one without a name.
                 if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
                     continue

@@ -11,7 +11,7 @@ from typing import Any
 
 from anyloader.core.errors import PipelineError
 from anyloader.core.randomness import make_key
-from anyloader.storage.block_cache import block_cache
+from anyloader.storage.disk_cache import disk_cache
 from anyloader.storage.locations import Range, Stamp, bare, parent
 from anyloader.storage.retries import AccessError, changed, with_retries
 from anyloader.storage.schemes import store_of
@@ -79,7 +79,7 @@ class RemoteFile:
 
     def __init__(self, location: str, stamp: Stamp) -> None:
         self.location, self.stamp, self.size = location, stamp, stamp.size
-        self._name = f"{make_key(location, stamp.version, stamp.size):016x}"
+        self._name = f"blocks/{make_key(location, stamp.version, stamp.size):016x}"
 
     def read(self, offset: int, size: int) -> bytes:
         """A range, or as much of it as lies inside the file."""
@@ -88,7 +88,7 @@ class RemoteFile:
             return self.download(offset, size) if waiting.cancel() else waiting.result()
         if (data := self._cached(offset, size)) is not None:
             return data
-        if not block_cache().takes_more:
+        if not disk_cache().takes_more:
             return self.download(offset, size)
         first, *others = _blocks(offset, size)
         later = [(number, _threads.submit(self.block, number)) for number in others]
@@ -98,7 +98,7 @@ class RemoteFile:
 
     def block(self, number: int) -> bytes:
         """One block, which is downloaded and kept unless the cache has it."""
-        cache, start = block_cache(), number * BLOCK
+        cache, start = disk_cache(), number * BLOCK
         size = min(BLOCK, self.size - start)
         if (data := self._cached(start, size)) is None:
             with cache.claim(self.block_name(number)):
@@ -126,7 +126,7 @@ class RemoteFile:
 
     def _download_whole(self, offset: int, size: int) -> bytes:
         """Keep all of the file as it passes, and return the range."""
-        cache, data = block_cache(), bytearray()
+        cache, data = disk_cache(), bytearray()
         store: Any = store_of(self.location)
         with cache.claim(self._name):
             if (cached := self._cached(offset, size)) is not None:
@@ -142,12 +142,11 @@ class RemoteFile:
         return bytes(data)
 
     def _cached(self, offset: int, size: int) -> bytes | None:
-        cache, parts = block_cache(), []
+        cache, parts = disk_cache(), []
         for number in _blocks(offset, size):
             start = number * BLOCK
-            length = min(BLOCK, self.size - start)
-            low, high = max(offset - start, 0), min(offset + size - start, length)
-            if (part := cache.read(self.block_name(number), length, low, high - low)) is None:
+            low, high = max(offset - start, 0), min(offset + size - start, BLOCK)
+            if (part := cache.read(self.block_name(number), low, high - low)) is None:
                 return None
             parts.append(part)
         return b"".join(parts)
@@ -165,9 +164,9 @@ def file_at(location: str, version: object) -> RemoteFile:
 
 def prefetch(ranges: Sequence[Range], total_bytes: int) -> None:
     """Download whole blocks where the rest of them will be of use, and else the bare ranges."""
-    cache = block_cache()
+    cache = disk_cache()
     keeps = cache.takes_more
-    fits = total_bytes <= _FITS * cache.limit
+    fits = total_bytes <= _FITS * (cache.limit or 0)
     follows = [False, *map(_is_near, ranges, ranges[1:]), False]
     scattered, seen = [], set()
     for place, (location, offset, size, version) in enumerate(ranges):
@@ -193,7 +192,7 @@ def _is_near(before: Range, after: Range) -> bool:
 
 def _keep(file: RemoteFile, number: int) -> None:
     """An error is left for the read to meet again, when its sample is due."""
-    cache, name = block_cache(), file.block_name(number)
+    cache, name = disk_cache(), file.block_name(number)
     try:
         if cache.takes_more and not cache.has(name) and not cache.is_claimed(name):
             file.block(number)

@@ -16,7 +16,7 @@ import anyloader as al
 from anyloader import storage
 from anyloader.core.errors import PipelineError
 from anyloader.orders.shard_local import ShardLocal
-from anyloader.storage import block_cache, remote, retries
+from anyloader.storage import disk_cache, remote, retries
 from tests.helpers import assert_same, augmented
 from tests.servers import KEYS, serve, serve_s3
 from tests.sources.test_shard_index import run_index
@@ -46,7 +46,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(remote, "BLOCK", BLOCK)
     monkeypatch.setattr(retries, "RETRY_PAUSES", (0,) * 6)
-    yield tmp_path / "cache/remote1/blocks"
+    yield tmp_path / "cache/data1/blocks"
     settle()
 
 
@@ -219,7 +219,7 @@ def test_a_cache_disk_in_trouble_only_warns(server, expected, cache, monkeypatch
         cache.parent.parent.write_text("A file, where the folder should be.")
     assert_same(epoch(f"{server.url}/{SHARDS}", on_error="replace"), expected)
     assert "not being cached" in caplog.text
-    assert not block_cache.block_cache().takes_more
+    assert not disk_cache.disk_cache().takes_more
 
 
 def test_a_hosts_ranks_download_each_block_once(server, shards):

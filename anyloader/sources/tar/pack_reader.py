@@ -10,7 +10,7 @@ import numpy as np
 
 from anyloader import storage
 from anyloader.core.digest import digest
-from anyloader.core.errors import BadSampleError, PipelineError, bad_sample
+from anyloader.core.errors import BadSampleError, Origin, PipelineError, bad_sample
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
@@ -26,7 +26,7 @@ from anyloader.sources.tar.pack_members import (
     from_npy,
     parse_extension,
 )
-from anyloader.sources.tar.shards import Origin, TarShards
+from anyloader.sources.tar.shards import TarShards
 
 _MAPPED_SHARDS = 256
 _DAMAGE = (
@@ -66,7 +66,7 @@ class Pack(TarShards, Source):
         members: dict[str, Any] = self._map(index) if self._mapped else self.members(index)
 
         def member(extension: str) -> Any:
-            return _open(members[extension], extension, Origin(self, index, extension))
+            return _open(members[extension], extension, Origin(self.locate, index, extension))
 
         try:
             sample = from_json(bytes(members["json"]), member, _clip) if "json" in members else {}

@@ -142,15 +142,3 @@ class TarShards:
             if not span or skipped > _SKIPPABLE:
                 rows, span = [row for row in rows if row[0] in wanted], 0
         return self.locations[shard], self._stamps[shard], rows, span
-
-
-class Origin:
-    """Names a member, but only once a message needs it."""
-
-    __slots__ = ("extension", "index", "tars")
-
-    def __init__(self, tars: TarShards, index: int, extension: str) -> None:
-        self.tars, self.index, self.extension = tars, index, extension
-
-    def __str__(self) -> str:
-        return self.tars.locate(self.index, self.extension)

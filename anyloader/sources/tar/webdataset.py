@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from anyloader import storage
-from anyloader.core.errors import bad_sample, suggest
+from anyloader.core.errors import Origin, bad_sample, suggest
 from anyloader.core.kinds import implied_kind
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
@@ -27,7 +27,7 @@ from anyloader.sources.tar.fields import (
 from anyloader.sources.tar.pack_manifest import MANIFEST
 from anyloader.sources.tar.pack_reader import open_pack
 from anyloader.sources.tar.scan import KeyRule
-from anyloader.sources.tar.shards import Origin, TarShards
+from anyloader.sources.tar.shards import TarShards
 from anyloader.sources.unpickle import loads_plain
 from anyloader.storage import Locations
 from anyloader.storage.locations import bare, each_of
@@ -103,7 +103,7 @@ class WebDataset(Source):
             data = members[extension]
             if decode is None:
                 origin, kind = (
-                    Origin(tars, index, extension),
+                    Origin(tars.locate, index, extension),
                     self.kinds.get(name, implied_kind(name)),
                 )
                 sample[name] = EncodedImage(data, origin, self.exif, kind).pixels()

@@ -1,0 +1,80 @@
+"""Files that are mapped into memory, and checked for damage before they are used."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from anyloader.storage.files import is_settled, lock
+
+RECEIPT = ".checked"  # Ends the name of the file that remembers a check.
+# A file of up to this size is checked whenever it is opened, which takes a few milliseconds.
+_ALWAYS_CHECKED_BYTES = 16 << 20
+_RECEIPT_SECONDS = 24 * 3600
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+
+class MappedFile:
+    """A whole file in memory, read-only. `np.asarray` gives its bytes, and keeps it mapped.
+
+    Python's `mmap` holds a descriptor for each file, and a process may have only 1,024. This holds
+    none. It does hold a shared lock, which keeps `remove_unless_mapped` away from the file.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        with open(path, "rb", buffering=0) as file:
+            lock(file.fileno(), fcntl.LOCK_SH)
+            self.status = os.fstat(file.fileno())
+            length = max(self.status.st_size, 1)
+            address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), self.path)
+        weakref.finalize(self, _libc.munmap, address, length).atexit = False
+        self.__array_interface__ = {
+            "data": (address, True),
+            "shape": (self.status.st_size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+    def passes(self, check: Callable[[np.ndarray], bool]) -> bool:
+        """Whether `check` accepts the file's bytes.
+
+        For a large file the answer is remembered in a file beside it, so that opening it again
+        is quick. Any write voids that, since it moves the file's change time, which no program
+        can set. Decay of the disk itself does not, so the answer also lapses after a day.
+        """
+        status, receipt = self.status, self.path + RECEIPT
+        if status.st_size <= _ALWAYS_CHECKED_BYTES:
+            return check(np.asarray(self))
+        version = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        with suppress(OSError), open(receipt, "rb") as file:
+            age = time.time() - os.fstat(file.fileno()).st_mtime
+            if age < _RECEIPT_SECONDS and file.read(256) == version.encode():
+                return True
+        settled = is_settled(status.st_ctime_ns)
+        if not check(np.asarray(self)):
+            return False
+        if settled:
+            with suppress(OSError), open(receipt, "wb") as written:
+                written.write(version.encode())
+        return True
+
+
+def remove_unless_mapped(path: str | os.PathLike[str]) -> None:
+    """Remove a file, unless some process has it open as a `MappedFile`."""
+    with suppress(FileNotFoundError, BlockingIOError), open(path, "r+b", buffering=0) as file:
+        lock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.unlink(path)
+        os.unlink(f"{path}{RECEIPT}")
