@@ -11,7 +11,9 @@ from anyloader.config.builder import Builder, Config
 from anyloader.config.loading import is_training
 from anyloader.config.reading import resolve
 from anyloader.core.registry import Registry, call_with, parameters
+from anyloader.dataset.dataset import Dataset
 from anyloader.recipes.recipe import Recipe
+from anyloader.sources.classes import Training, training_of
 
 _SOURCES = (
     *("image_folder", "table", "coco_captions", "lmdb", "webdataset", "tfds"),
@@ -30,7 +32,7 @@ class FunctionBuilder(Builder):
         # Whether the config states one. An optional `data_dir` otherwise keeps its default.
         self.has_data_dir = False
         self._made: list[tuple[Config, Any]] = []
-        self._classes: list[str] = []  # Of the first split that has any.
+        self._training: list[Training] = []  # The first split that has classes.
 
     def keys(self) -> Iterable[str] | None:
         return parameters(self._function)
@@ -39,12 +41,12 @@ class FunctionBuilder(Builder):
         made = self._make(config)
         if isinstance(made, Recipe):
             return made[split]
-        if "classes" in (self.keys() or ()) and config.get("classes") is None:
+        takes_classes = "classes" in (self.keys() or ()) and config.get("classes") is None
+        if takes_classes and isinstance(made, Dataset) and (own := made.source.classes):
             # Splits that share a class must give it one number, wherever their files lie.
-            own = list(getattr(made, "classes", None) or ())
-            self._classes = self._classes or own
-            if own != self._classes and set(own) & set(self._classes):
-                return self._make(config | {"classes": self._classes})
+            self._training = self._training or [Training(split, list(own))]
+            if (training := training_of(own, self._training)) and training.classes != list(own):
+                return self._make(config | {"classes": training.classes})
         return made
 
     def splits(self, config: Config, named: Sequence[str]) -> Iterable[str]:

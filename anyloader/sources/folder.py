@@ -13,7 +13,8 @@ from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
 from anyloader.media.image import open_image_file
 from anyloader.media.image_cache import ImageCache
-from anyloader.sources.splits import HELD_OUT, TRAIN
+from anyloader.sources.classes import Training, checked_classes, in_class_order, number_classes
+from anyloader.sources.splits import HELD_OUT, TRAIN, training_beside
 from anyloader.storage.index import DependOn, Index, Strings, cached_index
 from anyloader.storage.locations import local_path
 
@@ -40,10 +41,13 @@ class ImageFolder(Source):
             )
         if classes is not None and not folders:
             raise ValueError(f"classes were given, but the images of {root} are not in subfolders.")
-        self.classes = _choose_classes(root, folders, classes) if folders else None
-        numbers = {name: number for number, name in enumerate(self.classes or ())}
-        labels = np.array([numbers[name] for name in folders], np.int64)
-        self.labels = np.repeat(labels, counts) if folders else None
+        self.labels: np.ndarray | None = None
+        if folders:
+            if classes is None:
+                _refuse_splits(root, folders)
+            given, candidates = checked_classes(classes), _training_folders(root)
+            self.classes, labels = number_classes(folders, given, candidates, lambda _: root)
+            self.labels = np.repeat(labels, counts)
 
     def __len__(self) -> int:
         return len(self.files)
@@ -103,16 +107,11 @@ def _walk(root: str, folder: str, depend_on: DependOn, above: tuple[str, ...]) -
         yield from _walk(root, f"{folder}/{name}", depend_on, (*above, real))
 
 
-def _in_class_order(names: list[str]) -> list[str]:
-    """By number if all the names are numbers (2 before 10), and otherwise as sorted text."""
-    return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
-
-
 def _scan(root: str, depend_on: DependOn) -> Index:
     root = os.path.realpath(root)
     depend_on(root)
     folders, loose = _list(root)
-    folders = _in_class_order(folders)
+    folders = in_class_order(folders)
     files: list[str] = []
     starts = [0]
     for folder in folders:
@@ -125,40 +124,19 @@ def _scan(root: str, depend_on: DependOn) -> Index:
     return Index(arrays | {"starts": np.array(starts)}, notes)
 
 
-def _choose_classes(root: str, folders: list[str], given: Sequence[str] | None) -> list[str]:
-    if given is not None:
-        classes, where = [str(name) for name in given], "the given classes"
-        if isinstance(given, str | set) or len(set(classes)) < len(classes):
-            raise ValueError("classes must be a list of different names, in the order of labels.")
-    elif train := _train_beside(root, folders):
-        classes, where = train[1], f"the classes of {train[0]}, which labels must agree with"
-    else:
-        names = {name.lower() for name in folders}
-        if names & TRAIN and names & HELD_OUT and names <= TRAIN | HELD_OUT:
-            raise ValueError(
-                f"{root} holds the splits {folders}, not classes. Open one of them, or pass "
-                f"classes={folders} if these really are classes."
-            )
-        return folders
-    if unknown := sorted(set(folders) - set(classes)):
+def _refuse_splits(root: str, folders: list[str]) -> None:
+    names = {name.lower() for name in folders}
+    if names & TRAIN and names & HELD_OUT and names <= TRAIN | HELD_OUT:
         raise ValueError(
-            f"{root} has the folders {unknown[:10]}, which are not among {where}. Rename or "
-            "remove them, or pass classes=[...] with every name, for all the splits."
+            f"{root} holds the splits {folders}, not classes. Open one of them, or pass "
+            f"classes={folders} if these really are classes."
         )
-    return classes
 
 
-def _train_beside(root: str, folders: list[str]) -> tuple[str, list[str]] | None:
-    """The training folder beside `root` and its classes, if `root` is a split of the same data."""
-    parent, name = os.path.split(root)
-    if name.lower() in TRAIN:
-        return None
-    for spelling in (s for train in sorted(TRAIN) for s in (train, train.title(), train.upper())):
-        if os.path.isdir(path := os.path.join(parent, spelling)):
-            classes = _in_class_order(_list(path)[0])
-            if classes and (name.lower() in HELD_OUT or set(classes) & set(folders)):
-                return path, classes
-    return None
+def _training_folders(root: str) -> Iterator[Training]:
+    for path, is_certain in training_beside(root):
+        if os.path.isdir(path):
+            yield Training(path, in_class_order(_list(path)[0]), is_certain)
 
 
 def image_folder(

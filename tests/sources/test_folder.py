@@ -39,7 +39,7 @@ def test_splits_share_the_classes_of_train(tmp_path):
     write_folder(tmp_path / "train", "abc", 1)
     val = al.image_folder(write_folder(tmp_path / "val", "bc", 1))
     assert (val.classes, labels(val)) == (["a", "b", "c"], [1, 2])
-    with pytest.raises(ValueError, match=r"\['d'\].*train"):
+    with pytest.raises(ValueError, match=r"'d' is not among .*train"):
         al.image_folder(write_folder(tmp_path / "test", "cd", 1))
     assert labels(al.image_folder(tmp_path / "test", classes=list("abcd"))) == [2, 3]
     with pytest.raises(ValueError, match="holds the splits"):

@@ -9,11 +9,12 @@ from itertools import chain, islice
 import numpy as np
 
 from anyloader.core.digest import digest
-from anyloader.core.errors import suggest
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
 from anyloader.media.video.file import open_video
+from anyloader.sources.classes import Training, checked_classes, in_class_order, number_classes
+from anyloader.sources.splits import training_beside
 from anyloader.sources.video.lines import (
     DELIMITERS,
     HEADER_LINES,
@@ -25,7 +26,7 @@ from anyloader.sources.video.lines import (
     under,
     unquoted,
 )
-from anyloader.storage import exists, join, parent, resolve
+from anyloader.storage import resolve
 from anyloader.storage.index import DependOn, Index, Strings, cached_index
 
 _EXTENSIONS = (
@@ -41,7 +42,6 @@ _PATH_COLUMNS = (
 )
 _LABEL_COLUMNS = ("label", "labels", "class", "category", "action", "target", "class_name")
 _KINETICS_COLUMNS = ("youtube_id", "time_start", "time_end")
-_OTHER_SPLIT = re.compile(r"e?val(?:idation|idate|id|uation)?|test(?:ing)?|dev", re.IGNORECASE)
 
 _Record = tuple[Line, str, str]  # With its path and its label.
 
@@ -191,42 +191,32 @@ def _by_place(line: Line, separator: str | None) -> _Record:
     return line, unquoted(path), unquoted(label)
 
 
-def _train_beside(location: str) -> str | None:
-    """The list whose name has "train" where this one's has another split."""
-    name = os.path.basename(location)
-    places = (
-        join(parent(location), f"{name[: match.start()]}{train}{name[match.end() :]}")
-        for match in _OTHER_SPLIT.finditer(name)
-        for train in ("train", "training", "Train", "TRAIN")
-    )
-    return next(filter(exists, places), None)
+def _training_lists(location: str, separator: str | None) -> Iterator[Training]:
+    for path, is_certain in training_beside(location):
+        try:
+            names = _index(path, separator).notes["names"]
+        except (ValueError, OSError):
+            if is_certain:
+                raise
+            continue  # It is some other kind of file.
+        yield Training(path, in_class_order(filter(None, names)), is_certain)
 
 
 def _number_labels(
     location: str, index: Index, given: Sequence[str] | None, separator: str | None
 ) -> tuple[np.ndarray | None, list[str] | None]:
     """Each video's label, and the name of each label."""
-    labels, names = index.arrays["labels"], index.notes["names"]
-    classes, where = None if given is None else list(map(str, given)), "the given classes"
-    if classes is not None and (isinstance(given, str | set) or len(set(classes)) < len(classes)):
-        raise ValueError("classes must be a list of different names, in the order of labels.")
+    labels, names, classes = index.arrays["labels"], index.notes["names"], checked_classes(given)
     if names == [""]:
         return None, classes
     if not names:
         return labels, classes
-    if classes is None:
-        train = _train_beside(location)
-        known = _index(train, separator).notes["names"] if train else []
-        classes, where = sorted(known if any(known) else names), f"the classes of {train}"
-    numbers = {name: number for number, name in enumerate(classes)}
-    for code, name in enumerate(names):
-        if name not in numbers:
-            raise ValueError(
-                f"{location}, line {index.arrays['lines'][np.argmax(labels == code)]}: {name!r} is "
-                f"not among {where}. Correct it, or pass classes=[...] with every name, for all "
-                f"the splits. {suggest(name, classes)}"
-            )
-    return np.array([numbers[name] for name in names], np.int64)[labels], classes
+
+    def locate(place: int) -> str:
+        return f"{location}, line {index.arrays['lines'][np.argmax(labels == place)]}"
+
+    classes, numbers = number_classes(names, classes, _training_lists(location, separator), locate)
+    return numbers[labels], classes
 
 
 def video_list(
