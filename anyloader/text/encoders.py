@@ -145,14 +145,19 @@ class HuggingFace(_FromBytes):
 
 
 class WordByWord(HuggingFace):
-    """One whose ids never depend on what lies across a space, so each word is encoded once."""
+    """A tokenizer whose ids never depend on what lies across a space, so words can be remembered.
+
+    That pays only under `tokenizers` 0.x, which `transformers` requires. Version 1 is faster alone.
+    """
 
     @staticmethod
     def suits(spec: Mapping[str, Any]) -> bool:
+        """Whether the tokenizer that `spec` describes gives the same ids this way, and sooner."""
         kinds = [(spec.get(part) or {}).get("type") for part in ("normalizer", "pre_tokenizer")]
         added = (token["content"] for token in spec.get("added_tokens") or ())
         return (
-            kinds == ["BertNormalizer", "BertPreTokenizer"]
+            _is_before_version_1()
+            and kinds == ["BertNormalizer", "BertPreTokenizer"]
             and not spec.get("piece_normalizer")
             and all(token.isascii() and token.split() == [token] for token in added)
         )
@@ -166,6 +171,13 @@ class WordByWord(HuggingFace):
         rows = [join(map(look_up, text.split(" "))) for text in texts]
         counts = np.fromiter(map(len, rows), np.int64, len(rows)) // 8
         return TokenIds(np.frombuffer(bytearray().join(rows), np.int64), counts)
+
+
+def _is_before_version_1() -> bool:
+    with needs_extra("text"):
+        import tokenizers
+
+    return tokenizers.__version__.startswith("0.")
 
 
 class _Words(dict[str, bytes]):

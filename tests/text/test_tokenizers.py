@@ -44,6 +44,7 @@ def test_ids_by_hub_name_are_the_librarys(model):
 
 
 def test_remembering_words_changes_no_id(monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "0.23.1")
     monkeypatch.setattr(encoders, "_KEPT_WORDS", 50)
     rng = random.Random(1)
     pieces = [*"   aZ#.\0\t\xa0\u0301\u200b\u3000\ufffdΣİ東", "[SEP]", "[sep]", "dog", "x" * 60]
@@ -53,7 +54,8 @@ def test_remembering_words_changes_no_id(monkeypatch):
     assert 0 < len(tokenizer.encoder._words) <= 50
 
 
-def test_an_added_token_may_span_words():
+def test_an_added_token_may_span_words(monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "0.23.1")
     real = tokenizers.Tokenizer.from_file(hub_file(BERT, "tokenizer.json"))
     real.add_tokens(["hot dog"])
     assert al.tokenizer(real)("a hot dog") == [101, 1037, 30522, 102]
