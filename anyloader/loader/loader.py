@@ -1,20 +1,20 @@
-"""The NumPy loader. The adapters are subclasses that say where rows go and how they get there."""
+"""The NumPy loader. The adapters subclass it to choose each process's rows and their device."""
 
 import os
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self, Unpack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar, Unpack, overload
 
 from anyloader.batch.failures import Failure, FailureLog
 from anyloader.batch.maker import MadeBatch
 from anyloader.core.errors import check_integer
 from anyloader.dataset.dataset import Dataset
-from anyloader.dataset.defaults import Keywords, override
+from anyloader.dataset.defaults import CommonKeywords, override
 from anyloader.dataset.wrap import wrap
 from anyloader.loader.agreement import Agreement, Peers
 from anyloader.loader.engine import Engine, choose_workers
 from anyloader.loader.options import Options
-from anyloader.loader.progress import Pass, Progress, first_epoch, read_state, save_state
+from anyloader.loader.progress import Pass, Progress, State, first_epoch, read_state, save_state
 from anyloader.loader.stats import Meter, Stats
 from anyloader.loader.workers import handle
 from anyloader.loader.workers.resources import default_workers
@@ -22,6 +22,21 @@ from anyloader.sampler.batching import Placement, Ranks
 from anyloader.sampler.orders import Step
 from anyloader.sampler.plan import Cursor
 from anyloader.transforms.base import require_field
+
+Batch = TypeVar("Batch")
+
+
+class MapStyle(Protocol):
+    """Anything with a length and samples by index, such as a torch or Hugging Face dataset."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> object: ...
+
+
+class _Keywords(CommonKeywords, total=False):
+    rank: int | None
+    world_size: int | None
 
 
 class _Sent(NamedTuple):
@@ -34,21 +49,108 @@ class _Sent(NamedTuple):
     error: Exception | None = None
 
 
-class Loader:
-    """Batches of NumPy arrays. `options.py` and docs/loaders.md describe the arguments."""
+class Loader(Generic[Batch]):
+    """Iterates over a dataset in batches of NumPy arrays. Each `for` loop is the next epoch.
+
+    A batch is a dict of the samples' fields, and `index`, the int64 position of each row in the
+    dataset. Arrays and numbers are stacked along a new first axis, and strings stay lists. The
+    batches depend on the data and the seed, and not on the number of workers.
+
+    Example:
+        >>> data = al.from_arrays({"x": np.arange(6) * 10})
+        >>> [batch["x"].tolist() for batch in al.Loader(data, batch_size=4)]
+        [[0, 10, 20, 30], [40, 50]]
+
+    Args:
+        data: A `Dataset`, or anything with `__len__` and `__getitem__` that gives dicts. Arguments
+            that it carries from `with_defaults` apply unless they are given here.
+        batch_size: The rows in a batch of this process. Give this or `global_batch_size`.
+        shuffle: Whether each epoch has a new random order. The default is False.
+        global_batch_size: The rows in one step of all processes together.
+        seed: Decides the order and every random augmentation. Use the same one on every rank. The
+            default is 0.
+        num_epochs: The epochs in one `for` loop, 1 by default. None makes the loop endless.
+        consumed_samples: Start where a run stood after handing over this many samples, counted
+            over all ranks.
+        last_batch: How an epoch ends if its samples do not fill the last batch. "short", the
+            default, gives a smaller batch, and "drop" leaves it out. "pad" fills it up, and adds
+            to every batch a boolean field `valid` that is false for the filler.
+        drop_last: True means `last_batch="drop"`.
+        order: Which samples come when, such as `Weighted` or `AspectBuckets`. It replaces the
+            dataset's own order.
+        rank: The number of this process, from 0. Give it together with `world_size`.
+        world_size: The number of processes among which the rows of each step are divided.
+        shard: False gives every process every row, whatever its rank.
+        collate_fn: Called in a worker with the list of this process's finished samples. Its
+            result is the batch.
+        as_tuple: Field names. Each batch is then a tuple of those fields, as in
+            `for images, labels in loader`.
+        on_error: What happens to a sample that cannot be loaded. "raise", the default, raises when
+            its batch is due. "replace" puts another sample in its row. "mask" keeps the row, and
+            sets `valid` to false there.
+        max_failure_rate: With "replace" or "mask", the run stops once more than ten samples, and
+            more than this share of those seen, have failed. The default is 0.05.
+        num_workers: The number of worker processes. 0 loads in the calling process. By default
+            there is about one for each core of this process's share of the machine.
+        prefetch_factor: How many batches each worker makes ahead, 2 by default.
+        prefetch_bytes: The most memory that the batches made ahead may take together. The default
+            is an eighth of this process's share of the memory.
+        timeout: The seconds that a worker may spend on one sample, 600 by default. 0 is no limit.
+        worker_init_fn: Called in each worker with its number, before it loads any sample.
+
+    Attributes:
+        data: The dataset.
+        num_workers: The number of workers that was given or chosen.
+    """
 
     _engine: Engine | None
     _ahead: _Sent | None
 
+    @overload
+    def __init__(
+        self: "Loader[dict[str, Any]]",
+        data: Dataset | MapStyle,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        *,
+        collate_fn: None = None,
+        as_tuple: None = None,
+        **options: Unpack[_Keywords],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Loader[tuple[Any, ...]]",
+        data: Dataset | MapStyle,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        *,
+        collate_fn: Callable[[list[Any]], Mapping[str, Any]] | None = None,
+        as_tuple: Sequence[str],
+        **options: Unpack[_Keywords],
+    ) -> None: ...
+
+    @overload
     def __init__(
         self,
-        data: Any,
+        data: Dataset | MapStyle,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        *,
+        collate_fn: Callable[[list[Any]], Batch] | None,
+        as_tuple: Sequence[str] | None = None,
+        **options: Unpack[_Keywords],
+    ) -> None: ...
+
+    def __init__(
+        self,
+        data: Dataset | MapStyle,
         batch_size: int | None = None,
         shuffle: bool | None = None,
         *,
         rank: int | None = None,
         world_size: int | None = None,
-        **options: Unpack[Keywords],
+        **options: Any,
     ) -> None:
         self.data = wrap(data)
         given = {"batch_size": batch_size, "shuffle": shuffle, **options}
@@ -63,11 +165,11 @@ class Loader:
             )
         self._start_afresh()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         return Batches(self)
 
     def __len__(self) -> int:
-        """The steps in a whole pass, which is the same on every rank."""
+        """The number of batches in a whole loop, which is the same on every rank."""
         if self.options.num_epochs is None:
             raise TypeError("With num_epochs=None a loader is endless. See steps_per_epoch.")
         schedule = self._bind().sampler.schedule
@@ -90,11 +192,12 @@ class Loader:
 
     @property
     def named_epoch(self) -> int:
-        """The last one given to `set_epoch`, or 0."""
+        """The epoch that was last given to `set_epoch`, or 0."""
         return self._progress.named_epoch
 
     @property
     def steps_per_epoch(self) -> int:
+        """The number of batches in the current epoch."""
         return self._bind().sampler.schedule.steps(self._progress.mark.cursor.epoch)
 
     @property
@@ -103,24 +206,42 @@ class Loader:
         return list(self._log.failures.values())
 
     def set_epoch(self, epoch: int) -> None:
-        """Start the next pass at `epoch`. A position restored in that epoch is kept."""
+        """Start the next loop at `epoch`, counted from 0.
+
+        Epochs advance without this call, so it is needed only to jump. If `load_state_dict` has
+        just restored a position inside `epoch`, that position is kept.
+        """
         self._progress.set_epoch(epoch)
 
-    def state_dict(self) -> dict[str, Any]:
-        """A few JSON values, the same on every rank, that count the samples handed over."""
+    def state_dict(self) -> State:
+        """The position after the last batch that was handed over, as a dict of JSON values.
+
+        It is the same on every rank, and does not count batches that were only prefetched.
+        """
         identity = self._bind().identity
         return save_state(self._progress.mark, identity)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state`, which any of the loaders may have saved, on any world size."""
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        """Make the next loop continue from a saved position.
+
+        Args:
+            state: The result of `state_dict`, from any of the loaders, with any batch size and
+                any number of workers and ranks.
+
+        Raises:
+            ValueError: The state is damaged, or was saved with another dataset, seed or order.
+        """
         engine = self._bind()
         self._progress.restore(read_state(state, engine.identity, engine.sampler))
 
-    def batch_at(self, step: int, epoch: int | None = None) -> Any:
-        """The batch `step` steps after the start of `epoch`, without moving the loader.
+    def batch_at(self, step: int, epoch: int | None = None) -> Batch:
+        """Make any one batch, in this process and without moving the loader.
 
-        Steps run on through later epochs. `epoch` defaults to the last one given to `set_epoch`,
-        or 0: so in a loop that never calls it, `step` is the global training step.
+        Args:
+            step: The number of batches between the start of `epoch` and this one. It may reach
+                into later epochs.
+            epoch: By default the last one given to `set_epoch`, or 0. So in a program that never
+                calls `set_epoch`, `step` is the global training step.
         """
         engine = self._bind()
         schedule = engine.sampler.schedule
@@ -133,7 +254,11 @@ class Loader:
         return self._finish(self._dispatch(at, width, engine.build_here(at), None).batch)
 
     def stats(self, reset: bool = False) -> Stats:
-        """Speed, waiting and the time of each stage so far. `reset` then counts anew."""
+        """The speed so far, the time spent waiting, and the time of each stage. Print the result.
+
+        Args:
+            reset: Whether to start counting anew after this call.
+        """
         stats = self._meter.stats(
             self.num_workers, default_workers(self._neighbours()), self.data.columnar
         )
@@ -162,14 +287,17 @@ class Loader:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_engine": None, "_ahead": None}
 
-    # What an adapter overrides.
+    # The adapters override the methods from here to `_receive`.
 
     def _placement(self) -> Placement:
-        """Asked anew for each pass, since a loader may be made before its process group."""
+        """Which rows of each step this process loads.
+
+        Each loop asks again, because a loader may be made before its process group exists.
+        """
         return self._ranks if self._ranks and self.options.shard else Ranks(0, 1)
 
     def _described(self) -> dict[str, Any]:
-        """Its own arguments, for `repr`."""
+        """The arguments that only this class takes, for `repr`."""
         return (
             {"rank": self._ranks.rank, "world_size": self._ranks.processes} if self._ranks else {}
         )
@@ -183,6 +311,7 @@ class Loader:
         return 1
 
     def _normalizes_on_device(self) -> bool:
+        """Whether `_send` finishes a trailing `Normalize`, so that workers should leave it."""
         return False
 
     def _sends_ahead(self) -> bool:
@@ -190,14 +319,16 @@ class Loader:
         return False
 
     def _send(self, batch: Any, width: int, memory: handle.SlotMemory | None) -> Any:
-        """Start moving this process's rows of a step of `width`, which may lie in `memory`."""
+        """Start moving a batch to the device.
+
+        `width` is the number of rows in the global step. `memory` is the shared memory that holds
+        the batch's large arrays, if there is any.
+        """
         return batch
 
     def _receive(self, sent: Any) -> Any:
-        """What `_send` returned, as the batch that the trainer may now use."""
+        """Turn what `_send` returned into the batch that the trainer may now use."""
         return sent
-
-    # The machinery.
 
     def _start_afresh(self) -> None:
         self._progress = Progress(self.options.num_epochs)
@@ -208,13 +339,15 @@ class Loader:
         self._meter = Meter()
 
     def _bind(self) -> Engine:
+        """The engine, which is made anew if the process, the options or the placement changed."""
         placement, engine = self._placement(), self._engine
         is_own = engine and engine.owner == os.getpid() and engine.options is self.options
         if not engine or not is_own or engine.placement != placement:
             self.close()
             defers, neighbours = self._normalizes_on_device(), self._neighbours()
             self._engine = engine = Engine(self.data, self.options, placement, defers, neighbours)
-            vars(self)["num_workers"] = engine.workers  # Assigning it would make it a choice.
+            # Bypass the torch loader's `__setattr__`, which would record it as the user's setting.
+            vars(self)["num_workers"] = engine.workers
         if self._to_skip:
             self._progress.start_at(engine.sampler.skip(self._to_skip))
             self._to_skip = 0
@@ -235,7 +368,7 @@ class Loader:
         self, at: Cursor, width: int, built: MadeBatch, memory: handle.SlotMemory | None
     ) -> _Sent:
         batch = built.batch
-        if (names := self.options.as_tuple) is not None:  # The rest need not travel.
+        if (names := self.options.as_tuple) is not None:  # Other fields need not go to the device.
             batch = {name: require_field(batch, name, "as_tuple") for name in names}
         return _Sent(at, self._send(batch, width, memory), built.failures, built.seconds)
 
@@ -292,7 +425,7 @@ class Batches:
         if current.stop and at.epoch >= current.stop:
             raise StopIteration
         following = engine.sampler.after(at, step)
-        # At steps 0, 1, 2, 4, 8 and so on, which hears late processes at next to no cost.
+        # Compare at steps 0, 1, 2, 4, 8 and so on: that is cheap, and still hears late processes.
         if not current.batches & (current.batches - 1) and engine.placement.processes > 1:
             loader._compare(engine, current, engine.sampler.at_end(following))
         batch = loader._deliver(engine, at, step.width, following, self._handed_over)
@@ -310,7 +443,7 @@ class Batches:
         engine, (at, step) = self._loader._bind(), self.latest
         return engine.sampler.plan(*at).indices[engine.placement.rows(step.width)].tolist()
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """Where this pass stands, in the form of the loader's `state_dict`."""
         engine = self._loader._bind()
         progress = self._loader._progress

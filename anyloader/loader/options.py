@@ -13,24 +13,26 @@ from anyloader.sampler.orders import Order
 
 @dataclass(frozen=True)
 class Options:
-    batch_size: int | None = None  # For each process. Give this or `global_batch_size`.
+    """The checked arguments of a loader. The docstring of `Loader` describes each one."""
+
+    batch_size: int | None = None
     shuffle: bool = False
     global_batch_size: int | None = None
     seed: int = 0
-    num_epochs: int | None = 1  # In one pass. None is endless.
-    consumed_samples: int = 0  # Start where a run stood after handing over this many, on all ranks.
-    last_batch: LastBatch | None = None  # "short", or "drop" with `drop_last`.
+    num_epochs: int | None = 1
+    consumed_samples: int = 0
+    last_batch: LastBatch | None = None
     drop_last: bool = False
-    order: Order | None = None  # In place of the dataset's own, or the plain one.
-    shard: bool = True  # False gives every process every row.
+    order: Order | None = None
+    shard: bool = True
     collate_fn: Callable[[list[Any]], Any] | None = None
     as_tuple: Sequence[str] | None = None
     on_error: OnError = "raise"
     max_failure_rate: float = 0.05
-    num_workers: int | None = None  # None chooses; 0 works in the calling process.
-    prefetch_factor: int | None = None  # Batches in the making for each worker. Default 2.
-    prefetch_bytes: int | None = None  # The most that they may take together.
-    timeout: float = 600  # Seconds that a worker may spend on one sample. 0 is no limit.
+    num_workers: int | None = None
+    prefetch_factor: int | None = None
+    prefetch_bytes: int | None = None
+    timeout: float = 600
     worker_init_fn: Callable[[int], Any] | None = None
 
     def __post_init__(self) -> None:

@@ -9,13 +9,16 @@ from anyloader.sampler.plan import Cursor, Sampler
 
 STATE_VERSION = 1
 
+# What `Loader.state_dict` returns. Its values are JSON values, and each order adds keys of its own.
+State = dict[str, Any]
+
 
 class Mark(NamedTuple):
     """A place in a run."""
 
     cursor: Cursor
-    # Passes start at the epochs that leave this remainder when divided by `num_epochs`. So a
-    # resumed pass of several epochs stops where the unbroken one would have.
+    # With `num_epochs` above 1, the epoch at which the `for` loop started, modulo `num_epochs`.
+    # It lets a resumed loop stop where the unbroken one would have.
     phase: int = 0
 
 
@@ -119,7 +122,7 @@ class Progress:
         return self._newest is not None and self._newest.is_peek
 
 
-def save_state(mark: Mark, identity: Mapping[str, Any]) -> dict[str, Any]:
+def save_state(mark: Mark, identity: Mapping[str, Any]) -> State:
     epoch, position = mark.cursor
     place = {"epoch": epoch, "position": position, "phase": mark.phase}
     return {"version": STATE_VERSION, **place, **identity}

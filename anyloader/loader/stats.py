@@ -36,21 +36,38 @@ _TRANSFORM_ADVICE = (
 
 @dataclass(frozen=True)
 class Stats:
-    """The figures of one process. Print it for a table. Start-up is in `startup_seconds` only."""
+    """How one process's loader has performed. Print it for a table.
+
+    Attributes:
+        batches: The number of batches that were handed over.
+        samples: The number of rows in them.
+        seconds: The time spent in loops over the loader, both training and waiting.
+        samples_per_second: `samples` divided by `seconds`.
+        waited_seconds: The part of `seconds` that was spent waiting for batches.
+        waited_share: The same as a share, from 0 to 1.
+        startup_seconds: The wait for each worker's first batch. Once there are later batches, no
+            other figure includes it.
+        workers: The number of worker processes.
+        stages: The seconds that a worker spends on one sample in each stage, longest first.
+        bottleneck: The longest stage, or "training" if the loader keeps up. It is None before the
+            first batch.
+        advice: What to do about the bottleneck.
+    """
 
     batches: int
     samples: int
-    seconds: float  # Spent in loops over the loader: training and waiting.
+    seconds: float
     samples_per_second: float
     waited_seconds: float
     waited_share: float
-    startup_seconds: float  # Waited for each worker's first batch.
+    startup_seconds: float
     workers: int
-    stages: dict[str, float]  # The seconds of one worker for one sample, longest first.
-    bottleneck: str | None  # A stage, or "training". None before the first batch.
+    stages: dict[str, float]
+    bottleneck: str | None
     advice: str
 
     def as_dict(self) -> dict[str, Any]:
+        """The same figures as JSON values, for a logger."""
         return asdict(self)
 
     def __repr__(self) -> str:
@@ -75,7 +92,7 @@ class Meter:
     def __init__(self) -> None:
         self._startup = 0.0
         self._warming = 0  # Batches still to come that are some worker's first.
-        self._is_warm = False  # Whether the sums are of later batches than those.
+        self._is_warm = False  # Whether a batch has come since those.
         self._clear()
 
     def expect_start(self, workers: int) -> None:
@@ -88,7 +105,7 @@ class Meter:
         if self._warming:
             self._warming -= 1
             self._startup += waited
-            if self._is_warm:  # Otherwise they stand in until there is something better.
+            if self._is_warm:  # Start-up batches are counted only while there are no others.
                 return
         elif not self._is_warm:
             self._is_warm = True
@@ -100,8 +117,8 @@ class Meter:
         for stage, seconds in stages.items():
             self._stages[stage] += seconds
 
-    def stats(self, workers: int, room: int, is_columnar: bool) -> Stats:
-        """`room` is the number of workers that this process has cores for."""
+    def stats(self, workers: int, most_workers: int, is_columnar: bool) -> Stats:
+        """The figures so far. This process has cores for `most_workers` workers."""
         seconds = self._trained + self._waited
         share = self._waited / seconds if seconds else 0.0
         stages = {name: total / self._samples for name, total in self._stages.most_common()}
@@ -111,8 +128,8 @@ class Meter:
             bottleneck, advice = None, "No batch has been loaded yet."
         elif is_columnar and bottleneck == READ:
             advice = "Whole batches are sliced from columns. Larger ones cost less for each sample."
-        elif bottleneck != TRAINING and workers < room:
-            advice = f"There are cores for num_workers={room}. {advice}"
+        elif bottleneck != TRAINING and workers < most_workers:
+            advice = f"There are cores for num_workers={most_workers}. {advice}"
         rate = self._samples / seconds if seconds else 0.0
         counts = self._batches, self._samples, seconds, rate, self._waited, share
         return Stats(*counts, self._startup, workers, stages, bottleneck, advice)
