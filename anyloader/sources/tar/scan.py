@@ -1,16 +1,14 @@
-"""One tar file's headers, read as samples: which members belong together, and where they lie.
-
-`tarfile` takes many times as long for each header, and takes a file that was cut short for a
-whole one.
-"""
+"""One tar file's headers, read as samples: which members belong together, and where they lie."""
 
 import re
+import tarfile
 import zlib
 from collections.abc import Iterator
-from typing import BinaryIO, Literal, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple, cast
 
 import numpy as np
 
+from anyloader.core.errors import PipelineError
 from anyloader.sources.folder import is_hidden
 from anyloader.storage import Stamp, open_file
 from anyloader.storage.index import Index, Strings
@@ -29,13 +27,12 @@ TAIL_BYTES = 12288
 MAX_MEMBER_BYTES = (1 << 32) - 1
 MAX_LAYOUTS = 10_000
 
-_MAX_NAME_BYTES = 1 << 20
+_MAX_HEADER_BYTES = 1 << 20  # Of a long name or a PAX header.
 _MAX_EXTENSIONS = 1000
 # Skipping this many bytes between two members is cheaper than a second read.
 _GAP = 16384
-_ZEROS = bytes(HEADER)
-_FILE, _PAX, _LONG_NAME, _LONG_LINK, _HARD_LINK = b"0\x007", b"xX", *b"LK1"
-_WITHOUT_DATA, _UNUSED = b"123456", b"3456gVD"
+_NOT_FILES = (tarfile.DIRTYPE, tarfile.CHRTYPE, tarfile.BLKTYPE, tarfile.FIFOTYPE, b"V", b"D")
+_AGAIN = "Download or write this shard again, or leave it out."
 _METADATA = re.compile(r"__[^/]*__($|/)")
 _COMPRESSED = {
     b"\x1f\x8b": "gunzip",
@@ -136,121 +133,84 @@ def _span(members: list[Member]) -> int:
 
 def _files(file: BinaryIO, end: int, location: str) -> Iterator[tuple[str, Member | str]]:
     """Each file's name, and where its bytes lie or else why they cannot be read."""
-    seen: dict[bytes, Member | str] = {}
-    pending: dict[bytes, bytes] = {}  # What extra headers have said about the next member.
-    position, closed, name = 0, False, b""
+    seen: dict[str, Member | str] = {}
+    for info in _headers(file, end, location):
+        if info.type in _NOT_FILES or info.name.endswith("/"):
+            continue
+        file.seek(info.offset_data - HEADER)
+        header, name = file.read(HEADER), info.name
+        if header[257:265] == tarfile.GNU_MAGIC and (date := header[345:357].strip(b"\0")):
+            # `tar --incremental` keeps dates here, which tarfile takes for a folder's name.
+            name = name.removeprefix(f"{date.decode(errors='replace')}/")
+        member: Member | str = info.offset_data, info.size, zlib.crc32(header[:CHECKED])
+        if info.islnk():  # How tar stores a file that it has met under another name.
+            member = seen.get(info.linkname, "it links to no earlier member. Write the shard again")
+        elif not info.isreg() or info.issparse():
+            member = (
+                "it is a symbolic link or a sparse file. Write the shard again with "
+                "tar --dereference, and without --sparse"
+            )
+        elif info.size > MAX_MEMBER_BYTES:
+            member = f"its {info.size:,} bytes are over the limit of {MAX_MEMBER_BYTES:,}. Split it"
+        seen[name] = member
+        yield name, member
+
+
+def _headers(file: BinaryIO, end: int, location: str) -> Iterator[tarfile.TarInfo]:
+    """The members of a tar, or of several that were joined with `cat`.
+
+    `tarfile` stops quietly at a damaged header or an early end, so this looks for the end marker.
+    """
+    position, name = 0, ""
 
     def damaged(problem: str) -> ValueError:
-        place = f"after the member {_text(name)!r:.200}" if name else "before any member"
+        place = f"after the member {name!r:.200}" if name else "before any member"
         return ValueError(
-            f"{location}: {problem} at byte {min(position, end):,}, {place}. Download or write "
-            "this shard again, or leave it out."
+            f"{location}: {problem} at byte {min(position, end):,}, {place}. {_AGAIN}"
         )
 
+    if not end:
+        raise damaged("the file is empty")
     while position < end:
         file.seek(position)
-        header = file.read(HEADER)
-        if (header == _ZEROS and not pending) or (closed and not any(header)):
-            # Go on: where tars were joined with `cat`, more members follow.
-            position, closed = position + HEADER, True
-            continue
-        if (size := _size(header)) is None:
+        try:
+            tar = tarfile.TarFile(fileobj=cast(BinaryIO, _SmallReads(file)), encoding="utf-8")
+            while (info := tar.next()) and info.size >= 0:
+                tar.members.clear()  # type: ignore[attr-defined]
+                name, position = info.name, tar.offset
+                if position > end:
+                    break
+                yield info
+        except PipelineError:
+            raise
+        except (tarfile.ReadError, ValueError, RecursionError):
+            pass  # What lies at `position` is then no end marker.
+        if position > end:
+            raise ValueError(
+                f"{location}, member {name!r:.200}: the tar is cut short inside it. {_AGAIN}"
+            )
+        file.seek(position)
+        if (block := file.read(HEADER)) != bytes(HEADER):
             if not position:
-                raise _not_a_tar(location, header)
-            raise damaged("the tar is cut short" if len(header) < HEADER else "a header is damaged")
-        kind, closed = header[156], False
-        if kind in _PAX or kind in (_LONG_NAME, _LONG_LINK):
-            try:
-                extra = _extra(kind, file, size)
-            except ValueError:
-                raise damaged("an extended header is damaged or cut short") from None
-            if pending.keys() & extra.keys():
-                raise damaged("two extended headers contradict each other")
-            pending |= extra
-        else:
-            name = pending.get(b"path") or _name(header)
-            size = 0 if kind in _WITHOUT_DATA else int(pending.get(b"size", size))
-            if position + HEADER + size > end:
-                raise ValueError(
-                    f"{location}, member {_text(name)!r:.200}: the tar is cut short inside it. "
-                    "Download or write this shard again, or leave it out."
-                )
-            if kind not in _UNUSED and not name.endswith(b"/"):
-                seen[name] = member = _member(header, position, size, pending, seen)
-                yield _text(name), member
-            if pending:
-                pending = {}
-        position += HEADER + -(-size // HEADER) * HEADER
-    if not closed:
-        raise damaged("the tar is cut short: it has no end marker" if end else "the file is empty")
+                raise _not_a_tar(location, block)
+            cut = len(block) < HEADER
+            raise damaged(
+                "the tar is cut short, with no end marker," if cut else "a header is damaged"
+            )
+        while block and not block.strip(b"\0"):
+            position, block = position + HEADER, file.read(HEADER)
 
 
-def _member(
-    header: bytes,
-    position: int,
-    size: int,
-    extra: dict[bytes, bytes],
-    seen: dict[bytes, Member | str],
-) -> Member | str:
-    kind = header[156]
-    if kind == _HARD_LINK:  # How tar stores a file that it has met under another name.
-        target = extra.get(b"linkpath") or header[157:257].partition(b"\0")[0]
-        return seen.get(target, "it links to no earlier member. Write the shard again")
-    if kind not in _FILE or b"sparse" in extra:
-        return (
-            "it is a symbolic link or a sparse file. Write the shard again with "
-            "tar --dereference, and without --sparse"
-        )
-    if size > MAX_MEMBER_BYTES:
-        return f"its {size:,} bytes are over the limit of {MAX_MEMBER_BYTES:,}. Split it"
-    return position + HEADER, size, zlib.crc32(header[:CHECKED])
+class _SmallReads:
+    """A file for `tarfile`, which would read as many bytes as a damaged header asks for."""
 
+    def __init__(self, file: BinaryIO) -> None:
+        self._read, self.seek, self.tell = file.read, file.seek, file.tell
 
-def _size(header: bytes) -> int | None:
-    """The size that a header gives, or None if it is no header."""
-    if len(header) < HEADER:
-        return None
-    field, stored = header[124:136], header[148:156]
-    try:
-        expected = int(stored.partition(b"\0")[0], 8)
-        octal = field.partition(b"\0")[0] or b"0"
-        size = int.from_bytes(field[1:]) if field[0] == 0x80 else int(octal, 8)
-    except ValueError:
-        return None
-    # The checksum adds up the bytes, with its own as spaces. So does Adler-32, and much faster.
-    total = (zlib.adler32(header) & 0xFFFF) - 1 - sum(stored) + 8 * ord(" ")
-    return size if size >= 0 and (total - expected) % 65521 == 0 else None
-
-
-def _name(header: bytes) -> bytes:
-    name = header[:100].partition(b"\0")[0]
-    if header[345] and header[257:263] == b"ustar\0":
-        return header[345:500].partition(b"\0")[0] + b"/" + name
-    return name
-
-
-def _extra(kind: int, file: BinaryIO, size: int) -> dict[bytes, bytes]:
-    """What a GNU long name or a PAX header says, under PAX's keys."""
-    if size > _MAX_NAME_BYTES or len(data := file.read(size)) < size:
-        raise ValueError
-    if kind not in _PAX:
-        return {b"path" if kind == _LONG_NAME else b"linkpath": data.partition(b"\0")[0]}
-    found, start = {}, 0
-    while start < size and data[start]:  # Records of the form "<length> <key>=<value>\n".
-        space = data.index(b" ", start)
-        stop = start + int(data[start:space])
-        if not space < stop <= size or data[stop - 1] != ord("\n"):
-            raise ValueError
-        key, _, value = data[space + 1 : stop - 1].partition(b"=")
-        if key == b"size" and int(value) < 0:
-            raise ValueError
-        found[b"sparse" if key.startswith(b"GNU.sparse") else key] = value
-        start = stop
-    return found
-
-
-def _text(name: bytes) -> str:
-    return name.decode(errors="surrogateescape")
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _MAX_HEADER_BYTES:
+            raise tarfile.ReadError
+        return self._read(size)
 
 
 def _not_a_tar(location: str, start: bytes) -> ValueError:
