@@ -43,7 +43,7 @@ def run(data, workers=0):
 
 
 def entries(folder):
-    return [path for path in folder.rglob("*") if path.is_file() and path.name != "bytes"]
+    return [path for path in folder.rglob("*") if path.is_file() and path.name != "used"]
 
 
 @pytest.mark.parametrize("open_", [al.image_folder, lambda root: al.Dataset(InMemory(root))])
@@ -86,6 +86,19 @@ def test_a_full_or_unusable_disk_costs_only_time(photos, tmp_path, monkeypatch, 
 
     data = al.image_folder(photos)
     assert_same(run(data.cache(photos / "00.jpg")), run(data))
-    monkeypatch.setattr(os, "ftruncate", full)
+    monkeypatch.setattr(os, "replace", full)
     assert_same(run(data.cache(tmp_path / "cache")), run(data))
     assert caplog.text.count("No space left") == 1
+
+
+def test_the_cache_serves_only_the_version_that_it_was_made_from(photos, tmp_path, monkeypatch):
+    cache, path = image_cache.ImageCache(tmp_path / "cache", 10**6), photos / "00.jpg"
+    first, second = cache.of_file(str(path)), cache.of_bytes((photos / "01.jpg").read_bytes())
+    assert Scan.of(first, read_header(first)).is_tiled
+    with monkeypatch.context() as patch:
+        patch.setattr(image_cache, "_recoded", None)
+        assert cache.of_file(str(path)) == first
+        assert cache.of_bytes((photos / "01.jpg").read_bytes()) == second
+    shutil.copyfile(photos / "01.jpg", path)
+    assert cache.of_file(str(path)) == second
+    assert len(entries(tmp_path / "cache")) == 2
