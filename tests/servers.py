@@ -65,8 +65,8 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 512
 
-    def __init__(self, folder, delay=0.0, ranges=True, tags=True):
-        super().__init__(("127.0.0.1", 0), partial(Handler, directory=str(folder)))
+    def __init__(self, folder, delay=0.0, ranges=True, tags=True, handler=Handler):
+        super().__init__(("127.0.0.1", 0), partial(handler, directory=str(folder)))
         self.delay, self.ranges, self.tags = delay, ranges, tags
         self.fault = lambda request: None
         self.sent = []  # The size of each body.

@@ -16,6 +16,7 @@ from anyloader.storage.locations import (
     is_remote,
     resolve,
 )
+from anyloader.storage.retries import retrying
 
 
 def expand(given: Locations, suffixes: tuple[str, ...] = ()) -> list[str]:
@@ -95,7 +96,7 @@ def read_tail(location: str, size: int, version: Stamp) -> bytes:
     """Up to `size` of a file's last bytes. Nothing around them is downloaded."""
     size = min(size, version.size)
     if is_remote(location):
-        return remote.RemoteFile(location, version).download(version.size - size, size)
+        return retrying(remote.RemoteFile(location, version).download, version.size - size, size)
     return local.read_range(location, version.size - size, size, version)
 
 

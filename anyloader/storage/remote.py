@@ -3,7 +3,7 @@
 import io
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from functools import lru_cache
@@ -13,7 +13,7 @@ from anyloader.core.errors import PipelineError
 from anyloader.core.randomness import make_key
 from anyloader.storage.disk_cache import disk_cache
 from anyloader.storage.locations import Range, Stamp, bare, parent
-from anyloader.storage.retries import AccessError, changed, with_retries
+from anyloader.storage.retries import AccessError, attempt, changed, retrying, with_retries
 from anyloader.storage.schemes import store_of
 from anyloader.storage.stores import WholeFileOnly
 from anyloader.storage.threads import Threads
@@ -85,19 +85,19 @@ class RemoteFile:
         """A range, or as much of it as lies inside the file."""
         size = max(min(size, self.size - offset), 0)
         if waiting := _waiting.pop((self.location, offset, size), None):
-            return self.download(offset, size) if waiting.cancel() else waiting.result()
+            return _collect(waiting, self.download, offset, size)
         if (data := self._cached(offset, size)) is not None:
             return data
         if not disk_cache().takes_more:
-            return self.download(offset, size)
+            return retrying(self.download, offset, size)
         first, *others = _blocks(offset, size)
         later = [(number, _threads.submit(self.block, number)) for number in others]
-        parts = [self.block(first)]
-        parts += (self.block(number) if rest.cancel() else rest.result() for number, rest in later)
+        parts = [retrying(self.block, first)]
+        parts += (_collect(started, self.block, number) for number, started in later)
         return b"".join(parts)[offset % BLOCK : offset % BLOCK + size]
 
     def block(self, number: int) -> bytes:
-        """One block, which is downloaded and kept unless the cache has it."""
+        """One block, which is downloaded in one attempt and kept, unless the cache has it."""
         cache, start = disk_cache(), number * BLOCK
         size = min(BLOCK, self.size - start)
         if (data := self._cached(start, size)) is None:
@@ -110,6 +110,8 @@ class RemoteFile:
         return f"{self._name}-{number}"
 
     def download(self, offset: int, size: int) -> bytes:
+        """One attempt at a range, past the cache."""
+
         def request() -> bytes:
             try:
                 data = store_of(self.location).read(self.location, offset, size, self.stamp)
@@ -120,7 +122,7 @@ class RemoteFile:
             return data
 
         try:
-            return with_retries(self.location, request) if size else b""
+            return attempt(self.location, request) if size else b""
         except FileNotFoundError:
             raise changed(self.location) from None
 
@@ -152,6 +154,13 @@ class RemoteFile:
         return b"".join(parts)
 
 
+def _collect(started: Future[bytes] | None, fetch: Callable[..., bytes], *arguments: int) -> bytes:
+    """The result of a download that ran ahead. If it failed or has not begun, fetch it now."""
+    if started and not started.cancel() and not started.exception():
+        return started.result()
+    return retrying(fetch, *arguments)
+
+
 def _blocks(offset: int, size: int) -> range:
     return range(offset // BLOCK, (offset + size - 1) // BLOCK + 1)
 
@@ -170,6 +179,8 @@ def prefetch(ranges: Sequence[Range], total_bytes: int) -> None:
     follows = [False, *map(_is_near, ranges, ranges[1:]), False]
     scattered, seen = [], set()
     for place, (location, offset, size, version) in enumerate(ranges):
+        if not isinstance(version, Stamp):  # Asking for one could wait out a whole outage.
+            continue
         file = file_at(location, version)
         in_blocks = keeps and (fits or follows[place] or follows[place + 1])
         for number in _blocks(offset, min(size, file.size - offset)):
@@ -257,5 +268,5 @@ class Reader(io.RawIOBase):
         self._ahead = {
             n: self._ahead.get(n) or _threads.submit(self._file.block, n) for n in upcoming
         }
-        self._block = coming.result() if coming else self._file.block(number)
+        self._block = _collect(coming, self._file.block, number)
         self._number = number

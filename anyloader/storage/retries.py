@@ -1,6 +1,11 @@
-"""Requests that are tried again after a passing fault, and errors that show no credentials."""
+"""The one retry policy, and errors that show no credentials.
+
+Only the thread that needs some bytes retries. Downloads that run ahead make one attempt, and the
+stores switch off their libraries' own retries.
+"""
 
 import logging
+import math
 import random
 import re
 import ssl
@@ -12,6 +17,7 @@ from anyloader.core.errors import PipelineError, is_passing
 
 # The pause before each new attempt at a read that met a passing fault, in seconds.
 RETRY_PAUSES = (0.05, 0.2, 1, 3, 10, 20)
+RETRY_SECONDS = 35
 
 _T = TypeVar("_T")
 _GAVE_UP = "It was tried again for half a minute."
@@ -35,39 +41,40 @@ def changed(location: str) -> PipelineError:
 def retrying(read: Callable[..., _T], *arguments: Any) -> _T:
     """`read(*arguments)`, tried again after each of `RETRY_PAUSES` while its fault may pass.
 
+    No attempt starts later than `RETRY_SECONDS` after the first fault, however long each takes.
     Calls may nest. A fault that an inner call gave up on is not tried again by an outer one.
     """
-    for pause in RETRY_PAUSES:
+    pauses, deadline = iter(RETRY_PAUSES), math.inf
+    while True:
         try:
             return read(*arguments)
         except Exception as error:
             if not is_passing(error) or _GAVE_UP in vars(error).get("__notes__", ()):
                 raise
+            deadline = min(deadline, time.monotonic() + RETRY_SECONDS)
+            if (pause := next(pauses, None)) is None or (left := deadline - time.monotonic()) < 0:
+                error.add_note(_GAVE_UP)
+                raise
             if pause >= 1:
                 logger.warning("%s Trying again.", error)
-        time.sleep(pause * _jitter.uniform(0.75, 1.25))
+        time.sleep(min(pause * _jitter.uniform(0.75, 1.25), left))
+
+
+def attempt(location: str, request: Callable[..., _T], *arguments: Any) -> _T:
+    """One `request(*arguments)`. A fault that may pass is a ConnectionError or a TimeoutError."""
     try:
-        return read(*arguments)
-    except Exception as error:
-        if is_passing(error):
-            error.add_note(_GAVE_UP)
+        return request(*arguments)
+    except (PipelineError, ImportError, MemoryError):
         raise
+    except Exception as error:
+        problem = _translate(location, error)
+    # Raised out here, it has no link to the library's own error, which may hold the URL.
+    raise problem
 
 
 def with_retries(location: str, request: Callable[[], _T]) -> _T:
-    """`request()`. A fault that does not pass in time is a ConnectionError or a TimeoutError."""
-
-    def attempt() -> _T:
-        try:
-            return request()
-        except (PipelineError, ImportError, MemoryError):
-            raise
-        except Exception as error:
-            problem = _translate(location, error)
-        # Raised out here, it has no link to the library's own error, which may hold the URL.
-        raise problem
-
-    return retrying(attempt)
+    """`attempt`, until it succeeds or `retrying` gives up."""
+    return retrying(attempt, location, request)
 
 
 def _translate(location: str, error: Exception) -> Exception:

@@ -4,7 +4,7 @@ import os
 from functools import cache
 
 from anyloader.core.errors import needs_extra
-from anyloader.storage.stores import S3, Store
+from anyloader.storage.stores import S3, GoogleCloud, Store
 
 
 def store_of(location: str) -> Store:
@@ -17,7 +17,7 @@ def _store(scheme: str) -> Store:
         with needs_extra("remote"):
             from anyloader.storage.web import Web
         return Web(scheme)
-    return S3(scheme) if scheme in ("s3", "s3a") else Store(scheme)
+    return {"s3": S3, "s3a": S3, "gs": GoogleCloud, "gcs": GoogleCloud}.get(scheme, Store)(scheme)
 
 
 os.register_at_fork(after_in_child=_store.cache_clear)

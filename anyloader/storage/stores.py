@@ -1,10 +1,12 @@
 """Single requests to object stores, through fsspec. Callers add the retries and the cache."""
 
 import glob
+import inspect
 import re
 import time
 from collections.abc import Callable, Coroutine
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from anyloader.core.errors import PipelineError, needs_extra
@@ -31,13 +33,17 @@ def make_stamp(date: datetime | float | None, version: object, size: int) -> Sta
 class Store:
     """Any filesystem of fsspec."""
 
-    def __init__(self, scheme: str) -> None:
+    def __init__(self, scheme: str, **defaults: dict[str, Any]) -> None:
+        """`defaults` fill in those of the filesystem's options that are themselves dicts."""
         with needs_extra("remote"):
             import fsspec
         try:
-            self.fs = fsspec.filesystem(scheme, use_listings_cache=False)
+            kind = fsspec.get_filesystem_class(scheme)
         except ValueError:
             raise PipelineError(f"{scheme}:// is no kind of URL that fsspec knows.") from None
+        configured = fsspec.config.apply_config(kind, {})
+        options = {name: each | (configured.get(name) or {}) for name, each in defaults.items()}
+        self.fs = kind(use_listings_cache=False, skip_instance_cache=True, **options)
         self._checked: dict[tuple[str, Stamp], float] = {}
 
     def find(self, location: str, suffixes: tuple[str, ...]) -> list[str]:
@@ -85,7 +91,30 @@ class Store:
         return make_stamp(date, version, info["size"] or 0)
 
 
+class GoogleCloud(Store):
+    def __init__(self, scheme: str) -> None:
+        super().__init__(scheme)
+        from gcsfs.retry import HttpError
+
+        # gcsfs has no option for its retries, which a decorator adds.
+        once = partial(inspect.unwrap(type(self.fs)._request), self.fs)
+
+        async def request(*arguments: Any, **options: Any) -> Any:
+            try:
+                return await once(*arguments, **options)
+            except HttpError as error:
+                if error.code != 401:
+                    raise
+            return await once(*arguments, **options)  # The token may have expired on the way.
+
+        self.fs._request = request
+
+
 class S3(Store):
+    def __init__(self, scheme: str) -> None:
+        super().__init__(scheme, config_kwargs={"retries": {"total_max_attempts": 1}})
+        self.fs.retries = 1
+
     def read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
         return self.wait(self._read, location, offset, size, stamp)
 
