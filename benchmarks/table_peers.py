@@ -38,12 +38,22 @@ def convert_captions(path: Path) -> None:
     pq.write_table(table, path.with_suffix(".parquet"))
 
 
+def write_parquet(path: Path, files: list[str]) -> Path:
+    """As Hugging Face writes images: bytes and a path, with Snappy, 100 rows to a group."""
+    import datasets
+
+    features = datasets.Features(image=datasets.Image(), caption=datasets.Value("string"))
+    rows = [
+        {"image": {"bytes": Path(file).read_bytes()}, "caption": Path(file).stem} for file in files
+    ]
+    pq.write_table(pa.Table.from_pylist(rows, features.arrow_schema), path, row_group_size=100)
+    return path
+
+
 def write_images(folder: Path, files: list[str]) -> None:
     """The same captioned photos as a table, COCO, Parquet, LMDB and TFDS."""
-    import datasets
     import lmdb
 
-    files = (files * IMAGES)[:IMAGES]
     rows = [{"image": file, "caption": Path(file).stem} for file in files]
     (folder / "images.json").write_text(json.dumps(rows))
     coco = {
@@ -51,10 +61,7 @@ def write_images(folder: Path, files: list[str]) -> None:
         "annotations": [{"image_id": n, "caption": row["caption"]} for n, row in enumerate(rows)],
     }
     (folder / "coco.json").write_text(json.dumps(coco))
-    features = datasets.Features(image=datasets.Image(), caption=datasets.Value("string"))
-    inside = [row | {"image": {"bytes": Path(row["image"]).read_bytes()}} for row in rows]
-    table = pa.Table.from_pylist(inside, features.arrow_schema)
-    pq.write_table(table, folder / "images.parquet", row_group_size=100)
+    write_parquet(folder / "images.parquet", files)
     store = lmdb.open(str(folder / "images.lmdb"), subdir=False, map_size=1 << 36)
     with store, store.begin(write=True) as transaction:
         for n, row in enumerate(rows[: IMAGES // 4]):
@@ -108,6 +115,11 @@ def by_offsets(path: Path) -> Any:
         return json.loads(file.read(stop - start))
 
     return Rows(len(offsets) - 1, lambda: path.open("rb", buffering=0), read)
+
+
+def by_row_groups(file: Any) -> Callable[[int], Any]:
+    reader = pq.ParquetFile(file)
+    return lambda row: reader.read_row_group(row // 100, use_threads=False)["image"][row % 100]
 
 
 def hugging_face(path: Path) -> Any:

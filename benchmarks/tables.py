@@ -1,19 +1,23 @@
 """Tables, COCO, LMDB and TFDS: opening, memory, and reading rates beside the usual readers."""
 
 import os
+import random
 import tempfile
 import time
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 import anyloader as al
+from anyloader.sources.tables import parquet_runs
+from anyloader.storage import open_file
 from benchmarks import harness
 from benchmarks import table_peers as peers
 from benchmarks.images import main_job
+from tests.servers import serve
 
 TEXT_BATCH, IMAGE_BATCH = 256, 64
 RATE_ROWS = 1_000_000
@@ -39,7 +43,6 @@ def worker_megabytes(path: Path, workers: int) -> tuple[float, float]:
 def scale(folder: Path, options: Any) -> None:
     sizes = (options.rows // 10, options.rows)
     files = [peers.write_captions(folder / f"{rows}.jsonl", rows) for rows in sizes]
-    al.table(peers.write_captions(folder / "warm.jsonl", 1))  # Compiles the kernels, once.
     time.sleep(2)  # The index of a file that has only just been written is not kept.
     print(f"\nJSON Lines, each open in a fresh process\n{harness.machine()}\n")
     print("| Rows | MB | First open, s | Second, s | Own MB in each worker | Mapped MB in all |")
@@ -74,10 +77,13 @@ def text(folder: Path, options: Any) -> None:
     harness.compare(f"{RATE_ROWS:,} captions and ids, shuffled", ours, others, options)
 
 
-def images(folder: Path, options: Any) -> None:
+def photos(options: Any) -> list[str]:
     source = al.image_folder(options.folder).source
-    files = [source.locate(index) for index in range(len(source))]
-    harness.isolated(partial(peers.write_images, folder, files))
+    return [source.locate(index % len(source)) for index in range(peers.IMAGES)]
+
+
+def images(folder: Path, options: Any) -> None:
+    harness.isolated(partial(peers.write_images, folder, photos(options)))
     prepared = {each: folder / each / "toy/1.0.0" for each in ("array_record", "tfrecord")}
     table, parquet, lmdb = (folder / f"images.{each}" for each in ("json", "parquet", "lmdb"))
     coco = partial(al.coco_captions, folder / "coco.json", folder)
@@ -102,8 +108,43 @@ def images(folder: Path, options: Any) -> None:
         harness.compare("Captioned photos: random crop, flip, normalise", ours, other, options)
 
 
+def stored_images(location: str, cache: Path, way: str) -> str:
+    """Times two shuffled passes over the bytes of a Parquet file's images, on one core."""
+    os.environ["ANYLOADER_CACHE"] = str(cache)
+    if way == "pyarrow, a row group for each row":
+        read, rows = peers.by_row_groups(open_file(location)), range(0, peers.IMAGES, 13)
+    else:
+        if way == "pyarrow, decoded once into the cache":
+            parquet_runs._LARGE_VALUE_BYTES = 1 << 62
+        read, rows = al.table(location, image_column=None).__getitem__, range(peers.IMAGES)
+    read(0)
+    times = []
+    for seed in range(2):
+        start = time.perf_counter()
+        for row in random.Random(seed).sample(rows, len(rows)):
+            read(row)
+        times.append(f"{(time.perf_counter() - start) / len(rows) * 1e6:,.0f}")
+    size = sum(each.stat().st_size for each in cache.rglob("*") if each.is_file())
+    return f"{' | '.join(times)} | {size / 1e6:,.1f}"
+
+
+def pages(folder: Path, options: Any) -> None:
+    """What reading images from Parquet's own pages gains over pyarrow's reader."""
+    path = peers.write_parquet(folder / "pages.parquet", photos(options))
+    time.sleep(2)  # The index of a file that has only just been written is not kept.
+    print(f"\nImages from {path.stat().st_size / 1e6:.0f} MB of Parquet\n{harness.machine()}\n")
+    print("| Reader | From | First pass, µs | Second, µs | Cache, MB |\n|---|---|---:|---:|---:|")
+    ways = "anyloader", "pyarrow, decoded once into the cache", "pyarrow, a row group for each row"
+    with serve(folder) as server:
+        places = {"A disk": str(path), "HTTP": f"{server.url}/{path.name}"}
+        for place, way in product(places, ways):
+            with tempfile.TemporaryDirectory() as cache:
+                found = harness.isolated(partial(stored_images, places[place], Path(cache), way))
+            print(f"| {way} | {place} | {found} |")
+
+
 def main() -> None:
-    parts = {"scale": scale, "text": text, "images": images}
+    parts = {"scale": scale, "text": text, "images": images, "pages": pages}
     parser = harness.arguments(__doc__)
     parser.set_defaults(seconds=3, rounds=1)
     parser.add_argument("folder", help="an image folder of JPEG files")

@@ -6,9 +6,6 @@ from tests.helpers import write_folder
 def prepare(folder):
     write_folder(folder / "photos/train", ["ant", "bee", "cat"], 2)
     write_folder(folder / "photos/val", ["bee", "cat"], 2)
-    (folder / "pairs.csv").write_text(
-        'id,file,caption,votes\n007,ant/000.jpg,"An ant, walking",3\n008,bee/000.jpg,NA,\n'
-    )
     coco = {
         "images": [{"id": 9, "file_name": "ant/000.jpg"}],
         "annotations": [{"image_id": 9, "caption": text} for text in ("An ant.", "An insect.")],

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import anyloader as al
-from anyloader.sources.tables import parquet, parquet_pages, parquet_runs
+from anyloader.sources.tables import arrow_cache, parquet, parquet_pages, parquet_runs
 from tests.helpers import assert_same, encode, picture
 from tests.sources.test_tables import ROWS, as_csv, assert_holds, write
 
@@ -27,12 +27,12 @@ def large(monkeypatch, tmp_path):
     """Treats small files as large ones. Gives the cache, and how often each run was decoded."""
     monkeypatch.setenv("ANYLOADER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(parquet, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(parquet_runs, "RUN_BYTES", 64)
+    monkeypatch.setattr(arrow_cache, "RUN_BYTES", 64)
     monkeypatch.setattr(parquet_runs, "_STEP_ROWS", 3)
-    monkeypatch.setattr(parquet_runs, "_OPEN_RUNS", 2)
+    monkeypatch.setattr(arrow_cache, "_OPEN_RUNS", 2)
     decoded, decode = Counter(), parquet_runs._decode
     monkeypatch.setattr(parquet_runs, "_decode", lambda run: decoded.update([run]) or decode(run))
-    return tmp_path / "cache" / "parquet1", decoded
+    return tmp_path / "cache/data1/tables1", decoded
 
 
 def test_rows_of_several_files_are_the_same_as_from_csv(tmp_path):
@@ -148,14 +148,12 @@ def test_the_cache_may_be_cut_short_full_or_unusable(tmp_path, large, monkeypatc
         content = file.read_bytes()
         file.unlink()
         file.write_bytes(content[:-16])
-    monkeypatch.setattr(parquet_runs, "_DISK_SHARE", 0)
     assert_holds(data, ROWS)
-    assert not list(large[0].iterdir())
     monkeypatch.setenv("ANYLOADER_CACHE", str(tmp_path / "t.parquet" / "cache"))
-    monkeypatch.setattr(parquet_runs, "_OPEN_RUNS", 100)
-    monkeypatch.setattr(parquet_runs, "_MEMORY_BYTES", 100)
+    monkeypatch.setattr(arrow_cache, "_OPEN_RUNS", 100)
+    monkeypatch.setattr(arrow_cache, "_MEMORY_BYTES", 100)
     assert_holds(data, ROWS)
-    assert sum(values.memory for values in parquet_runs._open.values()) <= 100
+    assert 0 < data.source._parts[0]._open.memory <= 100
 
 
 def test_snappy_is_cut_only_where_nothing_reaches_back():

@@ -15,7 +15,7 @@ import anyloader as al
 from anyloader import storage
 from anyloader import transforms as T
 from anyloader.cli import main
-from anyloader.sources.tables import parquet, text_scan
+from anyloader.sources.tables import parquet, windows
 from tests.fuzzing import with_one_odd_value
 from tests.helpers import assert_same, encode, indices, picture
 from tests.servers import serve
@@ -66,7 +66,7 @@ def test_a_point_that_may_group_thousands_is_not_guessed(tmp_path, monkeypatch):
         al.table(path)
     assert al.table(path, types={"n": float})[1]["n"] == 1.25
     assert al.table(write(path, "a,n\nx,3\ny,1.250\n"))[1]["n"] == 1.25
-    monkeypatch.setattr(text_scan, "_WINDOW_BYTES", 16)  # The cell that settles it comes late.
+    monkeypatch.setattr(windows, "_WINDOW_BYTES", 16)  # The cell that settles it comes late.
     assert al.table(write(path, "a;n\n" + "y;1.250\n" * 20 + "z;0.125\n"))[0]["n"] == 1.25
 
 

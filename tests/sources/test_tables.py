@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import anyloader as al
-from anyloader.sources.tables import text_scan
+from anyloader.sources.tables import arrow_cache, text_files, windows
 from anyloader.storage import index
 from tests.helpers import assert_same, encode, picture, run_script
 
@@ -77,7 +77,9 @@ FORMS = {
 @pytest.mark.parametrize("window", [64, 1 << 20])
 @pytest.mark.parametrize("name", FORMS)
 def test_text_survives_exactly_however_it_was_saved(tmp_path, monkeypatch, name, window):
-    monkeypatch.setattr(text_scan, "_WINDOW_BYTES", window)
+    monkeypatch.setattr(windows, "_WINDOW_BYTES", window)
+    monkeypatch.setattr(arrow_cache, "RUN_BYTES", 2 * window)
+    monkeypatch.setattr(text_files, "_SMALL_BYTES", window)
     data = al.table(write(tmp_path / name, FORMS[name]))
     assert data.columnar
     assert_holds(data, ROWS)
@@ -241,8 +243,8 @@ def test_a_malformed_file_is_refused_with_its_line(tmp_path, name, content, mess
 
 @pytest.mark.parametrize(("name", "start"), [("t.csv", 'a,b\n1,"'), ("t.jsonl", '\n{"a": "')])
 def test_an_endless_row_is_refused_at_the_limit(tmp_path, monkeypatch, name, start):
-    monkeypatch.setattr(text_scan, "_WINDOW_BYTES", 64)
-    monkeypatch.setattr(text_scan, "MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr(windows, "_WINDOW_BYTES", 64)
+    monkeypatch.setattr(windows, "MAX_ROW_BYTES", 1000)
     with pytest.raises(ValueError, match="line 2: this row is over the limit of 1,000 bytes"):
         al.table(write(tmp_path / name, start + "x" * 10_000))
 
@@ -268,10 +270,11 @@ def test_images_come_from_their_paths(tmp_path):
 def test_the_index_is_reused_and_follows_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(index, "is_settled", lambda date: True)
     monkeypatch.setattr(index, "_WORTH_SECONDS", 0)
+    monkeypatch.setattr(text_files, "_SMALL_BYTES", 0)
     path = write(tmp_path / "t.jsonl", as_lines(ROWS))
     first = al.table(path)
     with monkeypatch.context() as patch:
-        patch.delattr(text_scan, "open_file")
+        patch.delattr(windows, "open_file")
         assert_holds(pickle.loads(pickle.dumps(al.table(path))), ROWS)
     assert al.table(write(tmp_path / "copy.jsonl", as_lines(ROWS))).identity == first.identity
     write(path, as_lines(ROWS[:2]))
@@ -314,7 +317,7 @@ def mutated(rng, text):
 def test_random_csv_reads_as_the_csv_module_does_or_is_refused(tmp_path, monkeypatch):
     rng, read = random.Random(0), 0
     for trial in range(500):
-        monkeypatch.setattr(text_scan, "_WINDOW_BYTES", rng.choice([4, 16, 4096]))
+        monkeypatch.setattr(windows, "_WINDOW_BYTES", rng.choice([4, 16, 4096]))
         rows = [{"a": "k" + random_text(rng), "b": random_text(rng)} for _ in range(4)]
         body = as_csv(rows).partition("\n")[2]
         content = b"a,b\n" + (mutated(rng, body) if trial % 4 else body.encode())
@@ -342,7 +345,7 @@ def test_random_csv_reads_as_the_csv_module_does_or_is_refused(tmp_path, monkeyp
 def test_random_json_reads_as_the_json_module_does_or_is_refused(tmp_path, monkeypatch):
     rng, read = random.Random(0), 0
     for trial in range(500):
-        monkeypatch.setattr(text_scan, "_WINDOW_BYTES", rng.choice([4, 16, 4096]))
+        monkeypatch.setattr(windows, "_WINDOW_BYTES", rng.choice([4, 16, 4096]))
         rows = [
             {'a"': random_text(rng), "b": [{random_text(rng): [rng.randrange(99)]}], "c": n}
             for n in range(3)

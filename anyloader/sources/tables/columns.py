@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from anyloader.core.limits import MAX_NESTING
+
 # What a scan found in one column: each kind of value, and the file and line where it first came.
 # A kind is a NumPy dtype's name, one of the names below, or "int " or "float " plus the path to
 # a number inside lists and objects.
@@ -100,19 +102,22 @@ def _to_int(value: Any) -> int:
     return int(value)
 
 
-def number_paths(values: Sequence[Any], path: str = "") -> Iterator[str]:
-    """The kinds for the numbers inside these JSON values."""
+def number_paths(values: Sequence[Any], path: str = "", depth: int = 1) -> Iterator[str]:
+    """The kinds for the numbers inside these JSON values. Too deep ones raise RecursionError."""
     types = set(map(type, values))
+    if depth >= MAX_NESTING and types & {list, dict}:
+        raise RecursionError
     yield from (f"{each.__name__} {path}" for each in (int, float) if path and each in types)
     if list in types:
-        yield from number_paths([x for v in values if type(v) is list for x in v], f"{path}[]")
+        items = [x for v in values if type(v) is list for x in v]
+        yield from number_paths(items, f"{path}[]", depth + 1)
     if dict in types:
         by_key: dict[str, list[Any]] = {}
         for value in values:
             for key, inner in value.items() if type(value) is dict else ():
                 by_key.setdefault(key, []).append(inner)
         for key, inners in by_key.items():
-            yield from number_paths(inners, f"{path}.{key}")
+            yield from number_paths(inners, f"{path}.{key}", depth + 1)
 
 
 def _with_floats(value: Any, path: str, paths: frozenset[str]) -> Any:
@@ -171,7 +176,7 @@ def decide(name: str, kinds: Kinds, wanted: type | None, fill: Any) -> ColumnTyp
         paths = (kind.removeprefix("int ") for kind in kinds if kind.startswith("int "))
         floats = frozenset(path for path in paths if f"float {path}" in kinds)
         return ColumnType(name, clean=fill is NO_FILL and not floats, fill=fill, float_paths=floats)
-    clean = fill is NO_FILL and not kinds.keys() & {TYPED, NESTED}
+    clean = fill is NO_FILL and not kinds.keys() & {TYPED, NESTED, "int64"}
     return ColumnType(name, as_text=True, clean=clean, fill=fill)
 
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from anyloader.core.digest import digest
 from anyloader.sources.pieces import Pieces
-from anyloader.sources.tables import parquet_runs
+from anyloader.sources.tables import arrow_cache, parquet_runs
 from anyloader.sources.tables.columns import (
     BYTES,
     FILE,
@@ -27,14 +27,13 @@ from anyloader.sources.tables.columns import (
     merge_kinds,
 )
 from anyloader.sources.tables.parquet_runs import (
+    InPlaceValues,
     Run,
-    Values,
     as_damage,
-    dtype_of,
     footer_checksum,
     leaves_of,
-    values_of,
 )
+from anyloader.sources.tables.values import Values, dtype_of
 from anyloader.storage import Range, Stamp, is_remote, open_file, prefetch_ranges, stamps
 from anyloader.storage.index import DependOn, Index, cached_index
 
@@ -54,6 +53,7 @@ class ParquetFiles:
         self.digest: str = index.notes["digest"]
         self.classes: list[str] | None = index.notes["classes"]
         self._on_disk = index.notes["bytes"] > _SMALL_BYTES
+        self._open: arrow_cache.OpenRuns[Values] = arrow_cache.OpenRuns()
         self._footers = index.arrays["footers"].tolist()
         self.files = Pieces(index.arrays["counts"].tolist())
         # For each column, the file, first row group, last + 1 and row count of each run.
@@ -90,7 +90,8 @@ class ParquetFiles:
         with suppress(OSError, ValueError):  # The read itself will say what is wrong.
             for row, name in product(rows, stored):
                 number, row = self._pieces[name].find(row)
-                ranges += values.ranges(row) if (values := self._values(name, number)) else ()
+                if isinstance(values := self._values(name, number), InPlaceValues):
+                    ranges += values.ranges(row)
         prefetch_ranges(ranges, sum(each.size for each in self._stamps))
 
     def value(self, index: int, name: str) -> Any:
@@ -114,14 +115,15 @@ class ParquetFiles:
 
     def _many(self, name: str, number: int, rows: np.ndarray) -> list[Any]:
         values = self._values(name, number)
-        return [[None] * len(rows)] if values is None else values.many(rows)
+        return [[None] * len(rows) if values is None else values.many(rows)]
 
     def _values(self, name: str, number: int) -> Values | None:
         file, first, stop, _ = self._runs[name][number].tolist()
         if first == _ABSENT:
             return None
         where = self.locations[file], self._stamps[file], self._footers[file]
-        return values_of(Run(*where, name, range(first, stop), self._on_disk))
+        run = Run(*where, name, range(first, stop), self._on_disk)
+        return self._open.get(run, parquet_runs.load)
 
 
 def _scan(locations: list[str], versions: list[Stamp], depend_on: DependOn) -> Index:
@@ -176,7 +178,7 @@ def _runs(metadata: pq.FileMetaData, name: str) -> Iterator[tuple[int, int, int]
         group = metadata.row_group(number)
         stored = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
         rows, size = rows + group.num_rows, size + max(stored, 8 * group.num_rows)
-        if rows and (size > parquet_runs.RUN_BYTES // 2 or number + 1 == metadata.num_row_groups):
+        if rows and (size > arrow_cache.RUN_BYTES // 2 or number + 1 == metadata.num_row_groups):
             yield first, number + 1, rows
             first, rows, size = number + 1, 0, 0
 

@@ -5,40 +5,26 @@ is kept decoded: in memory for a small dataset, and otherwise in mapped files in
 a host's processes share.
 """
 
-import errno
-import logging
 import os
-import shutil
-import threading
 import zlib
-from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, lru_cache
-from itertools import chain
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from anyloader.core.digest import digest
 from anyloader.core.errors import bad_sample
-from anyloader.sources.pieces import Pieces
+from anyloader.sources.tables import arrow_cache
+from anyloader.sources.tables.values import Values, from_numpy
 from anyloader.storage import Range, Stamp, is_remote, open_file, read_range, stamp
-from anyloader.storage.files import atomic_write, cache_dir, file_lock
 from anyloader.storage.retries import changed
 
-RUN_BYTES = 1 << 25
 _STEP_BYTES, _STEP_ROWS = 1 << 22, 4096  # Decoded at a time.
 _LARGE_VALUE_BYTES = 1024
-_MEMORY_BYTES = 1 << 28  # For each process.
-_OPEN_RUNS = 16_384  # Linux allows a process 65,530 mappings.
-_DISK_SHARE = 0.5  # Of what is free, the cache's own files counted as free.
 _PLACES = "anyloader places"
-
-logger = logging.getLogger("anyloader")
 
 
 class Run(NamedTuple):
@@ -50,77 +36,29 @@ class Run(NamedTuple):
     on_disk: bool
 
 
-class Values:
-    """A run's rows."""
+class InPlaceValues(Values):
+    """Large values that stay in the file. What is stored is where each of them lies."""
 
-    def __init__(self, run: Run, batches: list[pa.RecordBatch], in_memory: bool) -> None:
+    def __init__(self, run: Run, places: pa.Array) -> None:
+        super().__init__([places])
         self._run = run
-        self._chunks = [batch.column(0) for batch in batches]
-        self._pieces = Pieces(map(len, self._chunks))
-        self._in_place = batches[0].schema.names == [_PLACES]
-        self.memory = sum(batch.nbytes for batch in batches) if in_memory else 0
-        kind = self._chunks[0].type
-        self._arrays = [_view(chunk) for chunk in self._chunks]
-        listed = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-        self._vectors = listed and dtype_of(kind.value_type) is not None
 
-    def one(self, row: int) -> Any:
-        number, row = self._pieces.find(row)
-        scalar = self._chunks[number][row]
-        if self._in_place and scalar.is_valid:
-            return self._fetch(scalar.as_py())
-        if self._vectors and scalar.is_valid and (vector := _view(scalar.values)) is not None:
-            return vector
-        return scalar.as_py()
-
-    def ranges(self, row: int) -> list[Range]:
-        """What `one` will read from the file."""
-        number, row = self._pieces.find(row)
-        place = self._in_place and self._chunks[number][row].as_py()
-        return [(self._run.location, place[0], place[1], self._run.stamp)] if place else []
-
-    def many(self, rows: np.ndarray) -> list[Any]:
-        """One column, as `Pieces.gather` wants it."""
-        if self._in_place or self._vectors:
-            return [[self.one(row) for row in rows.tolist()]]
-        return self._pieces.gather(rows, self._take)
-
-    def _take(self, number: int, rows: np.ndarray) -> list[Any]:
-        if (array := self._arrays[number]) is not None:
-            return [array[rows]]
-        chunk = self._chunks[number]
-        if len(rows) < 16:
-            return [[chunk[row].as_py() for row in rows.tolist()]]
-        return [chunk.take(_from_numpy(rows)).to_pylist()]
-
-    def _fetch(self, numbers: list[int]) -> bytes:
+    def one(self, row: int) -> bytes | None:
         from anyloader.sources.tables.parquet_pages import ValueExtent
 
-        place, run = ValueExtent(*numbers), self._run
+        if (numbers := super().one(row)) is None:
+            return None
+        place, run = ValueExtent(*numbers.tolist()), self._run
         _check_unchanged(run)
         stored = read_range(run.location, place.offset, place.size, run.stamp)
         with as_damage(run.location):
             return place.value(stored)
 
-
-def dtype_of(kind: pa.DataType) -> np.dtype | None:
-    """The dtype for one of Arrow's types of number."""
-    if pa.types.is_floating(kind):
-        return np.dtype(f"float{kind.bit_width}")
-    return np.dtype(str(kind)) if pa.types.is_integer(kind) else None
-
-
-# Arrow's own conversions to and from NumPy import pandas, where that is installed.
-def _view(array: pa.Array) -> np.ndarray | None:
-    if (dtype := dtype_of(array.type)) is None or array.null_count:
-        return None
-    data = array.buffers()[1] or b""
-    return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize)
-
-
-def _from_numpy(numbers: np.ndarray) -> pa.Array:
-    buffer = pa.py_buffer(np.ascontiguousarray(numbers, np.int64))
-    return pa.Array.from_buffers(pa.int64(), numbers.size, [None, buffer])
+    def ranges(self, row: int) -> list[Range]:
+        """What `one` will read from the file."""
+        if (numbers := super().one(row)) is None:
+            return []
+        return [(self._run.location, int(numbers[0]), int(numbers[1]), self._run.stamp)]
 
 
 @contextmanager
@@ -137,84 +75,13 @@ def as_damage(origin: str) -> Iterator[None]:
         raise bad_sample(origin, f"this is damaged or not Parquet ({error})") from None
 
 
-_open: OrderedDict[Run, Values] = OrderedDict()
-_open_lock = threading.Lock()
-
-
-def values_of(run: Run) -> Values:
-    with _open_lock:
-        if (values := _open.get(run)) is not None:
-            _open.move_to_end(run)
-            return values
-        values = _open[run] = _load(run)
-        excess = sum(each.memory for each in _open.values()) - _MEMORY_BYTES if values.memory else 0
-        while len(_open) > _OPEN_RUNS or (excess > 0 and len(_open) > 1):
-            excess -= _open.popitem(last=False)[1].memory
-        return values
-
-
-def _load(run: Run) -> Values:
-    if run.on_disk:
-        path = cache_dir() / "parquet1" / f"{digest(run)}.arrows"
-        try:
-            if not (batches := _map(path)):
-                with file_lock(path.with_suffix(".lock")):
-                    batches = _map(path) or _store(run, path)
-            if batches:
-                return Values(run, batches, in_memory=False)
-        except OSError as error:
-            if not _is_about(error, path):
-                raise
-            _warn_once(f"Parquet is not cached ({error.strerror}), so shuffling it may be slow.")
-    return Values(run, list(_decode(run)), in_memory=True)
-
-
-def _is_about(error: OSError, path: Path) -> bool:
-    """Whether this is the cache's trouble, and not the data's."""
-    if error.filename is None:
-        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return path.is_relative_to(error.filename) or Path(error.filename).parent == path.parent
-
-
-@lru_cache
-def _warn_once(message: str) -> None:
-    logger.warning("%s Set ANYLOADER_CACHE.", message)
-
-
-def _map(path: Path) -> list[pa.RecordBatch] | None:
-    """A cached run, unless it is missing or cut short. It holds no descriptor."""
-    with suppress(OSError, pa.ArrowException), pa.memory_map(str(path)) as file:
-        buffer = file.read_buffer()
-        if buffer.size > 8 and buffer[-8:].to_pybytes() == b"\xff\xff\xff\xff\0\0\0\0":
-            return list(pa.ipc.open_stream(buffer))
-    return None
-
-
-def _store(run: Run, path: Path) -> list[pa.RecordBatch] | None:
-    batches = _decode(run)
-    first = next(batches)
-    with atomic_write(path) as file, pa.ipc.new_stream(file, first.schema) as writer:
-        for batch in chain([first], batches):
-            writer.write_batch(batch)
-    found = _map(path)
-    if first.schema.names != [_PLACES]:
-        _trim(path.parent)
-    return found
-
-
-def _trim(folder: Path) -> None:
-    """Remove the oldest files while there are too many. Those in use stay mapped."""
-    files = []
-    for entry in os.scandir(folder):
-        with suppress(FileNotFoundError):
-            if not entry.name.endswith(".lock"):
-                files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-    used = sum(size for _, size, _ in files)
-    excess = used - _DISK_SHARE * (used + shutil.disk_usage(folder).free)
-    for _, size, path in sorted(files):
-        if excess > 0 and path.endswith(".arrows"):
-            Path(path).unlink(missing_ok=True)
-            excess -= size
+def load(run: Run) -> tuple[Values, int]:
+    """A run's values, and the memory that they take."""
+    batches = arrow_cache.stored(run, lambda: _decode(run)) if run.on_disk else [*_decode(run)]
+    chunks = [batch.column(0) for batch in batches]
+    is_mapped = run.on_disk and arrow_cache.is_stored(run)
+    values = InPlaceValues(run, *chunks) if _PLACES in batches[0].schema.names else Values(chunks)
+    return values, 0 if is_mapped else sum(chunk.nbytes for chunk in chunks)
 
 
 def footer_checksum(file: BinaryIO) -> int:
@@ -269,7 +136,7 @@ def _decode(run: Run) -> Iterator[pa.RecordBatch]:
         pending: list[pa.Array] = []
         size = 0
         for array in _arrays(run, reader, run.groups):
-            if size > RUN_BYTES:
+            if size > arrow_cache.RUN_BYTES:
                 yield pa.record_batch([pa.concat_arrays(pending)], ["values"])
                 pending, size = [], 0
             pending.append(array)
@@ -322,6 +189,6 @@ def _places(run: Run, reader: pq.ParquetFile, file: Any) -> pa.Array | None:
                     return None
                 places.append(None if value is None else known[hash(value)])
     valid = np.packbits([place is not None for place in places], bitorder="little")
-    numbers = _from_numpy(np.array([place or ValueExtent(0, 0) for place in places]))
+    numbers = from_numpy(np.array([place or ValueExtent(0, 0) for place in places]))
     kind = pa.list_(pa.int64(), len(ValueExtent._fields))
     return pa.Array.from_buffers(kind, len(places), [pa.py_buffer(valid)], children=[numbers])

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from anyloader.core.digest import digest
-from anyloader.core.errors import bad_sample, check_integer, needs_extra, suggest
+from anyloader.core.errors import Origin, bad_sample, check_integer, suggest
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
@@ -32,8 +32,7 @@ from anyloader.sources.tables.columns import (
     decide,
     merge_kinds,
 )
-from anyloader.sources.tables.text_files import TextFiles
-from anyloader.sources.tables.text_scan import CsvOptions
+from anyloader.sources.tables.options import CsvOptions
 from anyloader.storage import Locations, is_remote, parent
 from anyloader.storage.locations import bare, each_of
 
@@ -53,6 +52,7 @@ class Part(Protocol):
     locations: list[str]
     kinds: dict[str, Kinds]
     digest: str
+    classes: list[str] | None
 
     def __len__(self) -> int: ...
 
@@ -81,7 +81,7 @@ class Table(Source):
         self._kinds, self._columns, self._image = kinds, columns, image
         self._image_root, self._exif = image_root, exif
         self._is_remote = any(is_remote(each) for part in parts for each in part.locations)
-        self.classes = getattr(parts[0], "classes", None)
+        self.classes = parts[0].classes
 
     def __len__(self) -> int:
         return len(self._pieces)
@@ -168,7 +168,7 @@ class Table(Source):
         return [column.many(values) for column, values in zip(columns, found, strict=True)]
 
     def _open_image(self, value: Any, part: Part, row: int, cache: ImageCache | None) -> Pixels:
-        origin = _Origin(part, row)
+        origin = Origin(part.locate, row)
         if isinstance(value, dict):
             value = value.get("bytes") or value.get("path")
         if isinstance(value, bytes):
@@ -177,18 +177,6 @@ class Table(Source):
             raise bad_sample(origin, f"expected an image or its path, and found {value!r:.40}")
         root = self._image_root or parent(part.location(row))
         return open_image_at(root, value, origin, self._exif, cache)
-
-
-class _Origin:
-    """Names a row, if an error ever needs it."""
-
-    __slots__ = ("part", "row")
-
-    def __init__(self, part: Part, row: int) -> None:
-        self.part, self.row = part, row
-
-    def __str__(self) -> str:
-        return self.part.locate(self.row)
 
 
 def _name(parts: list[Part]) -> str:
@@ -212,11 +200,13 @@ def _format(location: str) -> str:
 
 
 def _open_parts(locations: list[str], format: str | None, options: CsvOptions) -> list[Part]:
+    # These import Arrow, which programs without tables need not wait for.
+    from anyloader.sources.tables.parquet import ParquetFiles
+    from anyloader.sources.tables.text_files import TextFiles
+
     parts: list[Part] = []
     for kind, files in groupby(locations, lambda location: format or _format(location)):
         if kind == "parquet":
-            with needs_extra("tables"):
-                from anyloader.sources.tables.parquet import ParquetFiles
             parts.append(ParquetFiles(list(files)))
         else:
             parts.append(TextFiles(list(files), options if kind == "csv" else None))

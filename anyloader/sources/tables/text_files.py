@@ -1,205 +1,236 @@
-"""CSV or JSON files read in place, through an index of where each cell lies."""
+"""CSV or JSON files as rows. They are parsed once, into the Arrow cache."""
 
-import json
-import mmap
+import tempfile
+import zlib
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64
 
 from anyloader.core.digest import digest
-from anyloader.sources.tables.columns import MISSING, ColumnType, Kinds, merge_kinds
-from anyloader.sources.tables.text_scan import Block, CsvOptions, unquote
-from anyloader.storage import (
-    Stamp,
-    is_remote,
-    open_file,
-    prefetch_ranges,
-    read_range,
-    stamp,
-    stamps,
-)
+from anyloader.core.errors import PipelineError
+from anyloader.sources.pieces import Pieces
+from anyloader.sources.tables import arrow_cache
+from anyloader.sources.tables.columns import NULL, ColumnType, Kinds, merge_kinds
+from anyloader.sources.tables.options import CsvOptions
+from anyloader.sources.tables.values import JsonValues, Values, as_json, from_numpy
+from anyloader.sources.tables.windows import Block, TextFile, Window
+from anyloader.storage import Stamp, is_remote, stamp, stamps
+from anyloader.storage.disk_cache import disk_cache
 from anyloader.storage.index import Index, cached_index
+from anyloader.storage.mapping import MappedFile
 from anyloader.storage.retries import changed
 
-# Each holds a descriptor.
-_MAPPED_FILES = 128
+# A table smaller than this is parsed by each process, and leaves nothing in the cache.
+_SMALL_BYTES = 1 << 18
+
+
+class _Run:
+    """A run's columns by name, and the line of each row, which is stored as the last column."""
+
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        *columns, lines = batch.columns
+        self.lines = Values([lines])
+        self.columns = {
+            name: (JsonValues if each.type == pa.binary() else Values)([each])
+            for name, each in zip(batch.schema.names, columns, strict=False)
+        }
+
+
+@dataclass
+class _Parsed:
+    """What one file holds. A run's key is a hash of its text and of how that was read."""
+
+    keys: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=list)
+    kinds: dict[str, Kinds] = field(default_factory=dict)
+    first_row: str = ""
+
+
+class _NotStoredError(Exception):
+    """A run is not in the cache, or is damaged."""
 
 
 class TextFiles:
     """Files of one syntax, one after another: CSV with `options`, and JSON without."""
 
+    classes: list[str] | None = None
+
     def __init__(self, locations: list[str], options: CsvOptions | None) -> None:
-        self.locations, self._options, self.is_json = locations, options, options is None
+        self.locations, self._options = locations, options
         self._stamps = stamps(locations)
+        self._on_disk = sum(each.size for each in self._stamps) > _SMALL_BYTES
+        self._open: arrow_cache.OpenRuns[_Run] = arrow_cache.OpenRuns()
         known = dict(zip(locations, self._stamps, strict=True))
-        index = cached_index(
-            "text2", (locations, options), lambda _: _scan(locations, self._stamps, options), known
-        )
+        index = cached_index("text3", (locations, options), lambda _: self._scan(), known)
         self.kinds: dict[str, Kinds] = index.notes["kinds"]
-        self._contents: list[str] = index.notes["contents"]
-        self.digest = digest(self._contents)
-        self._numbers = {name: number for number, name in enumerate(self.kinds)}
-        self._starts, self._lines, self._cells, self._file_ends, self._quoted = (
-            index.arrays[name] for name in ("starts", "lines", "cells", "file_ends", "quoted")
-        )
+        self.digest: str = index.notes["digest"]
+        self._keys, self._files = index.arrays["keys"].tolist(), index.arrays["files"].tolist()
+        self._runs = Pieces(index.arrays["counts"].tolist())
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self._runs)
 
     def location(self, index: int) -> str:
-        return self.locations[self._file(index)]
+        return self.locations[self._files[self._runs.find(index)[0]]]
 
     def locate(self, index: int) -> str:
-        line = f"{self.location(index)}, line {self._lines[index]}"
-        if not self.is_json or len(self) == 1:
+        number, row = self._runs.find(index)
+        line = f"{self.location(index)}, line {self._run(number).lines.one(row)}"
+        if self._options or len(self) == 1:
             return line
-        file = self._file(index)  # A JSON array is often all on one line.
-        return f"{line}, row {index - (self._file_ends[file - 1] if file else 0)} (from 0)"
+        first = self._runs.starts[bisect_left(self._files, self._files[number])]
+        return f"{line}, row {index - first} (from 0)"  # A JSON array is often all on one line.
 
     def row(self, index: int, columns: Sequence[ColumnType]) -> list[Any]:
-        file, spans = self._file(index), self._cells[index].tolist()
-        data = self._range(file, int(self._starts[index]), max(stop for _, stop in spans))
-        numbers = (self._numbers.get(column.name) for column in columns)
-        cells = [b"" if number is None else data[slice(*spans[number])] for number in numbers]
-        if self.is_json:
-            return json.loads(f"[{b','.join([cell or b'null' for cell in cells]).decode()}]")
-        texts = [cell.decode() for cell in cells]
-        return list(map(unquote, texts)) if self._quoted[file] else texts
+        number, row = self._runs.find(index)
+        found = self._run(number).columns
+        return [found[each.name].one(row) if each.name in found else None for each in columns]
 
     def read(self, rows: np.ndarray, columns: Sequence[ColumnType]) -> list[Any]:
-        from anyloader.sources.tables import kernels
-        from anyloader.sources.tables.json_scan import parse
-
-        cells = self._cells.take(rows, axis=0).astype(np.int64)
-        files = self._file_ends.searchsorted(rows, side="right")
-        data, starts = self._bytes(files, rows, cells)
-        cells += starts[:, None, None]
-        found: list[Any] = []
-        for column in columns:
-            if (number := self._numbers.get(column.name)) is None:
-                found.append([None] * len(rows))
-                continue
-            spans = cells[:, number]
-            if column.clean and column.dtype is not None and column.dtype.kind == "i":
-                found.append(kernels.parse_integers(data, spans))
-            elif self.is_json and MISSING not in self.kinds[column.name]:
-                found.append(parse(kernels.join_spans(data, spans, ord(","))))
-            else:
-                found.append(self._values(kernels.join_spans(data, spans, 0), files))
-        return found
+        return self._runs.gather(rows, partial(self._read_run, [each.name for each in columns]))
 
     def prefetch(self, rows: Iterable[int], names: Sequence[str]) -> None:
-        spans = ((self._file(r), int(self._starts[r]), int(self._cells[r].max())) for r in rows)
-        ranges = [(self.locations[file], at, size, self._stamps[file]) for file, at, size in spans]
-        prefetch_ranges(ranges, sum(each.size for each in self._stamps))
+        """Nothing is left to fetch: a remote file was read whole when it was parsed."""
 
-    def _values(self, joined: np.ndarray, files: np.ndarray) -> list[Any]:
-        text = str(joined[:-1].data, "utf-8")
-        cells = text.split("\0")
-        if self.is_json:
-            return json.loads(f"[{','.join([cell or 'null' for cell in cells])}]")
-        if '"' not in text:
-            return cells
-        quoted = self._quoted[files].tolist()
-        return [unquote(cell) if each else cell for cell, each in zip(cells, quoted, strict=True)]
+    def _read_run(self, names: list[str], number: int, rows: np.ndarray) -> list[Any]:
+        found = self._run(number).columns
+        return [found[name].many(rows) if name in found else [None] * len(rows) for name in names]
 
-    def _bytes(
-        self, files: np.ndarray, rows: np.ndarray, cells: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Bytes that hold these rows, and where each row starts in them."""
-        starts = self._starts.take(rows)
-        numbers = [0] if len(self.locations) == 1 else np.unique(files).tolist()
-        if len(numbers) == 1 and (mapped := self._mapped(numbers[0])):
-            return np.frombuffer(mapped, np.uint8), starts
-        sizes = cells[:, :, 1].max(axis=1)
-        first, last = int(starts.min()), int((starts + sizes).max())
-        if len(numbers) == 1 and last - first <= 2 * sizes.sum():
-            data = self._range(numbers[0], first, last - first)
-            return np.frombuffer(data, np.uint8), starts - first
-        if is_remote(self.locations[numbers[0]]):
-            self.prefetch(rows.tolist(), ())
-        maps = {n: self._mapped(n) for n in numbers} if len(self._stamps) <= _MAPPED_FILES else {}
-        pieces = [
-            mapped[at : at + size] if (mapped := maps.get(file)) else self._range(file, at, size)
-            for file, at, size in zip(files.tolist(), starts.tolist(), sizes.tolist(), strict=True)
-        ]
-        return np.frombuffer(b"".join(pieces), np.uint8), sizes.cumsum() - sizes
+    def _run(self, number: int) -> _Run:
+        file = self._files[number]
+        if (
+            not is_remote(location := self.locations[file])
+            and (now := stamp(location)) != self._stamps[file]
+        ):
+            self._parse_again(file, now)  # It may only have been touched.
+        return self._open.get(self._keys[number], partial(self._load, file))
 
-    def _file(self, index: int) -> int:
-        return int(self._file_ends.searchsorted(index, "right")) if len(self.locations) > 1 else 0
+    def _load(self, file: int, key: int) -> tuple[_Run, int]:
+        def missing() -> list[pa.RecordBatch]:
+            raise _NotStoredError
 
-    def _range(self, file: int, offset: int, size: int) -> bytes:
-        self._check_unchanged(file)
-        return read_range(self.locations[file], offset, size, self._stamps[file])
+        if not self._on_disk:
+            self._parse_again(file, self._stamps[file])
+        else:
+            # One process parses the file again, and the others then find its runs.
+            with disk_cache().claim(arrow_cache.entry_name(self.locations[file])):
+                with suppress(_NotStoredError):
+                    return _Run(*arrow_cache.stored(key, missing)), 0
+                self._parse_again(file, self._stamps[file])
+        return self._open.get(key, partial(self._load, file)), 0
 
-    def _mapped(self, file: int) -> mmap.mmap | None:
-        """A local file's bytes. Shuffled rows then cost no system call each."""
-        if is_remote(self.locations[file]):
-            return None
-        self._check_unchanged(file)
-        return _map(self.locations[file], self._stamps[file])
-
-    def _check_unchanged(self, file: int) -> None:
-        """A file that was rewritten would give wrong rows, and a shorter one kill the process."""
-        location, then = self.locations[file], self._stamps[file]
-        if is_remote(location) or (now := stamp(location)) == then:
-            return
-        if now.size != then.size or _content(location, now, self._options) != self._contents[file]:
-            raise changed(location)
-
-
-@lru_cache(maxsize=_MAPPED_FILES)
-def _map(location: str, version: object) -> mmap.mmap | None:
-    with open_file(location) as file:
+    def _parse_again(self, file: int, version: Stamp) -> None:
+        """Opens all of a file's runs, and makes sure that they are the ones it had at first."""
+        location = self.locations[file]
+        expected = self._keys[bisect_left(self._files, file) : bisect_left(self._files, file + 1)]
         try:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError:  # Some network filesystems cannot.
-            return None
+            is_same = version.size == self._stamps[file].size
+            is_same = is_same and self._parse(TextFile(location, version)).keys == expected
+        except ValueError as error:
+            raise (error if isinstance(error, PipelineError) else changed(location)) from None
+        if not is_same:
+            raise changed(location)
+        self._stamps[file] = version
 
+    def _scan(self) -> Index:
+        from anyloader.sources.tables.json_rows import check_width
 
-@cache
-def _content(location: str, version: Stamp, options: CsvOptions | None) -> str | None:
-    """The digest of a file that has a new date, and may only have been touched."""
-    try:
-        return _scan([location], [version], options).notes["contents"][0]
-    except ValueError:
-        return None
+        files = [
+            self._parse(TextFile(*each)) for each in zip(self.locations, self._stamps, strict=True)
+        ]
+        kinds: dict[str, Kinds] = {}
+        filled = [each for each in files if each.keys]
+        for each in filled:
+            merge_kinds(kinds, filled[0].first_row, each.kinds, each.first_row)
+        arrays = {
+            "keys": np.array([key for each in files for key in each.keys], np.uint64),
+            "counts": np.array([count for each in files for count in each.counts], np.int64),
+            "files": np.repeat(np.arange(len(files)), [len(each.keys) for each in files]),
+        }
+        size = sum(each.size for each in self._stamps)
+        check_width(self.locations[0], int(arrays["counts"].sum()), len(kinds), size)
+        contents = [digest(each.checksums) for each in files]
+        return Index(arrays, {"kinds": kinds, "digest": digest(contents)})
 
+    def _parse(self, file: TextFile) -> _Parsed:
+        if not file.stamp.size:
+            raise ValueError(f"{file.location} is empty. Write it again, or leave it out.")
+        if self._options is None:
+            from anyloader.sources.tables.json_rows import read_json
 
-def _scan(locations: list[str], versions: list[Stamp], options: CsvOptions | None) -> Index:
-    from anyloader.sources.tables.csv_scan import scan_csv
-    from anyloader.sources.tables.json_scan import check_width, scan_json
+            return self._store(read_json(file))
+        from anyloader.sources.tables.csv_rows import read_csv
 
-    blocks: list[Block] = []
-    kinds: dict[str, Kinds] = {}
-    counts, quoted, contents, start = [], [], [], ""
-    for location, version in zip(locations, versions, strict=True):
-        if not version.size:
-            raise ValueError(f"{location} is empty. Write it again, or leave it out.")
-        found, has_quotes = scan_csv(location, options) if options else ([*scan_json(location)], 0)
-        for block in found:
-            where = f"{location}, line {block.lines[0]}"
-            merge_kinds(kinds, start, block.kinds, where)
-            start = start or where
-        blocks += found
-        counts.append(sum(len(block.starts) for block in found))
-        quoted.append(has_quotes)
-        contents.append(digest([block.checksum for block in found]))
-    check_width(locations[0], sum(counts), len(kinds), sum(each.size for each in versions))
+        parsed = read_csv(file, self._options, lambda reading: self._store(reading, reading.style))
+        # Spreadsheets leave columns behind that have no name and no values.
+        for number, (name, kinds) in enumerate([*parsed.kinds.items()]):
+            if name == f"unnamed_{number}" and kinds.keys() == {NULL}:
+                del parsed.kinds[name]
+        return parsed
 
-    numbers = {name: number for number, name in enumerate(kinds)}
-    dtype = np.result_type(np.uint8, *{block.cells.dtype for block in blocks})
-    cells, row = np.zeros((sum(counts), len(kinds), 2), dtype), 0
-    for block in blocks:
-        cells[row : row + len(block.cells), [numbers[name] for name in block.kinds]] = block.cells
-        row += len(block.cells)
-    arrays = {
-        "starts": np.concatenate([np.empty(0, np.int64), *(block.starts for block in blocks)]),
-        "lines": np.concatenate([np.empty(0, np.uint8), *(block.lines for block in blocks)]),
-        "cells": cells,
-        "file_ends": np.cumsum(counts),
-        "quoted": np.array(quoted, bool),
-    }
-    return Index(arrays, {"kinds": kinds, "contents": contents})
+    def _store(
+        self, reading: Iterable[tuple[Window, list[Block]]], style: object = None
+    ) -> _Parsed:
+        """Gathers the blocks into runs, and keeps each."""
+        parsed, state = _Parsed(), xxh3_64(ascii(style).encode())
+        pending: list[Block] = []
+        size = rows = 0
+
+        def finish_run() -> None:
+            parsed.keys.append(key := state.intdigest())
+            parsed.counts.append(rows)
+            self._open.get(key, lambda _: (_Run(self._keep(key, self._join(pending))), 0))
+            pending.clear()
+
+        for window, blocks in reading:
+            parsed.checksums.append(zlib.crc32(text := memoryview(window.data)[: window.used]))
+            state.update(b"%d:" % window.line)
+            state.update(text)
+            for block in blocks:
+                where = f"{window.location}, line {block.lines[0]}"
+                merge_kinds(parsed.kinds, parsed.first_row, block.kinds, where)
+                parsed.first_row, rows = parsed.first_row or where, rows + len(block.lines)
+            pending += blocks
+            size += window.used
+            if size + 4 * rows * len(parsed.kinds) > 2 * arrow_cache.RUN_BYTES:
+                finish_run()
+                size = rows = 0
+        if pending:
+            finish_run()
+        return parsed
+
+    def _join(self, blocks: list[Block]) -> pa.RecordBatch:
+        """One batch. A column whose type differs between the blocks goes back to being text."""
+        names, columns = [*{name: None for block in blocks for name in block.columns}], []
+        for name in names:
+            arrays = [
+                each.columns[name] if name in each.columns else as_json([None] * len(each.lines))
+                for each in blocks
+            ]
+            if len({array.type for array in arrays}) > 1 and self._options:
+                arrays = [array.cast(pa.string()) for array in arrays]
+            elif len({array.type for array in arrays}) > 1:
+                arrays = [a if a.type == pa.binary() else as_json(a.to_pylist()) for a in arrays]
+            columns.append(pa.concat_arrays(arrays))
+        lines = from_numpy(np.concatenate([block.lines for block in blocks]))
+        return pa.RecordBatch.from_arrays([*columns, lines], [*names, "line"])
+
+    def _keep(self, key: int, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """The same rows, in a file unless the table is small."""
+        if not self._on_disk:
+            return batch
+        (batch,) = arrow_cache.stored(key, lambda: [batch])
+        if not arrow_cache.is_stored(key):  # Having it again would take parsing the whole file.
+            with suppress(OSError), tempfile.NamedTemporaryFile() as file:
+                arrow_cache.write_batches(file, [batch])
+                file.flush()
+                (batch,) = arrow_cache.read_batches(np.asarray(MappedFile(file.name)))
+        return batch
