@@ -4,12 +4,16 @@ from .config.builder import Builder
 from .config.config import from_builder, from_config
 from .config.processors import register_processor
 from .config.standard import register_builder
-from .core.errors import BadSampleError
+from .core.errors import BadSampleError, PipelineError
+from .core.randomness import Rng
 from .dataset.dataset import Dataset, concat
+from .dataset.order import Order
+from .dataset.source import Source
 from .dataset.wrap import wrap
 from .inspection.preview import preview
 from .loader.loader import Loader
 from .media.image import open_image
+from .media.pixels import Pixels
 from .media.video.file import open_video
 from .orders.buckets import AspectBuckets, LengthBuckets
 from .orders.mixes import mix, mix_batches
@@ -18,6 +22,7 @@ from .orders.shard_local import ShardLocal
 from .orders.strategies import Menu, Strategy, register_strategy
 from .orders.weighted import ClassBalanced, Weighted
 from .packing.writer import pack
+from .sampler.orders import Schedule, Setting
 from .sources.arrays import from_arrays
 from .sources.coco import coco_captions
 from .sources.folder import image_folder
@@ -43,7 +48,14 @@ __all__ = [
     "Loader",
     "Menu",
     "Multigrid",
+    "Order",
+    "PipelineError",
+    "Pixels",
+    "Rng",
+    "Schedule",
+    "Setting",
     "ShardLocal",
+    "Source",
     "Strategy",
     "Tokenizer",
     "Weighted",

@@ -1,13 +1,13 @@
 """The default collate: samples are written into the batch as they arrive."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from anyloader.core.errors import PipelineError
-from anyloader.core.trees import Allocate, Path, Sample, field_name, leaves, map_leaves
+from anyloader.core.trees import Allocate, Path, Ragged, Sample, field_name, leaves
 from anyloader.media.pixels import Pixels, lookup_table
 
 _NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
@@ -23,7 +23,7 @@ class Unnormalized:
 
 
 class Collector(Protocol):
-    """Collects one field. A value with `make_collector(rows, allocate)` picks its own."""
+    """Collects one field of every row."""
 
     def put(self, row: int, value: Any) -> None:
         """Raises `Mismatch` for a value unlike the first. A row may be put again."""
@@ -72,30 +72,34 @@ class Collator:
     def put(self, row: int, sample: Sample) -> None:
         """Rows come in order. Putting row 0 again starts afresh."""
         if not row or self._root is None:
-            self._root = self.column(sample)
+            self._root = self._collector(sample)
         self._root.put(row, sample)
 
     def finish(self) -> Sample:
         assert self._root is not None
         return self._root.finish()
 
-    def column(self, first: Any) -> Collector:
-        if hasattr(first, "make_collector"):
-            return first.make_collector(self.rows, self.allocate)
+    def _collector(self, first: Any) -> Collector:
+        if isinstance(first, Ragged):
+            return _RaggedCollector(self.rows)
         if _is_numeric_array(first):
             return _ArrayCollector(first, self)
         if isinstance(first, Mapping):
-            return _Branch(first, {key: self.column(value) for key, value in first.items()})
+            return _TreeCollector(
+                first, {key: self._collector(value) for key, value in first.items()}
+            )
         if isinstance(first, list | tuple) and any(_is_numeric_array(v) for _, v in leaves(first)):
-            return _Branch(first, {i: self.column(value) for i, value in enumerate(first)})
-        return _Values(self.rows)
+            return _TreeCollector(
+                first, {i: self._collector(value) for i, value in enumerate(first)}
+            )
+        return _ValueCollector(self.rows)
 
 
 def _is_numeric_array(value: Any) -> bool:
     return isinstance(value, np.ndarray | Pixels) and value.dtype.kind not in "OSUT"
 
 
-class _Branch:
+class _TreeCollector:
     def __init__(self, first: Any, columns: dict[Any, Collector]) -> None:
         self._columns = columns
         self._kind: Any = dict if isinstance(first, Mapping) else type(first)
@@ -171,7 +175,27 @@ class _ArrayCollector:
         return Unnormalized(self._out, lookup_table(self._affine), axis)
 
 
-class _Values:
+class _RaggedCollector:
+    """Arrays that may differ in length, which stay a list for a batch stage to join."""
+
+    def __init__(self, rows: int) -> None:
+        self._parts: list[Any] = [None] * rows
+
+    def put(self, row: int, value: Any) -> None:
+        self._parts[row] = np.asarray(value)
+
+    def finish(self) -> list[np.ndarray]:
+        filled = [(row, part) for row, part in enumerate(self._parts) if len(part)]
+        for row, part in filled[1:]:
+            first, model = filled[0]
+            if (part.shape[1:], part.dtype) != (model.shape[1:], model.dtype):
+                mismatch = Mismatch(_describe(model), part)
+                mismatch.rows = first, row
+                raise mismatch
+        return self._parts
+
+
+class _ValueCollector:
     """Numbers and lists of them, which become an array, or anything else, which stays a list."""
 
     def __init__(self, rows: int) -> None:
@@ -214,28 +238,3 @@ def _as_numbers(value: Any) -> np.ndarray | None:
     except ValueError:  # Ragged, as the polygons of a mask are.
         return None
     return array if _is_numeric_array(array) else None
-
-
-def join_columns(pieces: Sequence[tuple[np.ndarray, Sample]], allocate: Allocate) -> Sample:
-    """One batch from (its rows in the batch, columns) pieces."""
-    size = sum(len(rows) for rows, _ in pieces)
-    flat = [dict(leaves(columns)) for _, columns in pieces]
-    forms = [
-        {p: type(c[0]) if isinstance(c, list) else (c.shape[1:], c.dtype) for p, c in each.items()}
-        for each in flat
-    ]
-    if any(form != forms[0] for form in forms):
-        raise CollateError("The parts' columns differ, so they must be collated sample by sample.")
-
-    def joined(path: Path, model: Any) -> Any:
-        is_list = isinstance(model, list)
-        out: Any = [None] * size if is_list else allocate((size, *model.shape[1:]), model.dtype)
-        for (rows, _), columns in zip(pieces, flat, strict=True):
-            if is_list:
-                for row, value in zip(rows.tolist(), columns[path], strict=True):
-                    out[row] = value
-            else:
-                out[rows] = columns[path]
-        return out
-
-    return map_leaves(joined, pieces[0][1])

@@ -1,71 +1,129 @@
-"""Small images in arrays, taken through their transforms a batch at a time.
+"""Making a batch from whole columns, with no work for each sample.
 
-The transforms and their draws are those of the usual way, sample by sample, and so are the bytes.
+Small images in arrays go this way too, through their transforms, as one `ImageBatch`. The draws
+are those that each sample would get alone, and so are the bytes.
 """
 
-from collections.abc import Mapping
-from itertools import dropwhile
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from anyloader.batch.collate import Unnormalized
-from anyloader.core.randomness import RowsRng
+from anyloader.core.context import Context
+from anyloader.core.errors import is_samples_fault
+from anyloader.core.kinds import ANNOTATIONS, PICTURES
+from anyloader.core.randomness import RowsRng, globals_were_drawn_from, seed_globals
 from anyloader.core.trees import Allocate, Sample
 from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.views import ColumnsDiffer, column_forms
 from anyloader.media.image_batch import ImageBatch
 from anyloader.media.pixels import lookup_table
-from anyloader.transforms.base import ImageTransform
-from anyloader.transforms.functions import Rename
-from anyloader.transforms.image.output import ChannelsFirst, Normalize
+from anyloader.sampler.plan import Plan
+from anyloader.transforms.base import Transform
+
+# Fewer images than this are quicker one at a time.
+_WORTH_BATCHING = 4
 
 
-def stacked_fields(data: Dataset) -> set[str]:
-    """The fields that `load_stacked` would stack. Empty if the transforms rule it out."""
-    steps = data.pipeline.transforms
-    moving = [step for step in steps if not step.columnar]
-    # Only the class itself vouches for this. A user's subclass may draw in any way.
-    if not all(vars(type(step)).get("stackable") for step in moving):
-        return set()
-    if not (bare := Dataset(data.source)).columnar or bare.runs_user_code:
-        return set()
-    fields = {step.field or "image" for step in moving if isinstance(step, ImageTransform)}
-    is_plain = all(isinstance(name, str) and "mask" not in name for name in fields)
-    # With a rename on the way, a name may stand for another field.
-    is_plain &= not any(isinstance(step, Rename) for step in steps)
-    # Work after a Normalize is on floats, which a `ImageBatch` does not hold.
-    from_normalize = list(dropwhile(lambda step: type(step) is not Normalize, moving))
-    is_plain &= all(type(step) is ChannelsFirst for step in from_normalize[1:])
-    return {str(name) for name in fields} if is_plain else set()
+@dataclass(frozen=True)
+class Columns:
+    """Reads `data` by whole columns. The field `images`, if any, goes as an `ImageBatch`."""
 
+    data: Dataset
+    images: str | None
 
-def load_stacked(
-    data: Dataset,
-    fields: set[str],
-    indices: np.ndarray,
-    keys: np.ndarray,
-    params: Mapping[str, Any],
-    allocate: Allocate,
-    defer: bool,
-) -> Sample | None:
-    """The batch of `indices`, or None if its columns do not fit a `ImageBatch`.
+    @classmethod
+    def choose(cls, data: Dataset) -> "Columns | None":
+        """How to read `data` by columns, or None if it has to go sample by sample."""
+        if data.columnar:
+            return cls(data, None)
+        name = _only_image_field(data.pipeline.transforms)
+        return cls(data, name) if name and _holds_small(data, name) else None
 
-    With `defer`, a pending `Normalize` is left to the device.
-    """
-    columns = data.read_columns(indices, np.empty)
-    # Asked of each batch, since the parts of a concat may differ. Transforms also reach for
-    # "boxes", and for "video" once the image is left out.
-    if {"boxes", "video"} & columns.keys() or not all(
-        ImageBatch.can_hold(columns.get(name)) for name in fields
-    ):
-        return None
-    columns |= {name: ImageBatch.from_array(columns[name]) for name in fields}
-    batch = data.pipeline.transform(columns, RowsRng(keys, params))
-    for name in fields & batch.keys():
-        images = batch[name]
-        if defer and images.affine is not None:
+    def read(
+        self, plan: Plan, rows: np.ndarray, allocate: Allocate, defers: bool, context: Context
+    ) -> Sample | None:
+        """The batch of `rows`, or None if these particular rows have to go sample by sample.
+
+        With `defers`, a pending `Normalize` is left to the device.
+        """
+        data, indices = self.data, plan.indices[rows]
+        if self.images is not None:
+            if len(rows) < _WORTH_BATCHING:
+                return None
+            return self._with_images(self.images, plan, rows, allocate, defers, context)
+        if data.runs_user_code:
+            seed_globals(0)
+        try:
+            batch = data.load_columns(indices, allocate, context)
+        except ColumnsDiffer:  # Later transforms may make the parts of a concat alike.
+            return None
+        # Draws for a whole batch would depend on which rows this process holds.
+        return None if data.runs_user_code and globals_were_drawn_from(0) else batch
+
+    def _with_images(
+        self,
+        name: str,
+        plan: Plan,
+        rows: np.ndarray,
+        allocate: Allocate,
+        defers: bool,
+        context: Context,
+    ) -> Sample:
+        columns = self.data.read_columns(plan.indices[rows], np.empty, context)
+        columns[name] = ImageBatch.from_array(columns[name])
+        batch = self.data.pipeline.transform(columns, RowsRng(plan.keys[rows], context))
+        if (images := batch.get(name)) is None:  # A `select` left them out.
+            return batch
+        if defers and images.affine is not None:
             table, axis = lookup_table(images.affine), 1 if images.planar else 3
             batch[name] = Unnormalized(images.normalize(None).render_rows(allocate), table, axis)
         else:
             batch[name] = images.render_rows(allocate)
-    return batch
+        return batch
+
+
+def _only_image_field(steps: tuple[Transform, ...]) -> str | None:
+    """The one field of images that `steps` work on, if all of them can take it as a batch."""
+    names: set[str] = set()
+    is_uint8 = True
+    for step in steps:
+        effects = step.effects()
+        if step.columnar and not effects.renames:  # After one, a name may be another field's.
+            continue
+        if step.batches_images != "any" and not (step.batches_images and is_uint8):
+            return None
+        names.update(effects.reads or ["image"])
+        is_uint8 &= not step.makes_floats
+    return names.pop() if len(names) == 1 else None
+
+
+def _holds_small(data: Dataset, name: str) -> bool:
+    """Whether every sample has a small image in `name`, and nothing that would move with it.
+
+    A column of one of our own sources has the same shape and dtype in all its rows.
+    """
+    bare = data.with_transforms(())
+    if not len(data) or not bare.columnar or bare.runs_user_code:
+        return False
+    first, context = np.zeros(1, np.int64), Context()
+    try:
+        for each in bare.walk():
+            parts = (part for part in each.parts if len(part))
+            forms = [column_forms(part.load_columns(first, np.empty, context)) for part in parts]
+            if any(form != forms[0] for form in forms):
+                return False
+        whole = next((part for part in bare.parts if len(part)), bare)
+        columns = whole.load_columns(first, np.empty, context)
+    except Exception as error:
+        if is_samples_fault(error):  # It is reported when it is due.
+            return False
+        raise
+    kinds = context.kinds
+    others = {path: form for path, form in column_forms(columns).items() if path != (name,)}
+    return (
+        ImageBatch.can_hold(columns.get(name))
+        and kinds.of(name) in (None, "image")
+        and not any(isinstance(form, tuple) and len(form[0]) > 1 for form in others.values())
+        and not any(kinds.of(path[-1]) in ANNOTATIONS | PICTURES for path in others)
+    )

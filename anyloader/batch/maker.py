@@ -1,41 +1,33 @@
-"""`BatchMaker.build`: any rows of a plan, as a batch."""
+"""`BatchMaker.build`: any rows of a plan, as a batch.
 
-from collections.abc import Callable, Sequence
+A batch is read by whole columns where its dataset allows (columns.py), and otherwise sample by
+sample (rows.py). It is then finished by the transforms' batch stages, or by a `collate_fn`.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from anyloader.batch.collate import CollateError, Collator, Mismatch
-from anyloader.batch.columns import load_stacked, stacked_fields
+from anyloader.batch.collate import Collator, Mismatch
+from anyloader.batch.columns import Columns
 from anyloader.batch.failures import Failure
+from anyloader.batch.rows import Heartbeat, Load, RowFiller
 from anyloader.core import stopwatch
-from anyloader.core.errors import (
-    BadSampleError,
-    OnError,
-    PipelineError,
-    cause_of,
-    is_passing,
-    is_samples_fault,
-)
-from anyloader.core.randomness import Rng, globals_were_drawn_from, preserved_globals, seed_globals
+from anyloader.core.context import Context
+from anyloader.core.errors import OnError, PipelineError, is_samples_fault
+from anyloader.core.kinds import FieldKinds
+from anyloader.core.randomness import Rng, preserved_globals, seed_globals
 from anyloader.core.trees import Allocate, Sample
 from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.views import CollateFn, StepPart
 from anyloader.dataset.wrap import Wrapped
 from anyloader.media.conversion import for_user
 from anyloader.sampler.batching import Rows
 from anyloader.sampler.plan import Plan
 from anyloader.storage.retries import retrying
-from anyloader.transforms.base import SKIP_PIXELS, BatchStage
-from anyloader.transforms.batch.mixup import mixings
-
-NO_SAMPLE = -1
-_SUBSTITUTES = 100
-_WORTH_STACKING = 4  # Rows.
-
-# Told which sample is about to be loaded, and NO_SAMPLE after the last. It may raise.
-Heartbeat = Callable[[int], None]
+from anyloader.transforms.stages import BatchStage, mixing_stages
 
 
 class MadeBatch(NamedTuple):
@@ -44,23 +36,50 @@ class MadeBatch(NamedTuple):
     seconds: dict[str, float]  # By stage.
 
 
-@dataclass(frozen=True)
-class BatchMaker:
-    """All that a worker needs to make batches. `build` is a pure function of plan and rows."""
+class _Way(NamedTuple):
+    """How the batches of one dataset are made. It is chosen once."""
 
     data: Dataset
-    collate_fn: Callable[[list[Any]], Any] | None = None
-    on_error: OnError = "raise"
-    with_valid: bool = False
-    defer_normalize: bool = False
-    joined: bool = False
+    collate_fn: CollateFn | None
+    columns: Columns | None
+    load: Load
+    defers_normalize: bool
 
-    def __post_init__(self) -> None:
-        if mixings(self.data.batch_stages) and self.collate_fn is not None:
-            raise PipelineError(
-                "MixUp and CutMix work on the loader's own batches, which collate_fn replaces. "
-                "Leave out collate_fn, or mix inside it."
-            )
+
+@dataclass(frozen=True)
+class _Item:
+    """A wrapped dataset's own tuple, on its way to a `collate_fn` that was written for it."""
+
+    value: Any
+
+
+class BatchMaker:
+    """All that a worker needs to make batches. `build` is a pure function of plan and rows.
+
+    Args:
+        data: The dataset.
+        collate_fn: Makes a batch of a list of finished samples, in place of the default collate.
+        on_error: What to do with a bad sample.
+        with_valid: Whether batches get the field `valid`.
+        defer_normalize: Whether to leave a trailing `Normalize` to the device.
+        joined: Whether all processes' rows become one array, as in JAX.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        collate_fn: CollateFn | None = None,
+        on_error: OnError = "raise",
+        with_valid: bool = False,
+        defer_normalize: bool = False,
+        joined: bool = False,
+    ) -> None:
+        self.data, self.on_error, self.with_valid, self.joined = data, on_error, with_valid, joined
+        parts = () if data.view is None else data.view.step_parts(data, collate_fn is not None)
+        self._ways = [
+            _choose_way(part.data, part.collate_fn or collate_fn, defer_normalize)
+            for part in parts or [StepPart(data, None)]
+        ]
 
     def build(
         self,
@@ -72,68 +91,76 @@ class BatchMaker:
         """The batch of `rows`, with its large arrays in memory from `allocate`."""
         if isinstance(rows, range):
             rows = np.arange(rows.start, rows.stop)
-        step = _Step(self, plan, rows, heartbeat, self.data.batch_stages)
+        way = self._ways[plan.choices.part or 0]
+        making = _Making(self, way, plan, rows, heartbeat, way.data.batch_stages)
         with stopwatch.Stopwatch() as seconds:
-            if self.collate_fn is None:
-                with self.data.keep_globals():
-                    batch = step.collate(allocate, self.defers)
+            if way.collate_fn is None:
+                with way.data.keep_globals():
+                    batch = making.collate(allocate, way.defers_normalize)
             else:
                 with preserved_globals():
-                    samples = step.samples()
-                    seed_globals(Rng(step.keys[step.model_rows[0]]).bits())
+                    samples = making.samples()
+                    seed_globals(Rng(int(plan.keys[making.filler.sample_rows[0]])).bits())
                     stopwatch.enter("collate_fn")
-                    batch = self.collate_fn(samples)
-        return MadeBatch(batch, step.failures, seconds)
+                    batch = way.collate_fn(samples)
+        return MadeBatch(batch, making.filler.failures, seconds)
 
-    @cached_property
-    def defers(self) -> bool:
-        return self.defer_normalize and not any(s.reads_pixels for s in self.data.batch_stages)
 
-    @cached_property
-    def stacked(self) -> set[str]:
-        """Emptied by the first batch that cannot be stacked, so that no other is read twice."""
-        return stacked_fields(self.data)
-
-    @cached_property
-    def keeps_items(self) -> bool:
-        """Whether `collate_fn` gets the tuples of a wrapped dataset as that dataset made them."""
-        return self.collate_fn is not None and all(
-            not each.pipeline.transforms and (each.parts or isinstance(each.source, Wrapped))
-            for each in self.data.walk()
+def _choose_way(data: Dataset, collate_fn: CollateFn | None, defer_normalize: bool) -> _Way:
+    if collate_fn is None:
+        defers = defer_normalize and not any(stage.reads_pixels for stage in data.batch_stages)
+        return _Way(data, None, Columns.choose(data), data.load, defers)
+    if mixing_stages(data.batch_stages):
+        raise PipelineError(
+            "MixUp and CutMix work on the loader's own batches, which collate_fn replaces. "
+            "Leave out collate_fn, or mix inside it."
         )
+    is_wrapped = all(each.parts or isinstance(each.source, Wrapped) for each in data.walk())
+    load = _OwnItems(data) if is_wrapped and not data.is_transformed else data.load
+    return _Way(data, collate_fn, None, load, False)
 
 
-class _Step:
+def _may_look_at_pixels(data: Dataset) -> bool:
+    """Whether users' code, other than a transform of the images alone, runs on the samples."""
+    sources = (each.source.runs_user_code for each in data.walk())
+    return any(sources) or any(s.runs_user_code and not s.effects().kinds for s in data.steps())
+
+
+@dataclass(frozen=True)
+class _OwnItems:
+    """Loads the items of untransformed wrapped datasets as those datasets made them."""
+
+    data: Dataset
+
+    def __call__(self, index: int, key: int, context: Context) -> Any:
+        leaf, index = self.data.origin(index)
+        wrapped = cast(Wrapped, leaf.source)
+        seed_globals(key)
+        item = wrapped.source[index]
+        return wrapped.adopt(item) if hasattr(item, "keys") else _Item(item)
+
+
+class _Making:
     """The making of some rows of one plan. Batch stages see it as a `StepView`."""
 
     def __init__(
         self,
-        builder: BatchMaker,
+        maker: BatchMaker,
+        way: _Way,
         plan: Plan,
         rows: np.ndarray,
         heartbeat: Heartbeat,
         stages: Sequence[BatchStage],
     ) -> None:
-        self.builder, self.data, self.plan, self.rows = builder, builder.data, plan, rows
-        self.heartbeat, self.stages, self.joined = heartbeat, stages, builder.joined
-        self.failures: list[Failure] = []
-        self.index = plan.indices[rows]
-        self.valid = rows < plan.samples
-        # Filler repeats the step's first sample: that is safe for any model, on any rank.
-        self.model_rows = rows if plan.samples == len(plan.indices) else rows * self.valid
+        self._maker, self._way, self._stages = maker, way, stages
+        self.plan, self.rows, self.joined = plan, rows, maker.joined
+        self.filler = RowFiller(way.data, plan, rows, maker.on_error, heartbeat, way.load)
 
-    @cached_property
-    def keys(self) -> list[int]:
-        return self.plan.keys.tolist()
-
-    def collate(self, allocate: Allocate, defer: bool) -> Sample:
-        batch = self._whole_columns(allocate, defer)
-        if batch is None:
-            batch = self._row_by_row(Collator(len(self.rows), allocate, defer))
-        batch = self._labelled(batch, slice(None))
-        stages = self.stages
+    def collate(self, allocate: Allocate, defers_normalize: bool) -> Sample:
+        batch = self._labelled(self._read(allocate, defers_normalize), slice(None))
+        stages = self._stages
         for number, stage in enumerate(stages):
-            self.stages = stages[:number]
+            self._stages = stages[:number]  # What `batch` takes other rows through.
             outer = stopwatch.enter(type(stage).__name__)
             batch = stage.finish(batch, self)
             stopwatch.enter(outer)
@@ -142,8 +169,12 @@ class _Step:
     def samples(self) -> list[Any]:
         """Finished samples, for a user's `collate_fn`."""
         made: list[Any] = [None] * len(self.rows)
-        self._fill(lambda place, sample: made.__setitem__(place, _finished(sample)))
-        if self.builder.with_valid and any(isinstance(each, _Item) for each in made):
+
+        def put(place: int, sample: Any) -> None:
+            made[place] = sample if isinstance(sample, _Item) else for_user(sample)
+
+        self.filler.fill(put)
+        if self._maker.with_valid and any(isinstance(each, _Item) for each in made):
             raise PipelineError(
                 'A collate_fn that gets tuples cannot tell which rows last_batch="pad" or '
                 'on_error="mask" made invalid. Add .map(lambda sample: sample), and read '
@@ -154,136 +185,66 @@ class _Step:
             for place, each in enumerate(made)
         ]
 
+    @property
+    def kinds(self) -> FieldKinds:
+        return self.filler.kinds
+
     def sample(self, row: int, pixels: bool = True) -> Sample:
-        plan = self.plan
-        if not pixels and self.builder.on_error == "raise" and not self.data.runs_user_code:
-            plan = plan._replace(params={**plan.params, SKIP_PIXELS: True})
-        other = _Step(self.builder, plan, np.array([row]), self.heartbeat, ())
-        found: list[Sample] = []
+        filler = self._other(np.array([row])).filler
         # Only decoding shows whether the row's owner had to replace it.
-        prepare = (lambda sample: sample) if self.builder.on_error == "raise" else for_user
-        other._fill(lambda _, sample: found.append(prepare(sample)))
+        decodes = self._maker.on_error != "raise"
+        filler.skips_pixels = not (pixels or decodes or _may_look_at_pixels(self._way.data))
+        found: list[Sample] = []
+        filler.fill(lambda _, sample: found.append(for_user(sample) if decodes else sample))
         return found[0]
 
     def batch(self, rows: np.ndarray) -> Sample:
-        return _Step(self.builder, self.plan, rows, self.heartbeat, self.stages).collate(
-            np.empty, False
-        )
+        return self._other(rows).collate(np.empty, False)
 
-    def _whole_columns(self, allocate: Allocate, defer: bool) -> Sample | None:
-        """The batch, if it can be made with no work for each sample."""
-        try:
-            return self._columns(allocate) if self.data.columnar else self._stacked(allocate, defer)
-        except CollateError:  # The parts of a concat differ. Later transforms may make them alike.
-            self.builder.stacked.clear()
-        except Exception as error:
-            if not is_passing(error) and not is_samples_fault(error):
-                raise
-        return None  # Sample by sample, a fault is retried or the bad one is found.
+    def _other(self, rows: np.ndarray) -> "_Making":
+        return _Making(self._maker, self._way, self.plan, rows, self.filler.heartbeat, self._stages)
 
-    def _columns(self, allocate: Allocate) -> Sample | None:
-        data, indices = self.data, self.plan.indices[self.model_rows]
-        if not data.runs_user_code:
-            return data.load_columns(indices, allocate)
-        # Draws for a whole batch would depend on which rows this process holds.
-        seed_globals(0)
-        batch = data.load_columns(indices, allocate)
-        return None if globals_were_drawn_from(0) else batch
+    def _read(self, allocate: Allocate, defers_normalize: bool) -> Sample:
+        if (columns := self._way.columns) is not None:
+            rows, context = self.filler.sample_rows, Context(self.plan.choices, is_batch=True)
+            try:
+                batch = retrying(columns.read, self.plan, rows, allocate, defers_normalize, context)
+            except Exception as error:
+                return self._find_bad_sample(error, allocate, defers_normalize)
+            if batch is not None:
+                self.filler.kinds = context.kinds
+                return batch
+        return self._by_rows(allocate, defers_normalize)
 
-    def _stacked(self, allocate: Allocate, defer: bool) -> Sample | None:
-        plan, rows = self.plan, self.model_rows
-        if len(rows) < _WORTH_STACKING or not (fields := self.builder.stacked):
-            return None
-        indices, keys = plan.indices[rows], plan.keys[rows]
-        batch = load_stacked(self.data, fields, indices, keys, plan.params, allocate, defer)
-        if batch is None:
-            fields.clear()
+    def _find_bad_sample(self, error: Exception, allocate: Allocate, defers: bool) -> Sample:
+        """Whole columns failed with `error`. One at a time, the sample at fault shows itself."""
+        if not is_samples_fault(error):
+            raise error
+        batch = self._by_rows(allocate, defers)
+        if self._way.data.runs_user_code and not self.filler.met_bad_sample:
+            error.add_note("read_batch raised this, although each of its samples loads alone.")
+            raise error
         return batch
 
-    def _row_by_row(self, collator: Collator) -> Sample:
+    def _by_rows(self, allocate: Allocate, defers_normalize: bool) -> Sample:
+        collator = Collator(len(self.rows), allocate, defers_normalize)
         try:
-            self._fill(collator.put)
+            self.filler.fill(collator.put)
             return collator.finish()
         except Mismatch as mismatch:
-            places = mismatch.rows or (0, self._place)
-            indices = np.where(self.index < len(self.data), self.index, self.plan.indices[0])
-            first, second = (self.data.describe(int(indices[place])) for place in places)
+            data, index = self._way.data, self.filler.index
+            indices = np.where(index < len(data), index, self.plan.indices[0])
+            first, second = (data.describe(int(indices[place])) for place in mismatch.rows or ())
             raise mismatch.explain(first, second) from None
 
-    def _fill(self, put: Callable[[int, Any], None]) -> None:
-        """Load each row and hand it to `put`, which decodes it, under the `on_error` policy."""
-        indices = self.plan.indices[self.model_rows].tolist()
-        self.data.prefetch(indices)
-        for place, row in enumerate(self.model_rows.tolist()):
-            self._place = place
-            key = self.keys[row]
-            if (error := self._attempt(put, indices[place], key)) is None:
-                continue
-            if self.valid[place]:
-                reason = f"{self.data.describe(indices[place])}: {cause_of(error)}"
-                self.failures.append(Failure(indices[place], reason))
-            substitute = self._substitute(put, indices[place], key, error)
-            if self.builder.on_error == "mask":
-                self.valid[place] = False
-            elif self.valid[place]:
-                self.index[place] = substitute
-        self.heartbeat(NO_SAMPLE)
-
-    def _substitute(
-        self, put: Callable[[int, Any], None], failed: int, key: int, error: Exception
-    ) -> int:
-        rng = Rng(key ^ 1)
-        for _ in range(_SUBSTITUTES):
-            index = self.plan.substitute(failed, rng)
-            if self._attempt(put, index, rng.bits()) is None:
-                return index
-        raise BadSampleError(
-            f"A sample failed, and so did {_SUBSTITUTES} others tried in its place: {error}"
-        ) from error
-
-    def _attempt(self, put: Callable[[int, Any], None], index: int, key: int) -> Exception | None:
-        """Put one sample, and return the error if it is one that `on_error` covers."""
-        while True:
-            try:
-                self.heartbeat(index)
-                retrying(lambda: put(self._place, self._load(index, key)))
-                return None
-            except Mismatch:
-                raise
-            except Exception as error:
-                stopwatch.enter(stopwatch.COLLATE)
-                if self.builder.on_error != "raise" and is_samples_fault(error):
-                    return error
-                error.add_note(f"While loading {self.data.describe(index)}.")
-                raise
-
-    def _load(self, index: int, key: int) -> Any:
-        if not self.builder.keeps_items:
-            return self.data.load(index, key, self.plan.params)
-        wrapped, index = self.data.origin(index)
-        seed_globals(key)
-        item = wrapped.source[index]
-        return wrapped.adopt(item) if hasattr(item, "keys") else _Item(item)
-
-    def _labelled(self, fields: Sample, places: Any) -> Sample:
+    def _labelled(self, fields: Sample, places: int | slice) -> Sample:
         for name in ("index", "valid"):
             if name in fields:
                 raise PipelineError(
                     f"The loader writes the field {name!r} itself. Give yours another name: "
                     f'data.rename({name}="my_{name}").'
                 )
-        fields["index"] = self.index[places]
-        if self.builder.with_valid:
-            fields["valid"] = self.valid[places]
+        fields["index"] = self.filler.index[places]
+        if self._maker.with_valid:
+            fields["valid"] = self.filler.valid[places]
         return fields
-
-
-@dataclass(frozen=True)
-class _Item:
-    """A wrapped dataset's own item, on its way to a `collate_fn`."""
-
-    value: Any
-
-
-def _finished(sample: Any) -> Any:
-    return sample if isinstance(sample, _Item) else for_user(sample)

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any, get_args
 
-from anyloader import transforms as T
+import anyloader.transforms as T
 from anyloader.cli import source
 from anyloader.core.errors import BadSampleError, OnError
 from anyloader.core.trees import Sample

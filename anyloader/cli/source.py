@@ -12,10 +12,20 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-import anyloader as al
 from anyloader import storage
+from anyloader.config.config import from_config
 from anyloader.core.errors import BadSampleError, suggest
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.wrap import wrap
+from anyloader.loader.loader import Loader
+from anyloader.sources.coco import coco_captions
+from anyloader.sources.folder import image_folder
+from anyloader.sources.lmdb import lmdb
+from anyloader.sources.tables.table import table
 from anyloader.sources.tar.pack_manifest import MANIFEST
+from anyloader.sources.tar.webdataset import webdataset
+from anyloader.sources.tfds.dataset import tfds
+from anyloader.sources.video.video_list import video_list
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 _VARIABLE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")
@@ -35,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image-column", default="image", help="of a table")
 
 
-def open_source(arguments: argparse.Namespace) -> al.Dataset:
+def open_source(arguments: argparse.Namespace) -> Dataset:
     """The dataset that SOURCE names. One from a loader carries that loader's arguments."""
     name, root = arguments.source, arguments.root
     found: Any
@@ -44,14 +54,14 @@ def open_source(arguments: argparse.Namespace) -> al.Dataset:
     else:
         kind = arguments.kind or _kind(name)
         found = {
-            "folder": lambda: al.image_folder(name),
-            "table": lambda: al.table(name, root, arguments.image_column),
-            "shards": lambda: al.webdataset(name),
-            "coco": lambda: al.coco_captions(name, root or os.path.dirname(name)),
-            "lmdb": lambda: al.lmdb(name),
-            "tfds": lambda: al.tfds(name, arguments.split or "train"),
-            "videos": lambda: al.video_list(name, root or os.path.dirname(name)),
-            "config": lambda: al.from_config(name),
+            "folder": lambda: image_folder(name),
+            "table": lambda: table(name, root, arguments.image_column),
+            "shards": lambda: webdataset(name),
+            "coco": lambda: coco_captions(name, root or os.path.dirname(name)),
+            "lmdb": lambda: lmdb(name),
+            "tfds": lambda: tfds(name, arguments.split or "train"),
+            "videos": lambda: video_list(name, root or os.path.dirname(name)),
+            "config": lambda: from_config(name),
         }[kind]()
         if kind == "table" and not arguments.kind:
             _refuse_unread_files(name, found)
@@ -64,15 +74,15 @@ def open_source(arguments: argparse.Namespace) -> al.Dataset:
         if split not in found:
             raise ValueError(f"{name} has no split {split!r}. {suggest(split, found)}")
         found = found[split]
-    if isinstance(found, al.Loader):
+    if isinstance(found, Loader):
         return found.as_one_process()
-    return al.wrap(found)
+    return wrap(found)
 
 
-def _refuse_unread_files(name: str, table: al.Dataset) -> None:
+def _refuse_unread_files(name: str, data: Dataset) -> None:
     """Or `check` would call a list of files good without opening one."""
     with suppress(BadSampleError):
-        row = table.load(0, 0) if len(table) else {}
+        row = data.load(0, 0) if len(data) else {}
         for column, cell in row.items():
             if "image" in row or not isinstance(cell, str):
                 continue

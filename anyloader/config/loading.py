@@ -9,6 +9,7 @@ from anyloader.config.processors import as_entry, look_up
 from anyloader.core.registry import Registry, call_with, check_keys
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.defaults import override
+from anyloader.dataset.order import Order
 from anyloader.loader.options import Options
 from anyloader.orders.buckets import AspectBuckets, Buckets, LengthBuckets
 from anyloader.orders.mixes import BATCH_SIZES, mix, mix_batches
@@ -67,7 +68,7 @@ def for_evaluation(options: Config) -> Config:
 
 
 def _order(entry: Any, where: str) -> Any:
-    if hasattr(entry, "schedule"):
+    if isinstance(entry, Order):
         return entry
     order, params = look_up(ORDERS, entry, where)
     if params.get("within"):
@@ -101,4 +102,4 @@ def _without_size(data: Dataset, common: Config) -> Dataset:
         for key, value in data.defaults.items()
         if key not in BATCH_SIZES or value != common.get(key)
     }
-    return Dataset(data.source, (data.pipeline,), defaults, data.image_cache)
+    return Dataset(data.source, (data.pipeline,), defaults, data.reader)

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from anyloader import transforms
+import anyloader.transforms as transforms
 from anyloader.config.reading import resolve
 from anyloader.config.words import SimpleSentence, SimpleWord, Vocab
 from anyloader.core.registry import Registry, call_with, check_keys, parameters
 from anyloader.text.opening import tokenizer
-from anyloader.transforms.functions import Rename, Select
+from anyloader.transforms.fields import Rename, Select
 
 _ENTRY = ("type", "params")
 

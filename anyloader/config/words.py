@@ -13,7 +13,7 @@ from anyloader.core.errors import PipelineError, check_choice, check_integer
 from anyloader.core.randomness import Rng
 from anyloader.core.registry import check_keys
 from anyloader.core.trees import Sample
-from anyloader.transforms.base import Transform, require_field
+from anyloader.transforms.base import Effects, Transform, require_field
 
 _SPECIAL = ("<pad>", "<s>", "</s>", "<unk>")
 _PAD, _UNKNOWN = 0, 3
@@ -25,6 +25,9 @@ class SimpleWord(Transform):
     """Lowercase, without commas and question marks, and with a space before 's."""
 
     field: str = "text"
+
+    def effects(self) -> Effects:
+        return Effects((self.field,), (self.field,), draws=False)
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         text = require_field(sample, self.field, self)
@@ -71,6 +74,9 @@ class Vocab(Transform):
 
     def __repr__(self) -> str:
         return f"vocab({len(self.words):,} words, max_length={self.max_length})"
+
+    def effects(self) -> Effects:
+        return Effects((self.field, "tokens"), (self.field, "tokens", "length"), draws=False)
 
     def children(self) -> tuple[Transform, ...]:
         return (self.preprocessor,) if isinstance(self.preprocessor, Transform) else ()

@@ -1,9 +1,12 @@
 """Short digests, which identify data and key what is stored."""
 
 import hashlib
+import pickle
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_128, xxh3_128_digest
 
 
 def digest(*parts: Any) -> str:
@@ -17,3 +20,26 @@ def digest(*parts: Any) -> str:
         )
         state.update(hashlib.sha256(data).digest())
     return state.hexdigest()[:16]
+
+
+def fingerprint(value: object) -> str:
+    """32 hex digits for all that one of our own objects holds, such as a source or a transform.
+
+    As the key of a stored result, it cannot leave out an argument that is added later. It says
+    nothing of the files that the object has yet to read, or of what a user's function does.
+    """
+    state = xxh3_128()
+    pickler = _ContentPickler(SimpleNamespace(write=state.update), protocol=5)
+    pickler.fast = True  # Or equal values would differ by whether they are one object.
+    pickler.dump(value)
+    return state.hexdigest()
+
+
+class _ContentPickler(pickle.Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, set | frozenset):  # Their order differs between processes.
+            return sorted(map(fingerprint, value))
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+            return str(value.dtype), value.shape, xxh3_128_digest(data.data)
+        return None

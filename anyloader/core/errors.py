@@ -3,7 +3,7 @@
 import difflib
 import errno
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -114,3 +114,13 @@ def check_integer(name: str, value: Any, least: int = 0) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     return operator.index(value)
+
+
+def check_range(name: str, bounds: Sequence[float], least: float = 0) -> None:
+    if len(bounds) != 2 or not least <= bounds[0] <= bounds[1]:
+        raise ValueError(f"{name} must be (low, high) with {least} <= low <= high, not {bounds}.")
+
+
+def check_probability(p: float) -> None:
+    if not 0 <= p <= 1:
+        raise ValueError(f"p must be from 0 to 1, not {p!r}.")

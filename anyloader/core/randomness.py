@@ -6,17 +6,17 @@ Stored loader state refers to the orders that these hashes give, so they must ne
 import hashlib
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
+from anyloader.core.context import Context
+
 _MASK = (1 << 64) - 1
 _STRIDE = 0x9E3779B97F4A7C15
-NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
 
 
 def hash_at(key: Any, counter: Any) -> Any:
@@ -33,18 +33,24 @@ def make_key(*parts: int | str) -> int:
 
 
 class Rng:
-    """The draws of one transform on one sample.
+    """The random draws of one transform on one sample. A transform is handed one as `rng`.
 
-    It is ten times cheaper to make than a NumPy generator, and its values do not depend on a
-    library's version. `params` holds what the sampler chose for the whole step, such as a
-    crop size.
+    Its values are a pure function of `key`, and do not depend on any library's version.
+
+    Args:
+        key: Any integer from 0 to 2**64 - 1.
+        context: What else is known about the sample, such as the kinds of its fields.
+
+    Example:
+        >>> Rng(7).below(10) == Rng(7).below(10)
+        True
     """
 
-    __slots__ = ("_count", "key", "params")
+    __slots__ = ("_count", "context", "key")
 
-    def __init__(self, key: Any, params: Mapping[str, Any] = NO_PARAMS) -> None:
+    def __init__(self, key: int, context: Context | None = None) -> None:
         self.key = key
-        self.params = params
+        self.context = context or Context()
         self._count = -1
 
     def bits(self) -> int:
@@ -53,9 +59,11 @@ class Rng:
         return hash_at(self.key, self._count)
 
     def random(self) -> float:
+        """A uniform number from 0 up to, but not including, 1."""
         return (self.bits() >> 11) * 2.0**-53
 
     def uniform(self, low: float, high: float) -> float:
+        """A uniform number between `low` and `high`."""
         return low + (high - low) * self.random()
 
     def below(self, bound: int) -> int:
@@ -63,6 +71,7 @@ class Rng:
         return (self.bits() * bound) >> 64
 
     def generator(self) -> np.random.Generator:
+        """A new NumPy generator, seeded by the next draw, for any other distribution."""
         return np.random.Generator(np.random.PCG64(self.bits()))
 
 
@@ -70,6 +79,9 @@ class RowsRng(Rng):
     """The draws of many samples at once: `key` is a uint64 array, and so is each draw."""
 
     __slots__ = ()
+
+    def __init__(self, key: Any, context: Context | None = None) -> None:
+        super().__init__(key, context)
 
     def below(self, bound: int) -> Any:
         bits = self.bits()  # The top of a 128-bit product, for a bound under 2**32.

@@ -47,3 +47,42 @@ def leaves(tree: Any) -> Iterator[tuple[Path, Any]]:
 def field_name(path: Path) -> str:
     """For messages: 'image', or 'views'[0]."""
     return repr(path[0]) + "".join(f"[{key!r}]" for key in path[1:]) if path else "the batch"
+
+
+class Ragged(np.ndarray):
+    """An array whose length differs between samples. The default collate makes a list of them."""
+
+
+def read_field(sample: Sample, name: str) -> Any:
+    """`sample[name]`, where a dot reaches into a nested dict. Raises KeyError."""
+    if name in sample:
+        return sample[name]
+    parent, rest = _split(sample, name)
+    return read_field(sample[parent], rest)
+
+
+def write_field(sample: Sample, name: str, value: Any) -> None:
+    """Replace a field that `read_field` finds. Nested dicts are copied, not changed."""
+    if name not in sample:
+        name, rest = _split(sample, name)
+        write_field(inner := dict(sample[name]), rest, value)
+        value = inner
+    sample[name] = value
+
+
+def remove_field(sample: Sample, name: str) -> None:
+    """Remove a field that `read_field` finds. Nested dicts are copied, not changed."""
+    if name in sample:
+        del sample[name]
+        return
+    parent, rest = _split(sample, name)
+    sample[parent] = dict(sample[parent])
+    remove_field(sample[parent], rest)
+
+
+def _split(sample: Sample, name: str) -> tuple[str, str]:
+    """The nested dict that `name` leads into, and the rest. A field's own name may hold dots."""
+    for parent, value in sample.items():
+        if isinstance(value, Mapping) and name.startswith(f"{parent}."):
+            return parent, name[len(parent) + 1 :]
+    raise KeyError(name)

@@ -3,54 +3,59 @@
 import operator
 import os
 import sys
-from abc import ABC, abstractmethod
-from bisect import bisect_right
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, reduce
-from itertools import accumulate, pairwise
+from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from anyloader.batch.collate import join_columns
 from anyloader.core import stopwatch
+from anyloader.core.context import Context
 from anyloader.core.digest import digest
-from anyloader.core.errors import PipelineError
-from anyloader.core.randomness import ENCLOSING, NO_PARAMS, Rng, preserved_globals, seed_globals
+from anyloader.core.errors import PipelineError, check_choice
+from anyloader.core.kinds import KINDS, FieldKinds, Kind
+from anyloader.core.randomness import ENCLOSING, Rng, preserved_globals, seed_globals
 from anyloader.core.trees import Allocate, Sample
 from anyloader.dataset.defaults import override
+from anyloader.dataset.reader import Reader
 from anyloader.dataset.source import Source
+from anyloader.dataset.views import Concat, Subset, View
 from anyloader.media.conversion import for_user
 from anyloader.media.image_cache import ImageCache
 from anyloader.sampler.permutation import permute
 from anyloader.sampler.plan import draw_keys
-from anyloader.transforms.base import BatchStage, Transform
-from anyloader.transforms.batch.mixup import mixings
+from anyloader.transforms.base import Transform
 from anyloader.transforms.compose import Compose, TransformLike
-from anyloader.transforms.functions import Function, Rename, Select
+from anyloader.transforms.fields import DeclareKinds, Rename, Select
+from anyloader.transforms.functions import Function
+from anyloader.transforms.stages import BatchStage, mixing_stages
 
 
 class Dataset:
-    """`data[i]` is one finished sample. Every method returns a new dataset."""
+    """Samples, each a dict of fields, with the transforms that they go through.
+
+    Get one from a source function such as `al.image_folder`, or from `al.wrap`. `data[i]` is one
+    finished sample. No method changes a dataset: each returns a new one.
+    """
 
     def __init__(
         self,
-        source: "Source | View",
+        source: Source,
         transforms: Iterable[TransformLike] = (),
         defaults: Mapping[str, Any] | None = None,
-        image_cache: ImageCache | None = None,
+        reader: Reader | None = None,
     ) -> None:
-        self.source = source
+        self.source, self.reader = source, reader or Reader()
         self.defaults = dict(defaults or {})
-        self.image_cache = image_cache
-        self.parts: Sequence[Dataset] = source.parts if isinstance(source, View) else ()
-        earlier: Counter[str] = reduce(
-            operator.or_, (p.pipeline.places for p in self.parts), Counter()
-        )
-        self.pipeline: Compose = Compose(transforms, earlier=earlier)
+        self.view = source if isinstance(source, View) else None
+        self.parts: Sequence[Dataset] = () if self.view is None else self.view.parts
+        self.pipeline: Compose = Compose(transforms, earlier=[p.pipeline for p in self.parts])
         self._size = len(source)
+        self._kinds = FieldKinds({**source.kinds, **self.reader.kinds})
 
     def __len__(self) -> int:
         return self._size
@@ -70,7 +75,7 @@ class Dataset:
 
     def __repr__(self) -> str:
         steps = "".join(f"\n  {each!r}" for each in self.pipeline.transforms)
-        classes = getattr(self.source, "classes", None)
+        classes = self.source.classes
         counts = f"{self._size:,} samples" + (f", {len(classes):,} classes" if classes else "")
         return f"Dataset({self.source!r}, {counts}){steps}"
 
@@ -84,7 +89,7 @@ class Dataset:
             if own := [each for each in transforms if isinstance(each, Transform)]:
                 raise TypeError(f"Give field={field!r} to {own[0]} itself, not to map().")
             transforms = tuple(Function(each, field) for each in transforms)
-        return Dataset(self.source, (self.pipeline, *transforms), self.defaults, self.image_cache)
+        return Dataset(self.source, (self.pipeline, *transforms), self.defaults, self.reader)
 
     def random_map(
         self, function: Callable[[Any, np.random.Generator], Any], field: str | None = None
@@ -95,17 +100,38 @@ class Dataset:
     def select(self, *fields: str | Iterable[str]) -> "Dataset":
         """Keep only these fields. An image that is left out is never decoded."""
         names = tuple(n for each in fields for n in ([each] if isinstance(each, str) else each))
-        source = self.source
-        if not self.pipeline.transforms and hasattr(source, "narrow"):
-            source = source.narrow(names)
-        return Dataset(source, (self.pipeline, Select(names)), self.defaults, self.image_cache)
+        source = self.source if self.pipeline.transforms else self.source.narrow(names)
+        return Dataset(source, (self.pipeline, Select(names)), self.defaults, self.reader)
 
     def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Dataset":
-        """Rename fields, old to new: `rename({"img": "image"})` or `rename(img="image")`."""
+        """Rename fields, old to new: `rename({"img": "image"})` or `rename(img="image")`.
+
+        A field keeps its kind, unless its new name is that of a kind and it is not plain.
+        """
         return self.map(Rename({**(names or {}), **more}))
 
+    def with_kinds(self, kinds: Mapping[str, Kind] | None = None, /, **more: Kind) -> "Dataset":
+        """Say what fields hold: `with_kinds(seg="mask")` or `with_kinds({"seg.png": "mask"})`.
+
+        The kind decides how a file in the field is decoded, and what each transform does to it,
+        also in the transforms that were mapped before. A field whose name is exactly that of a
+        kind needs no declaration.
+
+        | Kind | Holds |
+        |---|---|
+        | `"image"`, `"video"` | (H, W, C) and (T, H, W, C), which every image transform acts on |
+        | `"mask"`, `"masks"`, `"depth"` | (H, W), (N, H, W) and (H, W), which only ever move |
+        | `"boxes"` | (N, 4): x1, y1, x2, y2 in pixels |
+        | `"keypoints"` | (..., 2): x, y in pixels. Or (..., 3), with visibility |
+        | `"plain"` | Anything that transforms leave alone unless `field=` names it |
+        """
+        kinds = {**(kinds or {}), **more}
+        for name, kind in kinds.items():
+            check_choice(name, kind, KINDS)
+        return self._declared_from_start(kinds).map(DeclareKinds(kinds))
+
     def subset(
-        self, rows: Any = None, *, fraction: float | None = None, seed: int = 0
+        self, rows: ArrayLike | slice | None = None, *, fraction: float | None = None, seed: int = 0
     ) -> "Dataset":
         """Some samples: by indices, a slice, a boolean mask, or a random `fraction` (floored)."""
         if (rows is None) == (fraction is None):
@@ -120,7 +146,7 @@ class Dataset:
     def with_defaults(self, **options: Any) -> "Dataset":
         """Carry loader arguments, such as a recipe's batch size. A loader's own arguments win."""
         defaults = override(self.defaults, options)
-        return Dataset(self.source, (self.pipeline,), defaults, self.image_cache)
+        return Dataset(self.source, (self.pipeline,), defaults, self.reader)
 
     def cache(self, folder: str | os.PathLike[str], max_bytes: int | None = None) -> "Dataset":
         """Keep tiled copies of the images in `folder` as they are read. No batch changes.
@@ -128,47 +154,49 @@ class Dataset:
         Later epochs, other ranks and other runs then decode only the tiles under each crop. The
         cache stops growing at `max_bytes`, or by default when a tenth of the disk is left.
         """
-        return Dataset(self.source, (self.pipeline,), self.defaults, ImageCache(folder, max_bytes))
+        return self._cached(ImageCache(folder, max_bytes))
 
     @property
     def classes(self) -> list[str]:
         """The name of each label, in order, where the source has them."""
-        if (classes := getattr(self.source, "classes", None)) is None:
+        if self.source.classes is None:
             raise AttributeError(f"{self.source!r} has no class names.")
-        return list(classes)
+        return list(self.source.classes)
 
     # The rest is for loaders and for sources made of other datasets.
 
-    def load(self, index: int, key: int, params: Mapping[str, Any] = NO_PARAMS) -> Sample:
-        """One transformed sample, with its pixels still undecoded. Call inside `keep_globals`."""
-        had_torch = "torch" in sys.modules
-        outer = None
-        try:
-            if isinstance(self.source, View):
-                sample = self.source.load(index, key, params)
-            else:
-                if self._source_is_users:
-                    seed_globals(key)
-                stage = stopwatch.enter(stopwatch.READ)
-                sample = self.source[index]
-                stopwatch.enter(stage)
-        finally:
-            if outer:
-                pass
-        sample = self.pipeline.transform(sample, Rng(key, params))
+    def load(self, index: int, key: int, context: Context | None = None) -> Sample:
+        """One transformed sample, with its pixels still undecoded. Call inside `keep_globals`.
+
+        Afterwards, `context` has the kinds of its fields.
+        """
+        had_torch, context = "torch" in sys.modules, context or Context()
+        if self.view is not None:
+            sample = self.view.load(index, key, context)
+        else:
+            if self.source.runs_user_code:
+                seed_globals(key)
+            context.kinds = self._kinds
+            sample = self.reader.read(self.source, index, self._kinds)
+        sample = self.pipeline.transform(sample, Rng(key, context))
         if not had_torch and "torch" in sys.modules and self.runs_user_code:
-            return self.load(index, key, params)  # Torch came too late to be seeded.
+            return self.load(index, key, context)  # Torch came too late to be seeded.
         return sample
 
-    def load_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
+    def load_columns(self, indices: np.ndarray, allocate: Allocate, context: Context) -> Sample:
         """Whole columns of a `columnar` dataset."""
-        columns = self.read_columns(indices, allocate)
-        return self.pipeline.transform(columns, Rng(0)) if self.pipeline.transforms else columns
+        columns = self.read_columns(indices, allocate, context)
+        if not self.pipeline.transforms:
+            return columns
+        return self.pipeline.transform(columns, Rng(0, context))
 
-    def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
+    def read_columns(self, indices: np.ndarray, allocate: Allocate, context: Context) -> Sample:
         """The same before this dataset's own transforms."""
+        if self.view is not None:
+            return self.view.load_columns(indices, allocate, context)
+        context.kinds = self._kinds
         stage = stopwatch.enter(stopwatch.READ)
-        columns = self.source.read_columns(indices, allocate)  # type: ignore[union-attr]
+        columns = self.source.read_columns(indices, allocate)
         stopwatch.enter(stage)
         return columns
 
@@ -176,30 +204,29 @@ class Dataset:
         """Tell sources on slow storage which samples are about to be loaded, in that order."""
         if not self._prefetches:
             return
-        wanted: dict[int, tuple[Any, list[int]]] = {}
-        for source, there in map(self.origin, indices):
-            wanted.setdefault(id(source), (source, []))[1].append(there)
+        wanted: dict[int, tuple[Source, list[int]]] = {}
+        for leaf, there in map(self.origin, indices):
+            wanted.setdefault(id(leaf.source), (leaf.source, []))[1].append(there)
         for source, upcoming in wanted.values():
-            if hasattr(source, "prefetch"):
-                source.prefetch(upcoming)
+            source.prefetch(upcoming)
 
-    def origin(self, index: int) -> tuple[Any, int]:
-        """The source that holds a sample, and its index there."""
-        if isinstance(self.source, View):
-            part, index = self.source.find(index)
-            return part.origin(index)
-        return self.source, index
+    def origin(self, index: int) -> tuple["Dataset", int]:
+        """The innermost dataset that holds a sample, and its index there."""
+        if self.view is None:
+            return self, index
+        part, index = self.view.find(index)
+        return part.origin(index)
 
     def describe(self, index: int) -> str:
         """For messages: the sample's index, and its file or record where that is known."""
-        source, there = self.origin(index)
-        where = f" ({source.locate(there)})" if source.locate(there) else ""
-        return f"sample {index}{where}"
+        leaf, there = self.origin(index)
+        where = leaf.source.locate(there)
+        return f"sample {index} ({where})" if where else f"sample {index}"
 
     def locate(self, index: int) -> str:
         """A sample's file or record, or else its source and its index there."""
-        source, there = self.origin(index)
-        return source.locate(there) if source.locate(there) else f"{source!r}[{there}]"
+        leaf, there = self.origin(index)
+        return leaf.source.locate(there) or f"{leaf.source!r}[{there}]"
 
     def walk(self) -> Iterator["Dataset"]:
         """The datasets that this one is made of, then itself."""
@@ -207,20 +234,31 @@ class Dataset:
             yield from part.walk()
         yield self
 
+    def steps(self) -> Iterator[Transform]:
+        """Every transform of it and of its parts, nested ones included."""
+        return (step for each in self.walk() for step in each.pipeline.walk())
+
+    def obeys(self, choice: str) -> bool:
+        """Whether a transform follows this part of the `Context`, such as "crop_scale"."""
+        return any(choice in each.pipeline.effects().follows for each in self.walk())
+
+    def with_transforms(self, transforms: Iterable[TransformLike]) -> "Dataset":
+        """The same source, read in the same way, under other transforms."""
+        return Dataset(self.source, transforms, self.defaults, self.reader)
+
     def keep_globals(self) -> AbstractContextManager[None]:
         return preserved_globals() if self.runs_user_code else nullcontext()
 
     @cached_property
     def identity(self) -> str:
         """Tells saved state whether this is the same data. Transforms are not part of it."""
-        return self.source.identity() if hasattr(self.source, "identity") else "unnamed"
+        return self.source.identity()
 
     @cached_property
     def columnar(self) -> bool:
         """Whether batches can be read and transformed whole, with no work for each sample."""
         return all(
-            getattr(each.source, "columnar", False)
-            and all(step.columnar for step in each.pipeline.transforms)
+            each.source.columnar and all(step.columnar for step in each.pipeline.transforms)
             for each in self.walk()
         )
 
@@ -231,132 +269,55 @@ class Dataset:
 
     @cached_property
     def runs_user_code(self) -> bool:
-        return any(
-            each._source_is_users or any(step.runs_user_code for step in each.pipeline.walk())
-            for each in self.walk()
-        )
+        sources = (each.source.runs_user_code for each in self.walk())
+        return any(sources) or any(step.runs_user_code for step in self.steps())
 
     @cached_property
     def batch_stages(self) -> list[BatchStage]:
-        stages: list[Any] = [stage for part in self.parts for stage in part.batch_stages]
-        if any(mixings(a.batch_stages) != mixings(b.batch_stages) for a, b in pairwise(self.parts)):
+        stages = [stage for part in self.parts for stage in part.batch_stages]
+        if any(a != b for a, b in pairwise(mixing_stages(p.batch_stages) for p in self.parts)):
             raise PipelineError(
                 "MixUp and CutMix mix the rows of a batch whichever dataset they come from, but "
                 "these datasets do not all have the same. Map them over the joined dataset."
             )
         for step in self.pipeline.walk():
-            if isinstance(step, Rename):
-                stages = [s.renamed(step.names) if hasattr(s, "renamed") else s for s in stages]
-            elif (stage := step.batch_stage()) is not None:
-                stages.append(stage)
+            if names := step.effects().renames:
+                stages = [stage.renamed(names) for stage in stages]
+            elif (own := step.batch_stage()) is not None:
+                stages.append(own)
         return [stage for number, stage in enumerate(stages) if stage not in stages[:number]]
 
     @cached_property
     def _prefetches(self) -> bool:
-        return any(hasattr(each.source, "prefetch") for each in self.walk())
+        return any(each.source.prefetches for each in self.walk())
 
-    @cached_property
-    def _source_is_users(self) -> bool:
-        return getattr(self.source, "runs_user_code", False)
+    def _declared_from_start(self, kinds: Mapping[str, Kind]) -> "Dataset":
+        """The same dataset, whose sources declare these kinds under the names that they use."""
+        for step in reversed(self.pipeline.transforms):
+            effects = step.effects()
+            gone = effects.renames.keys() - effects.renames.values()
+            kinds = {effects.name_before(n): kind for n, kind in kinds.items() if n not in gone}
+        if self.view is not None:
+            view = self.view.with_parts(lambda part: part._declared_from_start(kinds))
+            return Dataset(view, [self.pipeline], self.defaults)
+        reader = replace(self.reader, kinds={**self.reader.kinds, **kinds})
+        return Dataset(self.source.with_kinds(kinds), [self.pipeline], self.defaults, reader)
 
-
-class View(ABC):
-    """A source whose samples are those of other datasets, transforms included."""
-
-    parts: Sequence[Dataset]
-    columnar = True
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def find(self, index: int) -> tuple[Dataset, int]:
-        """The part that holds a sample, and its index there."""
-
-    def load(self, index: int, key: int, params: Mapping[str, Any]) -> Sample:
-        part, index = self.find(index)
-        return part.load(index, key, params)
-
-
-class Subset(View):
-    def __init__(self, data: Dataset, rows: Any) -> None:
-        self.parts = (data,)
-        self.classes = getattr(data, "classes", None)
-        self.rows = _row_numbers(rows, len(data))
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __repr__(self) -> str:
-        return f"subset of {self.parts[0].source!r}"
-
-    def find(self, index: int) -> tuple[Dataset, int]:
-        return self.parts[0], int(self.rows[index])
-
-    def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
-        rows = self.rows
-        found = rows.start + rows.step * indices if isinstance(rows, range) else rows[indices]
-        return self.parts[0].load_columns(found, allocate)
-
-    def identity(self) -> str:
-        return f"subset:{digest(self.parts[0].identity, len(self.parts[0]), self.rows)}"
-
-
-def _row_numbers(rows: Any, size: int) -> range | np.ndarray:
-    if isinstance(rows, slice):
-        return range(size)[rows]
-    if isinstance(rows, range) and rows and 0 <= rows[0] < size and 0 <= rows[-1] < size:
-        return rows
-    array = np.asarray(rows)
-    if array.dtype == bool and array.shape == (size,):
-        return np.flatnonzero(array)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise ValueError(
-            f"subset takes indices, a slice or a mask of {size} booleans, not {rows!r:.80}. "
-            "For the first n samples, write subset(range(n))."
-        )
-    array = array.astype(np.int64)
-    if (outside := array[(array < -size) | (array >= size)]).size:
-        raise IndexError(f"Index {outside[0]} is outside a dataset of {size} samples.")
-    return np.where(array < 0, array + size, array)
-
-
-class Concat(View):
-    def __init__(self, parts: Iterable[Dataset]) -> None:
-        self.parts = tuple(parts)
-        if not self.parts or not all(isinstance(part, Dataset) for part in self.parts):
-            raise TypeError("Expected a list of datasets. Turn other sources into one with wrap().")
-        self.starts = [0, *accumulate(map(len, self.parts))]
-        names = [getattr(part, "classes", None) for part in self.parts]
-        self.classes = names[0] if all(each == names[0] for each in names) else None
-
-    def __len__(self) -> int:
-        return self.starts[-1]
-
-    def __repr__(self) -> str:
-        return f"concat({[part.source for part in self.parts]})"
-
-    def find(self, index: int) -> tuple[Dataset, int]:
-        number = bisect_right(self.starts, index) - 1
-        return self.parts[number], index - self.starts[number]
-
-    def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
-        numbers = np.searchsorted(self.starts, indices, side="right") - 1
-        pieces = []
-        for number in np.flatnonzero(np.bincount(numbers)).tolist():
-            rows = np.flatnonzero(numbers == number)
-            columns = self.parts[number].load_columns(indices[rows] - self.starts[number], np.empty)
-            pieces.append((rows, columns))
-        return join_columns(pieces, allocate)
-
-    def identity(self) -> str:
-        return f"concat:{digest(*[(part.identity, len(part)) for part in self.parts])}"
+    def _cached(self, cache: ImageCache) -> "Dataset":
+        """The same dataset, whose sources read through `cache` unless they have one already."""
+        if self.view is None:
+            reader = replace(self.reader, cache=cache)
+            return Dataset(self.source, [self.pipeline], self.defaults, reader)
+        view = self.view.with_parts(lambda p: p if p.reader.cache else p._cached(cache))
+        return Dataset(view, [self.pipeline], self.defaults)
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
     """The datasets one after another, each with its own transforms."""
-    source = Concat(datasets)
-    named = [part.classes for part in source.parts if hasattr(part, "classes")]
+    parts = tuple(datasets)
+    if not parts or not all(isinstance(part, Dataset) for part in parts):
+        raise TypeError("Expected a list of datasets. Turn other sources into one with wrap().")
+    named = [part.classes for part in parts if part.source.classes is not None]
     for other in named[1:]:
         for label, (first, second) in enumerate(zip(named[0], other, strict=False)):
             if first != second:
@@ -364,4 +325,4 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
                     f"Label {label} is {first!r} in one dataset and {second!r} in another. Open "
                     "them all with one list of names, as in image_folder(root, classes=names)."
                 )
-    return Dataset(source)
+    return Dataset(Concat(parts))

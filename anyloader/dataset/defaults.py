@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from anyloader.core.errors import OnError, suggest
+from anyloader.dataset.order import Order
 from anyloader.sampler.batching import LastBatch
-from anyloader.sampler.orders import Order
 
 # Pairs of arguments that set the same thing.
 _ALTERNATIVES = ({"batch_size", "global_batch_size"}, {"last_batch", "drop_last"})

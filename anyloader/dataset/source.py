@@ -73,6 +73,11 @@ class Source(ABC):
         """Whether `read_columns` works."""
         return type(self).read_batch is not Source.read_batch
 
+    @property
+    def prefetches(self) -> bool:
+        """Whether `prefetch` does anything."""
+        return type(self).prefetch is not Source.prefetch
+
     def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
         """As `read_batch`. A source that can write into memory from `allocate` saves a copy."""
         return self.read_batch(indices)
@@ -80,6 +85,10 @@ class Source(ABC):
     def read_cached(self, index: int, cache: ImageCache) -> Sample:
         """As `self[index]`. A source of image files opens them through `cache`."""
         return self[index]
+
+    def with_kinds(self, kinds: Mapping[str, Kind]) -> "Source":
+        """A source of the same samples that opens the files which fields of these kinds name."""
+        return self
 
     def narrow(self, fields: Sequence[str]) -> "Source":
         """A source of the same samples that need not read any other field."""

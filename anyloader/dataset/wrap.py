@@ -1,16 +1,32 @@
-"""A user's own class, or a torch, Hugging Face or Grain dataset, as a dataset."""
+"""A user's own class, or a torch, Hugging Face or Grain dataset, as a dataset.
 
+This is the one place that looks at what methods a stranger's object has.
+"""
+
+import inspect
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from anyloader.core.errors import PipelineError
 from anyloader.core.trees import Sample
-from anyloader.dataset.dataset import Concat, Dataset
+from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
+from anyloader.dataset.views import Concat
 from anyloader.media.conversion import from_user
+
+# The optional methods of a source, and how many arguments each is called with.
+_OPTIONAL = {"identity": 0, "locate": 1, "prefetch": 1, "column": 1, "read_batch": 1}
+
+
+class Indexable(Protocol):
+    """Anything with a length and items by number, as a map-style dataset has."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 class Wrapped(Source):
@@ -33,12 +49,9 @@ class Wrapped(Source):
         self.source = source
         self.fields = (fields,) if isinstance(fields, str) else fields and tuple(fields)
         self.classes = _class_names(source)
-        if callable(getattr(source, "locate", None)):
-            self.locate = source.locate
-
-    @property
-    def columnar(self):
-        return callable(getattr(self.source, "read_batch", None))
+        self._methods = [name for name in _OPTIONAL if _has_method(source, name)]
+        if isinstance(source, Source):
+            self.kinds, self.nbytes = dict(source.kinds), source.nbytes
 
     def __len__(self) -> int:
         return len(self.source)
@@ -49,16 +62,44 @@ class Wrapped(Source):
     def __getitem__(self, index: int) -> Sample:
         return self._as_sample(self.source[index])
 
-    def read_batch(self, indices: np.ndarray) -> Sample:
-        return self._as_sample(self.source.read_batch(indices))
+    def identity(self) -> str:
+        if "identity" in self._methods:
+            return f"wrap:{self.source.identity()}"
+        # Nothing can be known about the content without running the user's code.
+        return f"wrap:{type(self.source).__name__}"
 
-    def column(self, name: str) -> Any:
-        """Where Hugging Face and torchvision keep one. Callers check it against some samples."""
-        if name in getattr(self.source, "column_names", ()):
-            return list(self.source[name])
-        if (self.fields or ())[1:2] == (name,) and hasattr(self.source, "targets"):
-            return from_user(self.source.targets)
-        raise KeyError(name)
+    def locate(self, index: int) -> str | None:
+        return str(self.source.locate(index)) if "locate" in self._methods else None
+
+    @property
+    def prefetches(self) -> bool:
+        return "prefetch" in self._methods
+
+    def prefetch(self, indices: Iterable[int]) -> None:
+        if self.prefetches:
+            self.source.prefetch(list(indices))
+
+    @property
+    def columnar(self) -> bool:
+        return "read_batch" in self._methods
+
+    def read_batch(self, indices: np.ndarray) -> Sample:
+        columns = self._as_sample(self.source.read_batch(indices))
+        for name, column in columns.items():
+            if isinstance(column, np.ndarray | list) and len(column) != len(indices):
+                raise PipelineError(
+                    f"{type(self.source).__name__}.read_batch gave {len(column)} rows of "
+                    f"{name!r} for {len(indices)} indices. Return one row for each index."
+                )
+        return columns
+
+    def column(self, name: str) -> Sequence[Any] | np.ndarray | None:
+        if "column" in self._methods:
+            try:
+                return from_user(self.source.column(name))
+            except KeyError:  # It has no quick way to this field.
+                return None
+        return _library_column(self.source, name, self.fields or ())
 
     def adopt(self, item: Any) -> Sample:
         """An item with keys, for a `collate_fn` that was written for the source's own values."""
@@ -78,11 +119,36 @@ class Wrapped(Source):
             )
         return from_user(dict(zip(names, values, strict=True)))
 
-    def identity(self) -> str:
-        if callable(getattr(self.source, "identity", None)):
-            return f"wrap:{self.source.identity()}"
-        # Nothing can be known about the content without running the user's code.
-        return f"wrap:{type(self.source).__name__}"
+
+def _has_method(source: Any, name: str) -> bool:
+    """Whether `source` defines this optional method itself, with the arguments that it should."""
+    method = getattr(source, name, None)
+    if not callable(method) or getattr(method, "__func__", None) is vars(Source)[name]:
+        return False
+    try:
+        inspect.signature(method).bind(*[None] * _OPTIONAL[name])
+    except ValueError:  # It is written in C, and does not say.
+        return True
+    except TypeError as error:
+        if name == "read_batch" or isinstance(source, Source):
+            raise TypeError(
+                f"{type(source).__name__}.{name} cannot be called as "
+                f"{name}{inspect.signature(getattr(Source, name))}: {error}. Change its arguments, "
+                "or give it another name."
+            ) from None
+        return False  # A method that only shares the name.
+    return True
+
+
+def _library_column(source: Any, name: str, fields: Sequence[str]) -> Any:
+    """A column that Hugging Face or torchvision keeps, if samples are sure to hold its values."""
+    library = getattr(type(source).__getitem__, "__module__", "")
+    if library.startswith("datasets.") and name in source.column_names:
+        return None if source.format["type"] == "custom" else list(source[name])
+    if library.startswith("torchvision.") and fields[1:2] == (name,):
+        is_plain = getattr(source, "target_transform", True) is None
+        return from_user(getattr(source, "targets", None)) if is_plain else None
+    return None
 
 
 def _class_names(source: Any) -> Sequence[str] | None:
@@ -92,8 +158,10 @@ def _class_names(source: Any) -> Sequence[str] | None:
     return names if isinstance(names, list | tuple) else None
 
 
-def wrap(source: Any, fields: Sequence[str] | str | None = None) -> Dataset:
+def wrap(source: Indexable, fields: Sequence[str] | str | None = None) -> Dataset:
     """Anything with `__len__` and `__getitem__` as a dataset. `fields` names a tuple's values.
+
+    It may also have any of the optional members that `al.Source` describes.
 
     Pillow images and tensors become arrays. The global generators of Python, NumPy and torch are
     seeded for each sample, which makes the source's own augmentations reproducible.
@@ -102,8 +170,9 @@ def wrap(source: Any, fields: Sequence[str] | str | None = None) -> Dataset:
         return source
     # Torch's views would hide the rows that they hold, and a dataset's batch stages such as MixUp.
     if torch_data := sys.modules.get("torch.utils.data"):
-        if type(source) is torch_data.Subset:
-            return wrap(source.dataset, fields).subset(source.indices)
-        if type(source) is torch_data.ConcatDataset:
-            return Dataset(Concat(wrap(each, fields) for each in source.datasets))
+        view: Any = source
+        if type(view) is torch_data.Subset:
+            return wrap(view.dataset, fields).subset(view.indices)
+        if type(view) is torch_data.ConcatDataset:
+            return Dataset(Concat(wrap(each, fields) for each in view.datasets))
     return Dataset(Wrapped(source, fields))

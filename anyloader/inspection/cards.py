@@ -1,17 +1,18 @@
 """A batch as cards: each row's pictures as a person can see them, and its other fields as text."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from anyloader.core.context import Context
+from anyloader.core.kinds import COORDINATES, PICTURES, PIXEL_MAPS, FieldKinds, Kind
 from anyloader.core.trees import Sample, leaves
 from anyloader.dataset.dataset import Dataset
 from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.transforms.base import Transform
-from anyloader.transforms.image.output import Normalize
-from anyloader.transforms.image.spatial import ReverseChannels
+from anyloader.transforms.image.targets import as_map
 from anyloader.transforms.text.tokens import Tokenize
 
 MAX_FRAMES_SHOWN = 16
@@ -39,7 +40,7 @@ def split_rows(batch: Mapping[str, Any]) -> list[Sample]:
     """Each row of a batch as a sample. Joined boxes go to the row that leads them."""
     count = len(batch["index"])
     boxes: Any = batch.get("boxes")
-    owners = boxes[:, 0] if getattr(boxes, "shape", ())[1:] == (5,) else None
+    owners = boxes[:, 0] if isinstance(boxes, np.ndarray) and boxes.shape[1:] == (5,) else None
 
     def part(name: str, value: Any, row: int) -> Any:
         if isinstance(value, Mapping):
@@ -48,7 +49,7 @@ def split_rows(batch: Mapping[str, Any]) -> list[Sample]:
             return [part(name, each, row) for each in value]  # Pathways.
         if isinstance(value, str):
             return value
-        is_per_box = owners is not None and getattr(value, "ndim", 0) == 2
+        is_per_box = owners is not None and isinstance(value, np.ndarray) and value.ndim == 2
         if is_per_box and len(value) == len(owners):  # type: ignore[arg-type]
             return value[owners == row, name.endswith("boxes") :]
         return value[row] if len(value) == count else value
@@ -64,75 +65,94 @@ def make_card(data: Dataset, row: int, sample: Sample) -> Card:
     if not sample.get("valid", True):
         return Card(title, [], ["Not valid: it could not be loaded."])
     steps = list(_steps(data, index))
-    tokenizers = [step for step in steps if isinstance(step, Tokenize)]
+    with data.keep_globals():
+        data.load(index, 0, context := Context())
+    leaf_steps = (step for step in steps if not step.children())
+    tokenizers = [cast(Tokenize, step) for step in leaf_steps if "length" in step.effects().follows]
     hidden = {"index", "valid", "box_mask"}
     hidden |= {n for t in tokenizers for n in (t.mask, t.lengths, t.reversed_tokens) if n}
     strips, lines = [], []
     fields = {".".join(map(str, path)): value for path, value in leaves(sample)}
-    pictures = {name: p for name, value in fields.items() if (p := _as_picture(name, value))}
+    kinds = {name: _kind_of(name, context.kinds) for name in fields}
+    pictures = {n: p for n, value in fields.items() if (p := _as_picture(n, kinds[n], value))}
     side = max((max(pixels.size) for pixels in pictures.values()), default=1)
     scale = min(_LARGEST / side, max(_SMALLEST // side, 1))
     for name, value in fields.items():
         if pixels := pictures.get(name):
-            frames = _visible(name, pixels, steps)
+            frames = _visible(name, kinds[name], pixels, steps)
             shape = "x".join(map(str, value.shape))
-            shown = _drawn(frames, _boxes(name, fields), scale)
+            shown = _drawn(frames, _boxes(name, fields, kinds, context.kinds), scale)
             note = f", {len(shown)} frames shown" if len(shown) < len(frames) else ""
             strips.append(Strip(f"{name}: {value.dtype} {shape}{note}", shown))
         elif name not in hidden:
-            text = _as_text(name, value, sample, tokenizers, getattr(data, "classes", None))
+            text = _as_text(name, value, sample, tokenizers, data.source.classes)
             lines.append(f"{name}: {text[:_LONGEST_TEXT]}{'...' * (len(text) > _LONGEST_TEXT)}")
     return Card(title, strips, lines)
 
 
 def _steps(data: Dataset, index: int) -> Iterator[Transform]:
     """The transforms that one sample goes through."""
-    if data.parts:
-        yield from _steps(*data.source.find(index))  # type: ignore[union-attr]
+    if data.view is not None:
+        yield from _steps(*data.view.find(index))
     yield from data.pipeline.walk()
 
 
-def _as_picture(name: str, value: Any) -> Pixels | None:
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in "buif":
+def _kind_of(name: str, kinds: FieldKinds) -> Kind | None:
+    """The kind of a field, of an entry of one, or of a pathway of a clip."""
+    parent, _, key = name.rpartition(".")
+    inner = kinds.of(parent) if key.isdigit() else kinds.inside(parent, key) if parent else None
+    return kinds.of(name) or inner
+
+
+def _as_picture(name: str, kind: Kind | None, value: Any) -> Pixels | None:
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "buif" or not value.size:
         return None
-    is_named = any(word in name for word in ("image", "img", "mask", "depth"))
-    if not (value.ndim in (3, 4) or (value.ndim == 2 and is_named)) or not value.size:
+    if kind in PIXEL_MAPS and 2 <= value.ndim <= 4:
+        pixels = as_map("preview", name, value, kind, None)
+    elif (kind in PICTURES and value.ndim == 2) or (
+        kind not in COORDINATES and value.ndim in (3, 4)
+    ):
+        pixels = as_pixels(value, name)
+    else:
         return None
-    pixels = as_pixels(value, name)
     return pixels if pixels.channels in (1, 3, 4) and min(pixels.size) > 1 else None
 
 
-def _visible(name: str, pixels: Pixels, steps: Sequence[Transform]) -> np.ndarray:
+def _visible(
+    name: str, kind: Kind | None, pixels: Pixels, steps: Sequence[Transform]
+) -> np.ndarray:
     """uint8 RGB (T, H, W, 3), with the pipeline's normalisation undone."""
-    values = pixels.source.array[..., :3]  # type: ignore[attr-defined]
+    values = pixels.source.read(pixels.window)[..., :3]
     values = values.reshape(-1, *values.shape[-3:])
-    if values.shape[-1] == 1 and values.dtype.kind != "f" and "mask" in name:
+    if values.shape[-1] == 1 and values.dtype.kind != "f" and kind in ("mask", "masks"):
         return _MASK_COLOURS[values[..., 0].astype(np.uint8)]
-    if values.dtype != np.uint8:
-        values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-        fitting = [
-            step
-            for step in steps
-            if isinstance(step, Normalize) and np.size(step.mean) in (1, values.shape[-1])
-        ]
-        if fitting and "depth" not in name:
-            step = next((each for each in fitting if each.field == name), fitting[-1])
-            values = values * np.float32(step.std) + np.float32(step.mean)  # type: ignore[arg-type]
-        elif values.min() < 0 or values.max() > 1:  # Normalised by code that we cannot see.
-            values = (values - values.min()) / (np.ptp(values) or 1)
-        values = np.rint(values.clip(0, 1) * 255).astype(np.uint8)
-    if any(isinstance(step, ReverseChannels) for step in steps):
-        values = values[..., ::-1]
-    return np.broadcast_to(values, (*values.shape[:-1], 3))
+    shown, is_undone = values, False
+    for step in reversed(steps):
+        # A view's own steps know it as "image", and all views usually end in the same Normalize.
+        if not (is_undone and step.makes_floats):
+            earlier = step.undo(name, kind or "image", shown)
+            is_undone |= step.makes_floats and earlier is not shown
+            shown = earlier
+        name = step.effects().name_before(name)
+    if shown.dtype != np.uint8:
+        shown = np.nan_to_num(shown.astype(np.float32), posinf=0, neginf=0)
+        if not is_undone and (shown.min() < 0 or shown.max() > 1):  # Code that we cannot see.
+            shown = (shown - shown.min()) / (np.ptp(shown) or 1)
+        shown = np.rint(shown.clip(0, 1) * 255).astype(np.uint8)
+    return np.broadcast_to(shown, (*shown.shape[:-1], 3))
 
 
-def _boxes(name: str, fields: Sample) -> np.ndarray:
-    shared = next((value for key, value in fields.items() if key.split(".")[-1] == "boxes"), None)
-    boxes: Any = fields.get(f"{name}_boxes", shared)
+def _boxes(
+    picture: str, fields: Sample, kinds: Mapping[str, Kind | None], known: FieldKinds
+) -> np.ndarray:
+    """The boxes that go with a picture."""
+    owner = known.owners.get(picture)
+    names = (name for name in fields if kinds[name] == "boxes" and known.owners.get(name) == owner)
+    boxes: Any = fields.get(next(names, ""))
     if np.shape(boxes)[1:] != (4,):
         return np.empty((0, 4))
-    boxes = np.asarray(boxes, float)
-    return boxes[np.isfinite(boxes).all(1) & fields.get("box_mask", True)]
+    corners = np.asarray(boxes, float)
+    return corners[np.isfinite(corners).all(1) & fields.get("box_mask", True)]
 
 
 def _drawn(frames: np.ndarray, boxes: np.ndarray, scale: float) -> list[Image.Image]:
@@ -148,7 +168,7 @@ def _drawn(frames: np.ndarray, boxes: np.ndarray, scale: float) -> list[Image.Im
 
 
 def _as_text(
-    name: str, value: Any, sample: Sample, tokenizers: list[Tokenize], classes: list[str] | None
+    name: str, value: Any, sample: Sample, tokenizers: list[Tokenize], classes: Sequence[str] | None
 ) -> str:
     if not isinstance(value, np.ndarray | np.generic | int):
         return str(value)

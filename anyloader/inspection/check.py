@@ -1,7 +1,7 @@
 """Reading every sample in full, to list the bad ones and describe the rest."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,7 +67,7 @@ def _spread(counts: Counter[int]) -> dict[str, int]:
 
 def check(data: Dataset, num_workers: int | None = None) -> Report:
     """Decode all of each stored sample, and take it through the transforms once."""
-    report = Report(len(data), getattr(data, "classes", None))
+    report = Report(len(data), None if data.source.classes is None else data.classes)
     if not len(data):
         raise ValueError("The dataset has no samples.")
     # A sample that kills its worker cannot report itself. The loader masks it, and says why.
@@ -95,19 +95,25 @@ class _Findings(Source):
     def __init__(self, data: Dataset) -> None:
         self._data = data
         self._verified: Any = None  # The last video. Its views come one after another.
-        self.locate, self.prefetch = data.locate, data.prefetch
+
+    def locate(self, index: int) -> str:
+        return self._data.locate(index)
+
+    def prefetch(self, indices: Iterable[int]) -> None:
+        self._data.prefetch(indices)
 
     def __len__(self) -> int:
         return len(self._data)
 
     def __getitem__(self, index: int) -> Sample:
         key = int(draw_keys(0, 0, index, index + 1)[0])
-        source, there = self._data.origin(index)
+        leaf, there = self._data.origin(index)
         try:
             with self._data.keep_globals():
-                stored = Dataset(source).load(there, key)
+                stored = leaf.with_transforms(()).load(there, key)
                 for value in stored.values():
-                    self._verify(getattr(value, "source", None), stored.get("keyframe"))
+                    if isinstance(value, Pixels):
+                        self._verify(value.source, stored.get("keyframe"))
                 if self._data.is_transformed:
                     _finish(self._data.load(index, key))
         except Exception as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from anyloader.batch.maker import BatchMaker, MadeBatch
 from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.order import bind
 from anyloader.loader.options import Options
 from anyloader.loader.workers.handle import SlotMemory
 from anyloader.loader.workers.memory import aligned_empty
@@ -15,7 +16,7 @@ from anyloader.loader.workers.pool import Pool
 from anyloader.loader.workers.process import Job
 from anyloader.loader.workers.resources import default_prefetch_bytes, default_workers
 from anyloader.sampler.batching import Batching, Placement, Ranks, Rows
-from anyloader.sampler.orders import Setting, bind
+from anyloader.sampler.orders import Setting
 from anyloader.sampler.plan import Cursor, Sampler
 
 
@@ -49,7 +50,7 @@ class Engine:
                 "num_epochs=None and stop after some steps, or give the mix a steps_per_epoch."
             )
         joined = not isinstance(placement, Ranks)
-        self.builder = getattr(data.source, "builder", BatchMaker)(
+        self.builder = BatchMaker(
             data, options.collate_fn, options.on_error, options.with_valid, defer_normalize, joined
         )
         self.pool: Pool | None = None

@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any, get_args
 
 from anyloader.core.errors import OnError, check_choice, check_integer
+from anyloader.dataset.order import Order
 from anyloader.sampler.batching import LastBatch
-from anyloader.sampler.orders import Order
 
 
 @dataclass(frozen=True)

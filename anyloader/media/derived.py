@@ -41,8 +41,8 @@ class Derived(PixelSource):
         return new
 
     @property
-    def held_bytes(self) -> int:
-        return self.image.source.held_bytes
+    def encoded_bytes(self) -> int:
+        return self.image.source.encoded_bytes
 
     def timing(self) -> Timing | None:
         return self.image.source.timing()

@@ -72,7 +72,7 @@ class EncodedImage(PixelSource):
         return not any(self._turn) and any(EncodedImage(self.data, self.origin)._turn)
 
     @property
-    def held_bytes(self) -> int:
+    def encoded_bytes(self) -> int:
         return len(self.data)
 
     @property
@@ -89,7 +89,6 @@ class EncodedImage(PixelSource):
         return EncodedImage(self.data, self.origin, self._exif, kind).pixels()
 
     def through(self, cache: ImageCache) -> "EncodedImage":
-        """The same image, from the cache's tiled copy where that is quicker to decode."""
         if self._is_cached or not self.is_rgb:
             return self
         return EncodedImage(cache.of_bytes(self.data), self.origin, self._exif, self._kind, True)

@@ -5,11 +5,10 @@ decodes the region that is needed, resizes it and writes it out in one go. Work 
 merged without changing a pixel, such as a second resize, renders what is pending first.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +16,9 @@ from anyloader.core import stopwatch
 from anyloader.core.errors import PipelineError
 from anyloader.core.kinds import Kind
 from anyloader.media.video.timing import Timing
+
+if TYPE_CHECKING:
+    from anyloader.media.image_cache import ImageCache
 
 FILTER_RADIUS = {"nearest": 0, "bilinear": 1, "bicubic": 2}
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
@@ -48,9 +50,13 @@ class PixelSource(ABC):
         """The pixels under `box`, with any strides. The caller does not write to them."""
 
     @property
-    def held_bytes(self) -> int:
-        """About how much memory it takes until it is dropped."""
-        return math.prod(self.shape) * self.dtype.itemsize
+    def encoded_bytes(self) -> int:
+        """The size of the image file that it has yet to decode, or 0 if it is no such file."""
+        return 0
+
+    def through(self, cache: "ImageCache") -> "PixelSource":
+        """The same pixels, from the cache's tiled copy if there can be one."""
+        return self
 
     def as_kind(self, kind: Kind) -> "Pixels | None":
         """The whole of it as a field of this kind, if that kind is decoded in another way."""
@@ -97,8 +103,14 @@ class _Resize(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Pixels:
-    """Every method returns a new one. The pending work applies in the order of these fields."""
+    """An image (H, W, C) or a clip (T, H, W, C) that is decoded only when it is needed.
 
+    Sources and transforms pass these along in place of arrays. `shape`, `dtype` and `size` are
+    known at once. `crop`, `resize`, `flip` and the like return a new one, which only notes the
+    work. `render()` does it all, on as little of the file as it can, and gives the array.
+    """
+
+    # The pending work applies in the order of these fields.
     source: PixelSource
     resized: _Resize | None
     window: Box  # Of the resized image if there is one, else of the source.

@@ -104,8 +104,7 @@ class BatchInterleave(Schedule):
         member, own_epoch, position = self._find(table, position)
         step = member.schedule.step(own_epoch, position)
         assert step is not None
-        params = {**step.params, **member.params} if step.params else member.params
-        return Step(step.samples, step.width, params)
+        return Step(step.samples, step.width, member.choices.over(step.choices))
 
     def check(self, epoch: int, position: int) -> None:
         table = self._table(epoch)

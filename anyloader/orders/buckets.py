@@ -1,21 +1,27 @@
 """Buckets: every step holds samples of like length or like shape, on all ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from anyloader.core.context import StepChoices
 from anyloader.core.errors import check_integer
 from anyloader.core.randomness import Rng
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.order import Order, bind
 from anyloader.orders.batch_interleave import BatchInterleave
-from anyloader.orders.column_scans import field_values, find_step, image_sizes, token_counts
+from anyloader.orders.column_scans import field_values, find_follower
+from anyloader.orders.image_sizes import image_sizes
 from anyloader.orders.shares import Shares
 from anyloader.orders.strategies import SizeProportional
 from anyloader.orders.sub_schedules import SubSchedule, member_seed
+from anyloader.orders.token_counts import token_counts
 from anyloader.orders.weighted import SystematicSampling
-from anyloader.sampler.orders import Order, Plain, Schedule, Setting, bind
+from anyloader.sampler.orders import Plain, Schedule, Setting
 from anyloader.transforms.image.buckets import ResizeToBucket, nearest_shape, sorted_shapes
 from anyloader.transforms.text.tokens import Tokenize
 
@@ -25,7 +31,7 @@ _SUBSTITUTES = 32
 
 class Bucket(NamedTuple):
     name: str
-    params: Mapping[str, Any]
+    choices: StepChoices
     scale: int = 1  # Its batches are this many times the loader's.
 
 
@@ -55,10 +61,10 @@ class Buckets(ABC):
     only_grows: ClassVar[bool] = False
 
     @abstractmethod
-    def sort(self, data: Any) -> tuple[list[Bucket], np.ndarray]:
+    def sort(self, data: Dataset) -> tuple[list[Bucket], np.ndarray]:
         """The buckets, each most like its neighbours, and the number of each sample's."""
 
-    def schedule(self, data: Any, setting: Setting) -> Bucketed:
+    def schedule(self, data: Dataset, setting: Setting) -> Bucketed:
         buckets, numbers = self.sort(data)
         inner = bind(data, setting, self.within)
         if not inner.has_equal_steps:
@@ -83,7 +89,7 @@ class Buckets(ABC):
                 if weights is None
                 else SystematicSampling(own, weights[rows], int(counts[number]))
             )
-            members.append(SubSchedule(f"bucket {bucket.name}", schedule, rows, bucket.params))
+            members.append(SubSchedule(f"bucket {bucket.name}", schedule, rows, bucket.choices))
         always_shuffled = isinstance(inner, SystematicSampling)
         setting = replace(setting, shuffle=setting.shuffle or always_shuffled)
         return Bucketed(setting, members, self.only_grows)
@@ -118,13 +124,13 @@ class LengthBuckets(Buckets):
 
     lengths: Sequence[int] | None = None
     _: KW_ONLY
-    sizes: Any = None
+    sizes: ArrayLike | str | None = None
     field: str | None = None  # The text to measure, if several are tokenized.
     scale_batch: bool = False
     only_grows = True
 
-    def sort(self, data: Any) -> tuple[list[Bucket], np.ndarray]:
-        tokenize = find_step(data, Tokenize, self.field)
+    def sort(self, data: Dataset) -> tuple[list[Bucket], np.ndarray]:
+        tokenize = cast(Tokenize | None, find_follower(data, "length", self.field))
         stage = tokenize.batch_stage() if tokenize else None
         declared = stage.widths if stage else None
         if (self.sizes is None and not stage) or not (self.lengths or declared):
@@ -140,11 +146,10 @@ class LengthBuckets(Buckets):
             sizes, certain = _given_sizes(data, self.sizes, ()), False
         buckets = []
         for length in lengths:
-            params: dict[str, Any] = {"length": length}
-            if certain and tokenize and tuple(lengths) == declared:
-                params["widths"] = {tokenize.tokens: length}  # No rank need look at other rows.
+            # Where every text is certain to fit, no rank needs to look at the others' rows.
+            fits = tokenize.tokens if certain and tokenize and tuple(lengths) == declared else None
             scale = lengths[-1] // length if self.scale_batch else 1
-            buckets.append(Bucket(str(length), params, scale))
+            buckets.append(Bucket(str(length), StepChoices(length=length, fitting=fits), scale))
         return buckets, np.searchsorted(lengths[:-1], sizes)
 
 
@@ -158,11 +163,11 @@ class AspectBuckets(Buckets):
 
     shapes: Sequence[Sequence[int]] | None = None
     _: KW_ONLY
-    sizes: Any = None
+    sizes: ArrayLike | str | None = None
     field: str | None = None
 
-    def sort(self, data: Any) -> tuple[list[Bucket], np.ndarray]:
-        resize = find_step(data, ResizeToBucket, self.field)
+    def sort(self, data: Dataset) -> tuple[list[Bucket], np.ndarray]:
+        resize = cast(ResizeToBucket | None, find_follower(data, "shape", self.field))
         if not (given := self.shapes or (resize and resize.shapes)):
             raise ValueError("AspectBuckets needs shapes, or a T.ResizeToBucket in the pipeline.")
         shapes = sorted_shapes(given)
@@ -175,10 +180,12 @@ class AspectBuckets(Buckets):
         numbers = nearest_shape(shapes, *np.maximum(sizes, 1).T)
         # An unreadable file fails when it is due, where most others can stand in for it.
         numbers[~readable] = np.bincount(numbers[readable], minlength=1).argmax()
-        return [Bucket("{}x{}".format(*shape), {"shape": shape}) for shape in shapes], numbers
+        return [
+            Bucket("{}x{}".format(*shape), StepChoices(shape=shape)) for shape in shapes
+        ], numbers
 
 
-def _given_sizes(data: Any, given: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _given_sizes(data: Dataset, given: Any, shape: tuple[int, ...]) -> np.ndarray:
     if isinstance(given, str):
         given = field_values(data, given)
     elif isinstance(given, list | tuple) and given and isinstance(given[0], str):

@@ -1,28 +1,29 @@
 """Several datasets as one, by sample or by whole batch, and the orders that go with that."""
 
+from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
-from anyloader.batch.maker import BatchMaker, MadeBatch
+from anyloader.core.context import NO_CHOICES, Context, StepChoices
 from anyloader.core.digest import digest
 from anyloader.core.errors import check_integer
 from anyloader.core.registry import call_with
 from anyloader.core.trees import Allocate, Sample
-from anyloader.dataset.dataset import Concat, Dataset, View
-from anyloader.dataset.wrap import wrap
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.order import Order, bind
+from anyloader.dataset.views import Concat, StepPart, View
+from anyloader.dataset.wrap import Indexable, wrap
 from anyloader.orders.batch_interleave import BatchInterleave
 from anyloader.orders.blocks import Blocked
 from anyloader.orders.buckets import Buckets
 from anyloader.orders.shares import by_name
 from anyloader.orders.strategies import STRATEGIES, Strategy
 from anyloader.orders.sub_schedules import SampleInterleave, SubSchedule, member_seed
-from anyloader.sampler.orders import Order, Plain, Schedule, Setting, bind
-from anyloader.sampler.plan import Plan
+from anyloader.sampler.orders import Plain, Schedule, Setting
 from anyloader.transforms.batch.labels import Label, add_field
 
 BATCH_SIZES = ("batch_size", "global_batch_size")
@@ -35,13 +36,13 @@ class DatasetMix(Concat):
     own_options: tuple[str, ...] = ()
     needs_order = True
 
-    def __init__(self, datasets: Mapping[str, Any]) -> None:
+    def __init__(self, datasets: Mapping[str, Indexable | None]) -> None:
         if not isinstance(datasets, Mapping) or all(d is None for d in datasets.values()):
             raise TypeError('A mix takes datasets by name, as in {"web": a, "books": b}.')
         # A dataset that is None keeps its number, so that splits can agree on `source`.
         self.names = [name for name, data in datasets.items() if data is not None]
         self.numbers = [list(datasets).index(name) for name in self.names]
-        super().__init__(wrap(datasets[name]) for name in self.names)
+        super().__init__(wrap(data) for data in datasets.values() if data is not None)
         first = self.parts[0].defaults
         self.shared = {
             name: value
@@ -63,16 +64,25 @@ class DatasetMix(Concat):
     def identity(self) -> str:
         return f"mix:{digest(self.names, super().identity())}"
 
-    def load(self, index: int, key: int, params: Mapping[str, Any]) -> Sample:
+    def load(self, index: int, key: int, context: Context) -> Sample:
         number = bisect_right(self.starts, index) - 1
-        sample = self.parts[number].load(index - self.starts[number], key, params)
+        sample = self.parts[number].load(index - self.starts[number], key, context)
         return add_field(sample, "source", self.numbers[number])
 
-    def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
+    def load_columns(self, indices: np.ndarray, allocate: Allocate, context: Context) -> Sample:
         numbers = np.searchsorted(self.starts[1:], indices, side="right")
         return add_field(
-            super().read_columns(indices, allocate), "source", np.take(self.numbers, numbers)
+            super().load_columns(indices, allocate, context),
+            "source",
+            np.take(self.numbers, numbers),
         )
+
+    @abstractmethod
+    def schedule(self, members: list[SubSchedule], setting: Setting) -> Schedule:
+        """The order in which it draws from the schedules of its parts."""
+
+    def _choices(self, number: int) -> StepChoices:
+        return NO_CHOICES
 
     def members(self, data: Dataset, setting: Setting, order: Order | None) -> list[SubSchedule]:
         """A member for each part. The loader's `order` applies to those without their own."""
@@ -94,7 +104,7 @@ class DatasetMix(Concat):
                 error.add_note(f"In the dataset {name!r} of a mix.")
                 raise
             rows = range(*self.starts[number : number + 2])
-            members.append(SubSchedule(f"dataset {name!r}", schedule, rows, {"part": number}))
+            members.append(SubSchedule(f"dataset {name!r}", schedule, rows, self._choices(number)))
         return members
 
 
@@ -102,17 +112,17 @@ class DatasetMix(Concat):
 class _MixOrder:
     inner: Order | None = None
 
-    def schedule(self, data: Any, setting: Setting) -> Schedule:
-        return data.source.schedule(data.source.members(data, setting, self.inner), setting)
+    def schedule(self, data: Dataset, setting: Setting) -> Schedule:
+        mix = cast(DatasetMix, data.source)
+        return mix.schedule(mix.members(data, setting, self.inner), setting)
 
 
 class SampleMix(DatasetMix):
     own_options = ("order", "shuffle")
-    order = _MixOrder()
 
     def __init__(
         self,
-        datasets: Mapping[str, Any],
+        datasets: Mapping[str, Indexable | None],
         weights: Mapping[str, float] | None,
         epoch_size: int | None,
     ) -> None:
@@ -141,30 +151,6 @@ class SampleMix(DatasetMix):
         return SampleInterleave(setting, members, self.weights, self.epoch_size)
 
 
-class _ByPart(BatchMaker):
-    """Builds each step as if its part were the whole mix, with that part's batch stages only."""
-
-    def __post_init__(self) -> None:
-        _ = self._builders  # Each checks its own part.
-
-    def build(self, plan: Plan, *arguments: Any, **more: Any) -> MadeBatch:
-        return self._builders[plan.params["part"]].build(plan, *arguments, **more)
-
-    @cached_property
-    def _builders(self) -> list[BatchMaker]:
-        source: Any = self.data.source
-        plain = {each.name: getattr(self, each.name) for each in fields(BatchMaker)}
-        builders = []
-        for number, (name, own) in enumerate(zip(source.names, source.own, strict=True)):
-            collate_fn = own.get("collate_fn") or self.collate_fn
-            label = [Label("dataset_name", str(name), True)] * (source.tags and not collate_fn)
-            steps = (self.data.pipeline, *label)
-            data = Dataset(_OnePart(source, number), steps, None, self.data.image_cache)
-            own_settings: dict[str, Any] = {"data": data, "collate_fn": collate_fn}
-            builders.append(BatchMaker(**plain | own_settings))
-        return builders
-
-
 class _OnePart(View):
     """A mix of which only one part will be read."""
 
@@ -177,11 +163,13 @@ class _OnePart(View):
     def find(self, index: int) -> tuple[Dataset, int]:
         return self._whole.find(index)
 
-    def load(self, index: int, key: int, params: Mapping[str, Any]) -> Sample:
-        return self._whole.load(index, key, params)
+    def load(self, index: int, key: int, context: Context) -> Sample:
+        return self._whole.load(index, key, context)
 
-    def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
-        columns = self.parts[0].load_columns(indices - self._whole.starts[self._number], allocate)
+    def load_columns(self, indices: np.ndarray, allocate: Allocate, context: Context) -> Sample:
+        columns = self.parts[0].load_columns(
+            indices - self._whole.starts[self._number], allocate, context
+        )
         return add_field(
             columns, "source", np.full(len(indices), self._whole.numbers[self._number])
         )
@@ -189,11 +177,13 @@ class _OnePart(View):
 
 class BatchMix(DatasetMix):
     own_options = ("order", "shuffle", "collate_fn", *BATCH_SIZES)
-    order = _MixOrder()
-    builder = _ByPart
 
     def __init__(
-        self, datasets: Mapping[str, Any], strategy: Strategy, steps: int | None, tags: bool
+        self,
+        datasets: Mapping[str, Indexable | None],
+        strategy: Strategy,
+        steps: int | None,
+        tags: bool,
     ) -> None:
         super().__init__(datasets)
         self.tags = tags
@@ -205,6 +195,19 @@ class BatchMix(DatasetMix):
 
     def order_with(self, order: Order | None) -> Order:
         return _MixOrder(order)
+
+    def step_parts(self, whole: Dataset, has_collate_fn: bool) -> list[StepPart]:
+        """Each step is made as if its part were the whole mix, with that part's stages only."""
+        parts = []
+        for number, (name, own) in enumerate(zip(self.names, self.own, strict=True)):
+            is_tagged = self.tags and not has_collate_fn and not own.get("collate_fn")
+            label = [Label("dataset_name", str(name), True)] if is_tagged else []
+            data = Dataset(_OnePart(self, number), (whole.pipeline, *label))
+            parts.append(StepPart(data, own.get("collate_fn")))
+        return parts
+
+    def _choices(self, number: int) -> StepChoices:
+        return StepChoices(part=number)
 
     def schedule(self, members: list[SubSchedule], setting: Setting) -> Schedule:
         for member in members:
@@ -219,7 +222,7 @@ class BatchMix(DatasetMix):
 
 
 def mix(
-    datasets: Mapping[str, Any],
+    datasets: Mapping[str, Indexable | None],
     weights: Mapping[str, float] | None = None,
     *,
     epoch_size: int | None = None,
@@ -234,7 +237,7 @@ def mix(
 
 
 def mix_batches(
-    datasets: Mapping[str, Any],
+    datasets: Mapping[str, Indexable | None],
     strategy: str | Strategy = "size_proportional",
     *,
     steps_per_epoch: int | None = None,

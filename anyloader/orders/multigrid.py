@@ -10,11 +10,11 @@ from itertools import accumulate, pairwise
 from statistics import mean
 from typing import Any, NamedTuple
 
+from anyloader.core.context import StepChoices
 from anyloader.core.errors import check_integer
+from anyloader.dataset.dataset import Dataset
 from anyloader.sampler.batching import Batching
 from anyloader.sampler.orders import Plain, Setting, Step
-from anyloader.transforms.base import CROP_SCALE, FRAMES_SCALE
-from anyloader.transforms.image.geometry import RandomCrop, RandomResizedCrop
 
 _SHORT_CYCLE = (0.5, math.sqrt(0.5))  # Of the full crop size. The third step has the stage's own.
 _LONG_CYCLE = ((0.25, math.sqrt(0.5)), (0.5, math.sqrt(0.5)), (0.5, 1), (1, 1))  # Frames, size.
@@ -97,9 +97,8 @@ class Multigrid:
     def stage_at(self, epoch: int) -> Stage:
         return next((stage for stage in self.stages if epoch < stage.end), self.stages[-1])
 
-    def schedule(self, data: Any, setting: Setting) -> "_Grid":
-        steps = (step for each in data.walk() for step in each.pipeline.walk())
-        if not any(isinstance(step, RandomCrop | RandomResizedCrop) for step in steps):
+    def schedule(self, data: Dataset, setting: Setting) -> "_Grid":
+        if not data.obeys("crop_scale"):
             raise ValueError(
                 "Multigrid enlarges batches as it shrinks crops, so the pipeline needs a "
                 "RandomCrop or a RandomResizedCrop."
@@ -112,7 +111,7 @@ class Multigrid:
 
 class _Phase(NamedTuple):
     batching: Batching
-    params: dict[str, Fraction]
+    choices: StepChoices
 
 
 class _Epoch:
@@ -146,7 +145,7 @@ class _Epoch:
                 self.phases[number % len(self.phases)],
                 self._start(number + 1) - position,
             )
-        return Step(taken, phase.batching.width(taken), phase.params) if taken else None
+        return Step(taken, phase.batching.width(taken), phase.choices) if taken else None
 
     def _start(self, step: int) -> int:
         cycles, phase = divmod(step, len(self.phases))
@@ -213,9 +212,6 @@ class _Grid(Plain):
         phases = []
         for size in (*smaller, stage.size):
             rows = batching.size * stage.multiplier * round((stage.size / size) ** 2)
-            params = {
-                CROP_SCALE: Fraction(round(size), order.size),
-                FRAMES_SCALE: Fraction(stage.frames, order.frames),
-            }
-            phases.append(_Phase(replace(batching, size=rows), params))
+            crop, frames = Fraction(round(size), order.size), Fraction(stage.frames, order.frames)
+            phases.append(_Phase(replace(batching, size=rows), StepChoices(crop, frames)))
         return phases

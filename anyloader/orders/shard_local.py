@@ -13,6 +13,7 @@ import numpy as np
 
 from anyloader.core.errors import check_integer
 from anyloader.core.randomness import hash_at, make_key
+from anyloader.dataset.dataset import Dataset
 from anyloader.sampler.batching import Rows
 from anyloader.sampler.orders import Plain, Schedule, Setting
 from anyloader.sampler.permutation import permute
@@ -46,7 +47,7 @@ class ShardLocal:
             if (value := getattr(self, name)) is not None or name == "streams":
                 object.__setattr__(self, name, check_integer(name, value, 1))
 
-    def schedule(self, data: Any, setting: Setting) -> Schedule:
+    def schedule(self, data: Dataset, setting: Setting) -> Schedule:
         if not setting.shuffle:
             return Plain(setting)
         batch = setting.batching.size
@@ -62,9 +63,9 @@ class ShardLocal:
         )
 
 
-def _run_length(data: Any) -> int:
+def _run_length(data: Dataset) -> int:
     sources = [each.source for each in data.walk() if not each.parts]
-    if not all(getattr(each, "nbytes", 0) for each in sources):
+    if not all(each.nbytes for each in sources):
         return _RUN_SAMPLES
     return max(_RUN_BYTES * sum(map(len, sources)) // sum(each.nbytes for each in sources), 1)
 
@@ -72,7 +73,7 @@ def _run_length(data: Any) -> int:
 class _ShardLocalSchedule(Schedule):
     """Position p is turn p // streams of the stream p % streams, in the lane p % lanes."""
 
-    def __init__(self, setting: Setting, data: Any, lanes: int, streams: int, run: int) -> None:
+    def __init__(self, setting: Setting, data: Dataset, lanes: int, streams: int, run: int) -> None:
         super().__init__(setting)
         self.data, self.lanes, self.streams, self.run = data, lanes, streams, run
         self.piece = -(-run // _PIECES)

@@ -1,11 +1,12 @@
-"""Sub-schedules: schedules of their own, each over some of a dataset, that one order draws from."""
+"""Schedules of their own, each over some of a dataset, that are the members of one order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from anyloader.core.context import StepChoices
 from anyloader.core.digest import digest
 from anyloader.core.randomness import Rng, make_key
 from anyloader.orders.blocks import Blocked
@@ -18,7 +19,7 @@ class SubSchedule:
     name: str  # For messages, as in "dataset 'a'".
     schedule: Schedule
     rows: range | np.ndarray  # Ascending: the dataset's index of each of the member's samples.
-    params: Mapping[str, Any]
+    choices: StepChoices
 
     def indices(self, epoch: int, start: int, stop: int) -> np.ndarray:
         own, rows = self.schedule.indices(epoch, start, stop), self.rows

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from anyloader.core.digest import digest
 from anyloader.core.errors import check_integer
 from anyloader.core.randomness import Rng, make_key
+from anyloader.dataset.dataset import Dataset
 from anyloader.orders.blocks import Blocked
 from anyloader.orders.column_scans import field_values
 from anyloader.sampler.orders import Setting
@@ -67,10 +69,10 @@ class Weighted:
     An epoch has `epoch_size` samples, by default len(data). It is always shuffled.
     """
 
-    weights: Any
+    weights: ArrayLike | str
     epoch_size: int | None = None
 
-    def schedule(self, data: Any, setting: Setting) -> SystematicSampling:
+    def schedule(self, data: Dataset, setting: Setting) -> SystematicSampling:
         given = field_values(data, self.weights) if isinstance(self.weights, str) else self.weights
         weights = np.asarray(given, np.float64)
         if weights.shape != (len(data),):
@@ -103,7 +105,7 @@ class ClassBalanced:
         if not 0 <= self.power <= 1:
             raise ValueError(f"power must be from 0 to 1, not {self.power!r}.")
 
-    def schedule(self, data: Any, setting: Setting) -> SystematicSampling:
+    def schedule(self, data: Dataset, setting: Setting) -> SystematicSampling:
         labels = field_values(data, self.field)
         if labels.ndim != 1 or not len(labels) or labels.dtype == object:
             raise ValueError(

@@ -2,13 +2,14 @@
 
 import io
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import simplejpeg
 from PIL import Image
 
 from anyloader.core.errors import PipelineError, check_integer
+from anyloader.core.kinds import PICTURES, PIXEL_MAPS, FieldKinds, Kind
 from anyloader.core.trees import Sample
 from anyloader.media.image import EncodedImage
 from anyloader.media.jpeg.tiles import tiled
@@ -17,6 +18,7 @@ from anyloader.media.video.file import VideoClip, VideoFile
 from anyloader.media.video.frames import FrameFiles
 from anyloader.packing.video_encoding import reencode
 from anyloader.sources.tar.pack_members import AS_STORED, File, Frames
+from anyloader.transforms.image.targets import Targets, annotations_of, main_picture
 
 _DEFAULT_QUALITY = 90
 # What tiles may add to the JPEGs of a chunk. With tar's headers, photos stay under 1.05 times.
@@ -42,24 +44,41 @@ class Recoding:
         ):
             raise ValueError("quality is from 1 to 100, and raw pixels have none.")
 
-    def check(self, sample: Sample) -> None:
+    def check(self, sample: Sample, kinds: FieldKinds) -> None:
         """Refuse to store a film for each of its seconds, or to put annotations out of place."""
-        if "keyframe" in sample and getattr(sample.get("video"), "shape", (0,))[0] > _LONGEST_CLIP:
+        video = sample.get("video") if "keyframe" in sample else None
+        if isinstance(video, Pixels | np.ndarray) and video.shape[0] > _LONGEST_CLIP:
             raise PipelineError(
                 "Each sample holds a whole film around its keyframe. Choose its frames with "
                 "map() before packing."
             )
-        for name, value in sample.items() if self.max_side else ():
-            is_mask = "mask" in name and len(getattr(value, "shape", ())) > 1
-            if is_mask or any(word in name.lower() for word in _IN_PIXELS):
-                raise PipelineError(
-                    f"max_side would shrink the images but not {name!r}. Resize both with map() "
-                    "and pack without max_side, or leave that field out with select()."
-                )
+        if not self.max_side or (main := main_picture(sample, kinds)) is None:
+            return
+        targets: Targets = {
+            name: "image" for name, value in sample.items() if _is_picture(kinds.of(name), value)
+        }
+        size = as_pixels(sample[main], main).size
+        unknown = (name for name in sample if kinds.of(name) is None)
+        named = [name for name in unknown if any(word in name.lower() for word in _IN_PIXELS)]
+        for name in (*annotations_of("max_side", targets, sample, kinds, size), *named):
+            raise PipelineError(
+                f"max_side would shrink the images but not {name!r}. Resize both with map() and "
+                "pack without max_side, leave that field out with select(), or declare it "
+                '"plain" with with_kinds() if it is not in pixels.'
+            )
 
     def size(self, height: int, width: int) -> tuple[int, int]:
         scale = min((self.max_side or np.inf) / max(height, width), 1)
         return max(round(height * scale), 1), max(round(width * scale), 1)
+
+
+def _is_picture(kind: Kind | None, value: Any) -> bool:
+    """Whether it may lose detail. An undeclared image may be a mask, unless it is lossy already."""
+    if kind is not None or not isinstance(value, Pixels):
+        return kind in PICTURES
+    if isinstance(value.source, EncodedImage):
+        return value.source.data[:2] == b"\xff\xd8"
+    return isinstance(value.source, VideoClip | FrameFiles)
 
 
 class Recoder:
@@ -69,9 +88,11 @@ class Recoder:
         self._recoding, self._jpegtran = recoding, jpegtran
         self._spare = 0.0
 
-    def __call__(self, name: str, value: Any) -> Any:
-        is_picture = name in ("image", "video") and getattr(value, "dtype", None) == np.uint8
-        if isinstance(value, np.ndarray) and is_picture and value.ndim > 2 and value.shape[-1] == 3:
+    def __call__(self, kinds: FieldKinds, name: str, value: Any) -> Any:
+        kind = kinds.of(name)
+        is_picture = _is_picture(kind, value)
+        is_bytes = isinstance(value, np.ndarray) and value.dtype == np.uint8
+        if is_picture and is_bytes and value.ndim > 2 and value.shape[-1] == 3:
             value = as_pixels(value, name)
         if not isinstance(value, Pixels):
             return value
@@ -82,10 +103,18 @@ class Recoder:
             return self._video(source.file)
         if isinstance(source, FrameFiles):
             numbers = source.numbers.tolist()
-            frames = [self(name, Pixels.of(source.open_frame(n))) for n in sorted(set(numbers))]
+            frames = [Pixels.of(source.open_frame(number)) for number in sorted(set(numbers))]
+            frames = [self(FieldKinds({name: "image"}), name, frame) for frame in frames]
             return Frames(frames, {"numbers": numbers, "fps": str(source.fps)})
-        if value.planar or value.dtype != np.uint8 or value.channels != 3 or "mask" in name:
-            return self._stored(source) if isinstance(source, EncodedImage) else value.render()
+        if value.planar or value.dtype != np.uint8 or value.channels != 3 or not is_picture:
+            # A file is read back as RGB unless the manifest knows its field's kind.
+            is_file = isinstance(source, EncodedImage) and (source.is_rgb or kind in PIXEL_MAPS)
+            is_raw = self._recoding.raw and kind is None
+            return (
+                self._stored(cast(EncodedImage, source))
+                if is_file and not is_raw
+                else value.render()
+            )
         recoding = self._recoding
         size = recoding.size(*value.size)
         is_lossy = recoding.quality or size != value.size

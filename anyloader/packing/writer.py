@@ -4,8 +4,9 @@ import errno
 import os
 import tarfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,20 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from anyloader.core.context import Context
 from anyloader.core.digest import digest
-from anyloader.core.errors import BadSampleError, cause_of, check_integer, is_samples_fault
+from anyloader.core.errors import (
+    BadSampleError,
+    PipelineError,
+    cause_of,
+    check_integer,
+    is_samples_fault,
+)
+from anyloader.core.kinds import Kind
 from anyloader.core.trees import Sample, map_leaves
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
-from anyloader.dataset.wrap import wrap
+from anyloader.dataset.wrap import Indexable, wrap
 from anyloader.loader.loader import Loader
 from anyloader.media.jpeg.tiles import INSTALL_JPEGTRAN, find_jpegtran
 from anyloader.media.pixels import Pixels
@@ -33,7 +42,6 @@ from anyloader.sources.tar.scan import scan_shard
 from anyloader.storage import Stamp, stamp
 from anyloader.storage.files import atomic_write, file_lock
 from anyloader.storage.index import write_index
-from anyloader.transforms.batch.labels import Label
 
 _CHUNK_BYTES = 1 << 23
 _CHUNK_SAMPLES = 256
@@ -65,15 +73,16 @@ class _Chunks(Source):
         recoder, skipped = Recoder(self.recoding, self.jpegtran), []
         parts: list[bytes] = []
         fields: list[str] = []
+        kinds: dict[str, Kind] = {}
         self.data.prefetch(indices)
         for index, key in zip(
             indices, draw_keys(0, 0, indices[0], indices.stop).tolist(), strict=True
         ):
             try:
                 with self.data.keep_globals():
-                    sample = self.data.load(index, key)
-                self.recoding.check(sample)
-                members = to_members(sample, recoder)
+                    sample = self.data.load(index, key, context := Context())
+                self.recoding.check(sample, context.kinds)
+                members = to_members(sample, partial(recoder, context.kinds))
             except Exception as error:
                 if not is_samples_fault(error):
                     raise
@@ -86,6 +95,7 @@ class _Chunks(Source):
                 skipped.append({"index": index, "reason": problem})
                 continue
             fields = fields or list(sample)
+            _merge_kinds(kinds, context.kinds.shared())
             for extension, content in members.items():
                 member = tarfile.TarInfo(f"{index:09}.{extension}")
                 member.size = len(content)
@@ -96,6 +106,7 @@ class _Chunks(Source):
             "samples": len(indices) - len(skipped),
             "skipped": skipped,
             "fields": fields,
+            "kinds": kinds,
         }
 
     def locate(self, number: int) -> str:
@@ -108,7 +119,7 @@ class _Chunks(Source):
 
 
 def pack(
-    data: Any,
+    data: Indexable,
     dest: str | os.PathLike[str],
     *,
     max_side: int | None = None,
@@ -131,7 +142,11 @@ def pack(
     check_integer("shard_bytes", shard_bytes, 1)
     _check_source(data, folder)
     wanted = Manifest(
-        data.identity, len(data), asdict(recoding), [], getattr(data, "classes", None)
+        data.identity,
+        len(data),
+        asdict(recoding),
+        [],
+        None if data.source.classes is None else data.classes,
     )
     _read_or_claim(folder, wanted)  # Before so much as a lock is made in a stranger's folder.
     try:
@@ -157,23 +172,32 @@ def pack(
     return open_pack(str(folder))
 
 
+def _merge_kinds(kinds: dict[str, Kind], more: Mapping[str, Kind]) -> None:
+    for name, kind in more.items():
+        if kinds.setdefault(name, kind) != kind:
+            raise PipelineError(
+                f"The field {name!r} is of the kind {kinds[name]} in some samples and {kind} in "
+                "others. Pack those datasets apart, or give it one kind with with_kinds()."
+            )
+
+
 def _check_source(data: Dataset, folder: Path) -> None:
     if not len(data):
         raise ValueError("The dataset has no samples to pack.")
     for each in data.walk():
-        for step in each.pipeline.walk():
-            mixes_rows = step.batch_stage() and not isinstance(step, Label)
-            if type(step).__name__.startswith("Rand") or mixes_rows:
+        for step in each.pipeline.transforms:
+            stages = (inner.batch_stage() for inner in step.walk())
+            if step.effects().draws or any(stage and stage.shapes_batch for stage in stages):
                 raise ValueError(_FROZEN.format(step))
         root = isinstance(each.source, ImageFolder) and os.path.realpath(each.source.root)
         if root and folder.resolve().is_relative_to(root):
             raise ValueError(f"{folder} would become a class of {root}. Pack to another place.")
-    if _is_random(data):
+    if data.runs_user_code and _is_random(data):
         raise ValueError(_FROZEN.format("a random step of the dataset"))
 
 
 def _is_random(data: Dataset) -> bool:
-    """Whether the first sample changes with the draws. It finds what has no telling name."""
+    """Whether the first sample changes with the draws. Users' code does not declare that."""
 
     def outcome(_: Any, leaf: Any) -> Any:
         if not isinstance(leaf, Pixels):
@@ -252,6 +276,7 @@ def _write_shards(
                     shard["samples"] += chunk["samples"]
                     manifest.skipped += chunk["skipped"]
                     manifest.fields = manifest.fields or chunk["fields"]
+                    _merge_kinds(manifest.kinds, chunk["kinds"])
                     bar.update(chunk["samples"] + len(chunk["skipped"]))
                     if file.tell() >= shard_bytes:
                         break

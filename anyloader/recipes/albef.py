@@ -1,14 +1,15 @@
 """ALBEF's image-text retrieval."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from anyloader import transforms as T
+import anyloader.transforms as T
+from anyloader.core.context import Context
 from anyloader.core.trees import Sample
-from anyloader.dataset.dataset import Dataset, View
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.views import View
 from anyloader.recipes.recipe import Recipe
 from anyloader.sources.arrays import from_arrays
 from anyloader.sources.tables.table import table
@@ -84,8 +85,6 @@ def retrieval(
 class _Numbered(View):
     """A table whose `image_id` becomes `idx`: 0, 1, ... by first appearance."""
 
-    columnar = False
-
     def __init__(self, rows: Dataset) -> None:
         self.parts = (rows,)
         source: Any = rows.source
@@ -105,8 +104,8 @@ class _Numbered(View):
     def find(self, index: int) -> tuple[Dataset, int]:
         return self.parts[0], index
 
-    def load(self, index: int, key: int, params: Mapping[str, Any]) -> Sample:
-        sample = super().load(index, key, params)
+    def load(self, index: int, key: int, context: Context) -> Sample:
+        sample = super().load(index, key, context)
         del sample["image_id"]
         return sample | {"idx": int(self._idx[index])}
 

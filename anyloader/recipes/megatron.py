@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from anyloader.core.errors import check_integer
+from anyloader.dataset.dataset import Dataset
 from anyloader.sampler.orders import Plain, Schedule, Setting
 
 
 @dataclass(frozen=True)
 class GlobalBatches:
-    """The dataset's usual order, in epochs that drop a partial global batch as a whole.
+    """The plain order, in epochs that drop a partial global batch as a whole.
 
     So the micro batches of one optimiser step hold the same samples on any number of ranks.
     """
@@ -21,15 +22,14 @@ class GlobalBatches:
     def __post_init__(self) -> None:
         check_integer("global_batch_size", self.size, 1)
 
-    def schedule(self, data: Any, setting: Setting) -> Schedule:
+    def schedule(self, data: Dataset, setting: Setting) -> Schedule:
         batching = setting.batching
         if self.size % batching.size:
             raise ValueError(
                 f"global_batch_size={self.size} must be a multiple of {batching.size}, which is "
                 "the micro batch size times the number of processes."
             )
-        order = getattr(data.source, "order", None)
-        usual = order.schedule(data, setting) if order else Plain(setting)
+        usual = Plain(setting)
         if batching.last_batch != "drop":
             return usual
         if usual.samples(0) < self.size:

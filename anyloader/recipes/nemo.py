@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from anyloader import transforms as T
+import anyloader.transforms as T
 from anyloader.dataset.dataset import Dataset
 from anyloader.recipes.megatron import GlobalBatches
 from anyloader.recipes.prompts import Names, Templates, fill, read_names, read_templates
@@ -14,8 +14,8 @@ from anyloader.sources.arrays import from_arrays
 from anyloader.sources.folder import image_folder
 from anyloader.sources.tar.webdataset import webdataset
 from anyloader.storage import Locations
-from anyloader.transforms.functions import Rename
-from anyloader.transforms.image.geometry import Size, as_size
+from anyloader.transforms.fields import Rename
+from anyloader.transforms.image.geometric import Size, as_size
 
 
 def clip(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anyloader import transforms as T
+import anyloader.transforms as T
 from anyloader.core.errors import check_choice, suggest
 from anyloader.dataset.dataset import Dataset
 from anyloader.orders.multigrid import Multigrid

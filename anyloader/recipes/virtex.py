@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from anyloader import transforms as T
+import anyloader.transforms as T
 from anyloader.dataset.dataset import Dataset
 from anyloader.recipes.recipe import Recipe
 from anyloader.sources.coco import coco_captions

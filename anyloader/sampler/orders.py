@@ -1,13 +1,13 @@
-"""Orders: which sample stands at each position of an epoch, and where its steps end."""
+"""Schedules: which sample stands at each position of an epoch, and where its steps end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyloader.core.randomness import NO_PARAMS, Rng, make_key
+from anyloader.core.context import NO_CHOICES, StepChoices
+from anyloader.core.randomness import Rng, make_key
 from anyloader.sampler.batching import Batching, Rows
 from anyloader.sampler.permutation import permute_range
 
@@ -17,7 +17,7 @@ class Step(NamedTuple):
 
     samples: int
     width: int  # Rows: the samples, then any filler.
-    params: Mapping[str, Any] = NO_PARAMS
+    choices: StepChoices = NO_CHOICES
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,9 @@ class Setting:
 
 class Schedule(ABC):
     """An order, bound to one setting. A position counts the samples of an epoch before it.
+
+    A subclass defines `identity` and `indices`, which must be a pure function of `setting`, the
+    epoch and the positions. It then shards, seeks and resumes like the built-in ones.
 
     This base cuts the epoch into equal steps. An order whose steps differ overrides `steps`,
     `position`, `step` and `check`, and names the global batch size in its `identity`.
@@ -57,6 +60,7 @@ class Schedule(ABC):
         return self.setting.size
 
     def steps(self, epoch: int) -> int:
+        """The number of steps in `epoch`."""
         return self.setting.batching.steps(self.samples(epoch))
 
     def locate(self, epoch: int, step: int) -> tuple[int, int]:
@@ -65,6 +69,7 @@ class Schedule(ABC):
         return epoch + ahead, step
 
     def position(self, epoch: int, step: int) -> int:
+        """The position at which step number `step` of `epoch` starts."""
         return self.setting.batching.offset(self.samples(epoch), step)
 
     def step(self, epoch: int, position: int) -> Step | None:
@@ -93,12 +98,6 @@ class Schedule(ABC):
         return type(self).step is Schedule.step
 
 
-class Order(Protocol):
-    """What a loader's `order=` takes: a description that is bound to a dataset later."""
-
-    def schedule(self, data: Any, setting: Setting) -> Schedule: ...
-
-
 class Plain(Schedule):
     """Every sample once an epoch: in dataset order, or under a permutation keyed by the epoch."""
 
@@ -110,18 +109,3 @@ class Plain(Schedule):
             return np.arange(start, stop, dtype=np.int64)
         key = make_key("shuffle", self.setting.seed, epoch)
         return permute_range(key, self.setting.size, start, stop)
-
-
-def bind(data: Any, setting: Setting, order: Order | None) -> Schedule:
-    """The schedule of `order`, or else of the dataset's own order, or else the plain one."""
-    if hasattr(data.source, "order_with"):
-        order = data.source.order_with(order)
-    else:
-        for part in data.parts:
-            if any(getattr(each.source, "needs_order", False) for each in part.walk()):
-                raise ValueError(
-                    f"{data.source!r} would lose the weights or strategy of the mix inside it. "
-                    "Take subsets of the parts, or join them, before mixing."
-                )
-    order = order or getattr(data.source, "order", None)
-    return order.schedule(data, setting) if order else Plain(setting)

@@ -1,12 +1,13 @@
 """`Sampler.plan`: one global step, as a pure function of the epoch and the position."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from anyloader.core.context import StepChoices
 from anyloader.core.randomness import Rng, hash_at, make_key
 from anyloader.sampler.orders import Schedule, Step
 
@@ -28,7 +29,7 @@ class Plan(NamedTuple):
     at: Cursor
     indices: np.ndarray
     samples: int
-    params: Mapping[str, Any]
+    choices: StepChoices
     following: Cursor
     substitute: Callable[[int, Rng], int]  # See `Schedule.substitute`.
 
@@ -56,7 +57,7 @@ class Sampler:
         if filler := step.width - step.samples:
             indices = np.concatenate([indices, np.full(filler, setting.size)])
         following, substitute = self.after(at, step), self.schedule.substitute
-        return Plan(setting.seed, at, indices, step.samples, step.params, following, substitute)
+        return Plan(setting.seed, at, indices, step.samples, step.choices, following, substitute)
 
     def seek(self, cursor: Cursor) -> tuple[Cursor, Step]:
         """The next step from `cursor` and its start: the next epoch's, if this one is over."""

@@ -1,9 +1,10 @@
-from .base import ImageTransform, Transform
+from .base import Effects, Transform
 from .batch.boxes import ClipBoxes, JoinBoxes, PadBoxes
 from .batch.mixup import CutMix, MixUp
-from .choice import RandomApply, RandomChoice, RandomVerticalFlip
+from .choice import RandomApply, RandomChoice
 from .compose import Compose
 from .image.auto_augment import RandAugment, TrivialAugmentWide
+from .image.base import ImageTransform
 from .image.blur import GaussianBlur
 from .image.buckets import ResizeToBucket
 from .image.color import ColorJitter, RandomGrayscale, RandomSolarize
@@ -13,6 +14,7 @@ from .image.geometry import (
     RandomCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
+    RandomVerticalFlip,
     Resize,
 )
 from .image.output import (
@@ -52,6 +54,7 @@ __all__ = [
     "ColorJitter",
     "Compose",
     "CutMix",
+    "Effects",
     "FirstCaption",
     "GaussianBlur",
     "ImageTransform",

@@ -1,91 +1,148 @@
-"""What a transform is, and the base of those that work on images and clips."""
+"""What a transform is, and what it declares about itself."""
 
-import dataclasses
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 
 from anyloader.core.errors import PipelineError, suggest
+from anyloader.core.kinds import Kind, implied_kind, renamed_field
 from anyloader.core.randomness import Rng, preserved_globals
-from anyloader.core.trees import Sample
+from anyloader.core.trees import Sample, read_field
 from anyloader.media.conversion import for_user, from_user
-from anyloader.media.pixels import Pixels, as_pixels
-from anyloader.sampler.plan import Plan
+from anyloader.transforms.stages import BatchStage
 
 Field = str | tuple[str, ...] | None
-# Among the `params` of a sample whose images nobody will look at.
-SKIP_PIXELS = "skip_pixels"
-# Among the `params` of a multigrid step: what to multiply crop sizes and frame counts by.
-CROP_SCALE, FRAMES_SCALE = "crop_scale", "frames_scale"
-# Among those of a test view: (which, of how many), in time and in space.
-VIEW, CROP = "view", "crop"
+Names = tuple[str, ...] | None
 
 
-class StepView(Protocol):
-    """What a batch stage may see of its global step, beyond this process's batch."""
+@dataclass(frozen=True)
+class Effects:
+    """What a transform does to a sample. Datasets, orders and packs rely on this alone.
 
-    @property
-    def plan(self) -> Plan: ...
+    The defaults say that nothing is known, which is always safe.
 
-    @property
-    def rows(self) -> np.ndarray:
-        """The rows of the plan that the batch holds."""
-
-    @property
-    def joined(self) -> bool:
-        """Whether all processes' rows become one array, as in JAX, so that shapes must agree."""
-
-    def sample(self, row: int, pixels: bool = True) -> Sample:
-        """Any row of the plan after its transforms, with its pixels not yet decoded.
-
-        Without `pixels`, images may be left untransformed, which is much quicker.
-        """
-
-    def batch(self, rows: np.ndarray) -> Sample:
-        """Any rows of the plan, collated and taken through the stages before this one."""
-
-
-class BatchStage(Protocol):
-    """Work that needs a whole batch. Equal stages, as in two parts of a concat, run once.
-
-    A stage that has `renamed(names)` is replaced by its result at each later `rename`.
+    Attributes:
+        reads: The fields that it reads, the main one first. None if it may read any.
+        writes: The fields that it adds, changes or removes. None if it may write any.
+        kinds: It also reads and writes the fields of these kinds, whatever their names.
+        draws: Whether its result depends on its random draws. None if that is not known.
+        renames: The fields that only get another name, old to new.
+        keeps: If it drops all but some fields, those fields.
+        picks: If it takes one item of a list, the list's field and the item's.
+        follows: The parts of `Context` and `StepChoices` that it obeys.
+        is_linear: Whether it gives the same result before and after samples are averaged.
     """
 
-    @property
-    def reads_pixels(self) -> bool:
-        """Whether it needs images finished, so that no `Normalize` can wait for the device."""
+    reads: Names = None
+    writes: Names = None
+    kinds: frozenset[str] = frozenset()
+    draws: bool | None = None
+    renames: Mapping[str, str] = field(default_factory=dict)
+    keeps: Names = None
+    picks: tuple[str, str] | None = None
+    follows: frozenset[str] = frozenset()
+    is_linear: bool = False
 
-    def finish(self, batch: Sample, step: StepView) -> Sample:
-        """The new batch. Its arrays may be changed in place."""
+    @classmethod
+    def of_all(cls, steps: Iterable["Transform"], draws: bool) -> "Effects":
+        """Those of a transform that may apply any of `steps`, and that itself `draws` or not."""
+        effects = [step.effects() for step in steps]
+        moved = [tuple(name for pair in each.renames.items() for name in pair) for each in effects]
+        dropped: list[Names] = [None for each in effects if each.keeps is not None]
+        drawing = {draws, *(each.draws for each in effects)}
+        return cls(
+            _union([*(each.reads for each in effects), *moved]),
+            _union([*(each.writes for each in effects), *moved, *dropped]),
+            frozenset().union(*(each.kinds for each in effects)),
+            True if True in drawing else None if None in drawing else False,
+            follows=frozenset().union(*(each.follows for each in effects)),
+        )
+
+    def may_write(self, name: str) -> bool:
+        """Whether the values of this field may be different afterwards."""
+        if self.writes is None or implied_kind(name) in self.kinds:
+            return True
+        return any(f"{name}.".startswith(f"{each}.") for each in self.writes)
+
+    def name_before(self, name: str) -> str:
+        """What the field that is called `name` afterwards was called before."""
+        return renamed_field(name, {new: old for old, new in self.renames.items()})
+
+
+def _union(names: list[Names]) -> Names:
+    if None in names:
+        return None
+    return tuple(dict.fromkeys(name for each in names for name in each or ()))
+
+
+def as_names(field: Field) -> Names:
+    """A transform's `field` argument as a tuple, or None if it names nothing."""
+    return (field,) if isinstance(field, str) else tuple(field) if field else None
 
 
 class Transform(ABC):
-    """One step of a pipeline: a sample and its own random draws give a sample."""
+    """One step of a pipeline: a sample and its own random draws give a sample.
+
+    A subclass defines `transform`. For a transform of images, subclass `ImageTransform`.
+
+    Example:
+        >>> class Shout(Transform):
+        ...     def transform(self, sample, rng):
+        ...         return sample | {"text": sample["text"].upper()}
+        >>> Shout()("hello")
+        'HELLO'
+    """
 
     # Whether `transform` also works on a dict of whole columns, without drawing.
-    columnar: ClassVar[bool] = False
-    # Whether it also works on a `ImageBatch` of small images, with the draws of a `RowsRng`.
-    stackable: ClassVar[bool] = False
-    # Whether it calls users' code, around which the global generators are seeded.
+    columnar: bool = False
+    # The small images, "uint8" or "any", that it takes as one `ImageBatch` with a `RowsRng`.
+    batches_images: ClassVar[str | None] = None
+    # Whether it turns uint8 images into floats.
+    makes_floats: ClassVar[bool] = False
+    # Whether it is, or calls, users' code, around which the global generators are seeded.
     runs_user_code: ClassVar[bool] = False
+    # Whether users wrote its class.
+    is_users_class: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not cls.__module__.startswith("anyloader."):  # What its base promised may not hold.
+            cls.is_users_class = cls.runs_user_code = True
+            cls.columnar, cls.batches_images = False, None
+            if "transform" in vars(cls) and "effects" not in vars(cls):
+                cls.effects = Transform.effects  # type: ignore[method-assign]
 
     @abstractmethod
     def transform(self, sample: Sample, rng: Rng) -> Sample:
-        """The new sample. The dict may be changed in place; the values in it may not."""
+        """The new sample. The dict may be changed in place, but the values in it may not.
+
+        Images in it may be undecoded `Pixels`, whose `render()` gives the array.
+        """
+
+    def effects(self) -> Effects:
+        """What it reads, writes and draws. One with a `field` is taken to keep to that field."""
+        names = as_names(getattr(self, "field", None))
+        return Effects(names, names)
 
     def children(self) -> tuple["Transform", ...]:
         """The transforms that this one contains."""
         return ()
 
     def batch_stage(self) -> BatchStage | None:
+        """The part of its work that needs a whole batch, if there is one."""
         return None
 
+    def undo(self, name: str, kind: Kind | None, values: np.ndarray) -> np.ndarray:
+        """For `preview`: a picture's channels-last values as they looked before this step."""
+        return values
+
     def walk(self) -> Iterator["Transform"]:
+        """This transform, and then all that it contains."""
         yield self
         for child in self.children():
             yield from child.walk()
@@ -102,83 +159,14 @@ class Transform(ABC):
 
     def _bare_field(self, value: Any) -> str:
         """The field under which this transform expects a value that came without a dict."""
-        named = (getattr(each, "field", None) for each in self.walk())
+        reads = (each.effects().reads for each in self.walk())
         usual = "text" if isinstance(value, str) else "image"
-        return next((field for field in named if isinstance(field, str)), usual)
+        return next((names[0] for names in reads if names), usual)
 
 
 def require_field(sample: Sample, name: str, user: object) -> Any:
-    """`sample[name]`, or an error that says which transform wanted it."""
-    if name not in sample:
-        raise PipelineError(f"{user} needs the field {name!r}. {suggest(name, sample)}")
-    return sample[name]
-
-
-def image_fields(field: Field, sample: Sample) -> tuple[str, ...]:
-    """The fields that `field` stands for: by default "image", or "video" where there is none."""
-    names = field or ("video" if "image" not in sample and "video" in sample else "image")
-    return (names,) if isinstance(names, str) else names
-
-
-@dataclass(frozen=True)
-class ImageTransform(Transform):
-    """Draws once, then applies the draw to an image, or to every frame of a clip.
-
-    `field` defaults to "image", or to "video" in a sample without one. With several fields
-    they share the draw: masks go through `apply_to_mask`, and later fields whose names end in
-    "boxes" through `apply_to_boxes`. Without `field`, a sample's "boxes" go with its image.
-    """
-
-    field: Field = dataclasses.field(default=None, kw_only=True, repr=False)
-    takes_channels_first: ClassVar[bool] = False
-
-    def draw(self, rng: Rng, height: int, width: int) -> Any:
-        """The parameters for an image of this size."""
-        return None
-
-    @abstractmethod
-    def apply(self, image: Pixels, drawn: Any) -> Pixels | np.ndarray: ...
-
-    def apply_to_mask(self, mask: Pixels, drawn: Any) -> Pixels | np.ndarray:
-        return mask
-
-    def apply_to_boxes(self, boxes: Any, drawn: Any, size: tuple[int, int]) -> Any:
-        """Rows of x1, y1, x2, y2 in the pixels of an image that had this height and width."""
-        return boxes
-
-    def transform(self, sample: Sample, rng: Rng) -> Sample:
-        if SKIP_PIXELS in rng.params:
-            return sample
-        names = image_fields(self.field, sample)
-        if self.field is None and "boxes" in sample:
-            names = (*names, "boxes")
-        drawn = size = None
-        for name in names:
-            if size is not None and name.endswith("boxes"):
-                sample[name] = self.apply_to_boxes(require_field(sample, name, self), drawn, size)
-                continue
-            image = self._pixels(sample, name)
-            if size is None:
-                size, is_mask = image.size, "mask" in name
-                drawn = self.draw(rng, *size)
-            elif image.size != size:
-                raise ValueError(
-                    f"{self} shares one draw between {names}, but their sizes differ: "
-                    f"{size} and {image.size}."
-                )
-            else:
-                is_mask = "mask" in name or (image.channels == 1 and image.dtype.kind != "f")
-            sample[name] = (self.apply_to_mask if is_mask else self.apply)(image, drawn)
-        return sample
-
-    def _pixels(self, sample: Sample, name: str) -> Pixels:
-        image = sample.get(name)
-        if not isinstance(image, Pixels):
-            kind = type(self).__name__
-            image = as_pixels(require_field(sample, name, kind), f"{kind} on {name!r}")
-        if image.planar and not self.takes_channels_first:
-            raise PipelineError(
-                f"{self} needs channels last, but {name!r} has the channels-first shape "
-                f"{image.shape}. Put it before ChannelsFirst (or torchvision's ToTensor)."
-            )
-        return image
+    """The field `name`, or an error that says which transform wanted it."""
+    try:
+        return read_field(sample, name)
+    except KeyError:
+        raise PipelineError(f"{user} needs the field {name!r}. {suggest(name, sample)}") from None

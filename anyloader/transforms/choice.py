@@ -2,18 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
+from anyloader.core.errors import check_probability
 from anyloader.core.randomness import Rng
 from anyloader.core.trees import Sample
-from anyloader.media.derived import upside_down
-from anyloader.media.pixels import Pixels
-from anyloader.transforms.base import ImageTransform, Transform
+from anyloader.transforms.base import Effects, Transform
 from anyloader.transforms.batch.mixup import Mixing, RowMixer
 from anyloader.transforms.compose import Compose, TransformLike
-from anyloader.transforms.image.geometry import as_boxes, check_probability
 
 
 class _Branching(Transform):
@@ -25,7 +21,7 @@ class _Branching(Transform):
         self.branches, self.chances = tuple(branches), tuple(chances)
         self._bounds = list(accumulate(chances))
         self._mixing = self._merged_mixing()
-        self.columnar = self._mixing is not None  # type: ignore[misc]
+        self.columnar = self._mixing is not None
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         if self._mixing:  # It chooses in its batch stage.
@@ -34,6 +30,9 @@ class _Branching(Transform):
         if number == len(self.branches):
             return sample
         return self.branches[number].transform(sample, rng)
+
+    def effects(self) -> Effects:
+        return Effects.of_all(self.children(), draws=True)
 
     def children(self) -> tuple[Transform, ...]:
         return () if self._mixing else self.branches
@@ -91,28 +90,3 @@ def _listed(transforms: Iterable[TransformLike]) -> list[TransformLike]:
     if not isinstance(transforms, Iterable):
         raise TypeError(f"Expected a list of transforms: write [{transforms!r}].")
     return list(transforms)
-
-
-@dataclass(frozen=True)
-class RandomVerticalFlip(ImageTransform):
-    """Mirror top and bottom with probability `p`."""
-
-    p: float = 0.5
-
-    def __post_init__(self) -> None:
-        check_probability(self.p)
-
-    def draw(self, rng: Rng, height: int, width: int) -> bool:
-        return rng.random() < self.p
-
-    def apply(self, image: Pixels, drawn: bool) -> Pixels:
-        return upside_down(image) if drawn else image
-
-    def apply_to_mask(self, mask: Pixels, drawn: bool) -> Pixels:
-        return self.apply(mask, drawn)
-
-    def apply_to_boxes(self, boxes: Any, drawn: bool, size: tuple[int, int]) -> Any:
-        boxes = as_boxes(boxes)
-        if drawn:
-            boxes[:, [1, 3]] = size[0] - boxes[:, [3, 1]]
-        return boxes

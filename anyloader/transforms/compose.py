@@ -1,14 +1,16 @@
 """Transforms in sequence, each with draws of its own."""
 
+import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 from anyloader.core import stopwatch
 from anyloader.core.randomness import Rng, make_key
 from anyloader.core.trees import Sample
-from anyloader.transforms.after_mixing import note_mixing
-from anyloader.transforms.base import Transform
+from anyloader.transforms.after_mixing import MixingRecord
+from anyloader.transforms.base import Effects, Transform
 from anyloader.transforms.functions import Function
 
 TransformLike = Transform | Callable[..., Any]
@@ -17,34 +19,41 @@ TransformLike = Transform | Callable[..., Any]
 class Compose(Transform):
     """Apply transforms, or functions of a sample, one after another.
 
-    A transform's draws are keyed by its place: its class, and how many of that class came
-    before it. So adding a different transform, or nesting in another `Compose`, changes no draw.
-    `earlier` counts the classes that already ran on the sample, and records any mixing.
+    A transform's draws are keyed by its class, and by how many of that class came before it. So
+    adding a different transform, or nesting in another `Compose`, changes no draw.
+
+    Args:
+        transforms: The steps, in order. Lists among them are flattened.
+        earlier: For datasets: the pipelines that a sample may have been through before this one.
     """
 
     def __init__(
-        self, transforms: Iterable[TransformLike], *, earlier: Counter[str] | None = None
+        self, transforms: Iterable[TransformLike], *, earlier: Sequence["Compose"] = ()
     ) -> None:
         self.transforms = tuple(_flatten(transforms))
-        self.places = Counter(earlier)
+        self._counts: Counter[str] = reduce(operator.or_, (e._counts for e in earlier), Counter())
+        self._mixing: MixingRecord = MixingRecord(each._mixing for each in earlier)
         self._salted = []
         for each in self.transforms:
             name = type(each).__name__
-            stage = repr(each)[:60] if isinstance(each, Function) else name
-            self._salted.append((each, make_key(name, self.places[name]), stage))
-            self.places[name] += 1
-            note_mixing(each, self.places)
+            stage = repr(each)[:60] if each.runs_user_code and not each.is_users_class else name
+            self._salted.append((each, make_key(name, self._counts[name]), stage))
+            self._counts[name] += 1
+            self._mixing.add(each)
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
-        key, params, kind = rng.bits(), rng.params, type(rng)
+        key, context, rng_type = rng.bits(), rng.context, type(rng)
         outer = None
         for each, salt, stage in self._salted:
             before = stopwatch.enter(stage)
             outer = outer or before
-            sample = each.transform(sample, kind(key ^ salt, params))
+            sample = each.transform(sample, rng_type(key ^ salt, context))
         if outer:
             stopwatch.enter(outer)
         return sample
+
+    def effects(self) -> Effects:
+        return Effects.of_all(self.transforms, draws=False)
 
     def children(self) -> tuple[Transform, ...]:
         return self.transforms

@@ -1,4 +1,4 @@
-"""Users' functions, and the moving of fields, as transforms."""
+"""Users' functions as transforms."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from typing import Any
 
 from anyloader.core.errors import PipelineError
 from anyloader.core.randomness import Rng, seed_globals
-from anyloader.core.trees import Sample
-from anyloader.media.conversion import for_user, from_user
-from anyloader.transforms.base import Transform, require_field
+from anyloader.core.trees import Sample, write_field
+from anyloader.media.conversion import decode_by_kind, for_user, from_user
+from anyloader.transforms.base import Effects, Transform, as_names, require_field
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,19 +27,23 @@ class Function(Transform):
             raise TypeError(f"Pass an instance, as in {self.function.__name__}(), not the class.")
         _refuse_torchvision(self.function)
 
+    def effects(self) -> Effects:
+        return Effects(as_names(self.field), as_names(self.field))
+
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         given = for_user(sample if self.field is None else require_field(sample, self.field, self))
         seed_globals(rng.bits())
         result = self.function(given, rng.generator()) if self.takes_rng else self.function(given)
         if self.field is not None:
-            sample[self.field] = from_user(result, (self.field,))
-            return sample
-        if not isinstance(result, Mapping):
+            write_field(sample, self.field, from_user(result, (self.field,)))
+        elif not isinstance(result, Mapping):
             raise PipelineError(
                 f"{self} returned {type(result).__name__}, not a sample. Return the dict, or "
                 'use map(function, field="image") for a function of one field.'
             )
-        return from_user(dict(result))
+        else:
+            sample = from_user(dict(result))
+        return decode_by_kind(sample, rng.context.kinds)
 
     def __repr__(self) -> str:
         kind = type(self.function)
@@ -60,29 +64,3 @@ def _refuse_torchvision(function: Any) -> None:
             "transform of that name, or start a torchvision Compose with ToPILImage() and pass "
             'it to map(..., field="image").'
         )
-
-
-@dataclass(frozen=True)
-class Select(Transform):
-    fields: tuple[str, ...]
-    columnar = True
-
-    def transform(self, sample: Sample, rng: Rng) -> Sample:
-        return {name: require_field(sample, name, "select") for name in self.fields}
-
-
-@dataclass(frozen=True)
-class Rename(Transform):
-    names: dict[str, str]
-    columnar = True
-
-    def transform(self, sample: Sample, rng: Rng) -> Sample:
-        for old in self.names:
-            require_field(sample, old, "rename")
-        renamed = {self.names.get(name, name): value for name, value in sample.items()}
-        if len(renamed) < len(sample):
-            raise PipelineError(
-                f"rename({self.names}) gives two of the fields {list(sample)} one name. "
-                "Choose another, or leave one of them out with select()."
-            )
-        return renamed

@@ -1,22 +1,32 @@
 """Several augmented views of one image, from one decode."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from anyloader.core.errors import PipelineError
+from anyloader.core.kinds import ANNOTATIONS, PICTURES, FieldKinds
 from anyloader.core.randomness import Rng, make_key
-from anyloader.core.trees import Sample, leaves
+from anyloader.core.trees import Sample, is_flat_list, leaves, read_field, remove_field
 from anyloader.media.derived import Shared
-from anyloader.media.pixels import Pixels
-from anyloader.transforms.base import Field, Transform, image_fields, require_field
+from anyloader.media.pixels import Pixels, as_pixels
+from anyloader.transforms.base import Effects, Field, Transform, as_names, require_field
 from anyloader.transforms.compose import Compose, TransformLike
+from anyloader.transforms.image.targets import Targets, annotations_of, named_targets
 
 
 class Views(Transform):
     """Replace the image by one field for each view, each with draws of its own.
 
-    A view's transforms get a sample of only the fields in `field`, and find the first of them
-    as "image" (or "video", if that is its name). It becomes the field with the view's name, and
-    any other, such as "mask", becomes "<view>_mask". Without `field`, "boxes" go with the image.
+    A view's transforms get a sample of only the image and its annotations, and find the image as
+    "image" (or "video", if that is its name). It becomes the field with the view's name, and any
+    other field, such as "mask", becomes "<view>_mask".
+
+    Args:
+        views: For each view's name, its transforms.
+        field: The image, and then any other fields that the views take.
     """
 
     def __init__(
@@ -37,22 +47,31 @@ class Views(Transform):
                     "after Views, with field= naming the view."
                 )
 
+    def effects(self) -> Effects:
+        inner, names = Effects.of_all(self.views.values(), draws=False), as_names(self.field) or ()
+        kinds = ANNOTATIONS if names else ANNOTATIONS | PICTURES
+        return replace(inner, reads=names, writes=(*names, *self.views), kinds=kinds)
+
     def transform(self, sample: Sample, rng: Rng) -> Sample:
-        first, *others = image_fields(self.field, sample)
-        if self.field is None and "boxes" in sample:
-            others.append("boxes")
+        context = rng.context
+        targets = self._targets(sample, context.kinds)
+        first = next(iter(targets))
         main = "video" if first == "video" else "image"
-        given, shared = {}, {}
-        for name, inner in ((first, main), *zip(others, others, strict=True)):
-            value = require_field(sample, name, "Views")
-            del sample[name]
+        given, shared, kinds = {}, {}, FieldKinds()
+        for name, kind in targets.items():
+            inner, value = main if name == first else name, read_field(sample, name)
+            remove_field(sample, name)
             if isinstance(value, Pixels):
+                value = value.as_kind(kind)
                 shared[inner] = Shared(value.normalize(None))
                 value = shared[inner].pixels(value.affine)
             given[inner] = value
+            kinds = kinds if inner == main else kinds.declare({inner: kind})
         key, made = rng.bits(), {}
+        context.kinds = context.kinds.without(targets)
         for view, steps in self.views.items():
-            result = steps.transform(dict(given), Rng(key ^ self._salts[view], rng.params))
+            own = replace(context, kinds=kinds)
+            result = steps.transform(dict(given), Rng(key ^ self._salts[view], own))
             for inner, value in result.items():
                 name = view if inner == main else f"{view}_{inner}"
                 if name in sample or name in made:
@@ -60,12 +79,30 @@ class Views(Transform):
                         f"Views would overwrite the field {name!r}. Give the view another name."
                     )
                 made[name] = value
+                if known := own.kinds.of(inner):
+                    context.kinds = context.kinds.declare({name: known}, owner=view)
         if main in shared:
             shared[main].narrow_to([v for _, v in leaves(made) if isinstance(v, Pixels)])
         return {**made, **sample}
+
+    def _targets(self, sample: Sample, kinds: FieldKinds) -> Targets:
+        """The fields that each view gets. Any that is named comes along, whatever it holds."""
+        names = as_names(self.field)
+        visual = names and tuple(n for n in names if _is_visual(require_field(sample, n, "Views")))
+        targets = named_targets("Views", visual or names, sample, kinds, moves=True)
+        size = as_pixels(require_field(sample, next(iter(targets)), "Views"), "Views").size
+        others: Targets = {name: "plain" for name in names or () if name not in targets}
+        return targets | others | annotations_of("Views", targets | others, sample, kinds, size)
 
     def children(self) -> tuple[Transform, ...]:
         return tuple(self.views.values())
 
     def __repr__(self) -> str:
         return f"Views({ {name: list(steps.transforms) for name, steps in self.views.items()} })"
+
+
+def _is_visual(value: Any) -> bool:
+    """Whether it may be pixels or rows of coordinates, and not a label or a caption."""
+    if isinstance(value, list | tuple):
+        return not value or not is_flat_list(list(value))
+    return isinstance(value, np.ndarray | Pixels) and (len(value.shape) > 1 or value.shape == (0,))

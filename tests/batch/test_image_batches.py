@@ -10,23 +10,21 @@ import torch
 import anyloader as al
 from anyloader import transforms as T
 from anyloader.adapters.torch import DataLoader
-from anyloader.batch import maker as build
-from anyloader.batch.columns import load_stacked, stacked_fields
+from anyloader.batch.columns import Columns
 from anyloader.core.randomness import Rng, RowsRng
 from tests.helpers import assert_same
 
 
 @pytest.fixture
 def stacked(monkeypatch):
-    """The batches that were stacked. One that fails to be is made the usual way, unnoticed."""
-    batches = []
+    """The batches whose images went as one `ImageBatch`."""
+    batches, make = [], Columns._with_images
 
     def recording(*arguments):
-        batch = load_stacked(*arguments)
-        batches.extend([batch] if batch else [])
-        return batch
+        batches.append(make(*arguments))
+        return batches[-1]
 
-    monkeypatch.setattr(build, "load_stacked", recording)
+    monkeypatch.setattr(Columns, "_with_images", recording)
     return batches
 
 
@@ -59,7 +57,7 @@ def test_any_pipeline_gives_the_bytes_of_the_usual_way(seed):
         columns, steps = images((12, 15, rng.choice([1, 3, 3, 4]))), random_steps(rng)
         data = al.from_arrays(columns).subset(slice(1, None)).map(*steps)
         usual = one_at_a_time(columns).subset(slice(1, None)).map(*steps)
-        assert stacked_fields(data) == {"image"} and not stacked_fields(usual)
+        assert Columns.choose(data).images == "image" and not Columns.choose(usual)
         options = {"seed": seed, "num_workers": 0, "last_batch": "pad", "rank": 1, "world_size": 2}
         expected = list(al.Loader(usual, 6, True, **options))
         assert_same(list(al.Loader(data, 6, True, **options)), expected)
@@ -86,6 +84,7 @@ def test_what_a_stack_cannot_do_goes_the_usual_way(stacked):
         al.from_arrays(images((80, 80, 3))).map(flip),
         al.from_arrays(images((8, 8))).map(flip),
         al.from_arrays(images((8, 8, 3)) | {"boxes": np.ones((21, 1, 4))}).map(flip),
+        al.from_arrays(images((8, 8, 3)) | {"mask": np.ones((21, 8, 8), int)}).map(flip),
         small.map(Coin()),
         small.map(T.Normalize(0, 1), T.RandomCrop(8, 2)),
         small.map(flip, T.ColorJitter(0.3)),

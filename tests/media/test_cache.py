@@ -46,7 +46,7 @@ def entries(folder):
     return [path for path in folder.rglob("*") if path.is_file() and path.name != "used"]
 
 
-@pytest.mark.parametrize("open_", [al.image_folder, lambda root: al.Dataset(InMemory(root))])
+@pytest.mark.parametrize("open_", [al.image_folder, lambda root: al.wrap(InMemory(root))])
 def test_a_cache_changes_no_batch_and_survives_damage(photos, tmp_path, open_):
     data, folder = open_(photos), tmp_path / "cache"
     cached, expected = data.cache(folder).subset(range(13)), run(data)

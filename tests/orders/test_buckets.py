@@ -6,7 +6,6 @@ import os
 from collections import Counter
 from itertools import islice
 
-import anyloader.measure as measure
 import numpy as np
 import pytest
 from PIL import Image
@@ -14,6 +13,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import anyloader as al
 from anyloader import transforms as T
+from anyloader.orders import image_sizes as sizing
+from anyloader.orders import token_counts as counting
 from anyloader.storage import index
 from anyloader.testing import assert_parity
 from anyloader.transforms.image.buckets import ResizeToBucket
@@ -81,13 +82,13 @@ def test_sizes_are_read_once_and_again_when_a_file_changes(tmp_path, monkeypatch
     data = write_shapes(tmp_path, [0, 2, 2, 1])
     (tmp_path / "003.jpg").write_bytes(b"broken")
     expected = [[20, 44], [50, 24], [50, 24], [0, 0]]
-    assert measure.image_sizes(data, None).tolist() == expected
+    assert sizing.image_sizes(data, None).tolist() == expected
     with monkeypatch.context() as patch:
-        patch.setattr(measure, "_read_headers", None)
-        assert measure.image_sizes(data.subset([2, 0]), None).tolist() == [[50, 24], [20, 44]]
+        patch.setattr(sizing, "_read_headers", None)
+        assert sizing.image_sizes(data.subset([2, 0]), None).tolist() == [[50, 24], [20, 44]]
     (tmp_path / "000.jpg").write_bytes(encode(picture(9, 7)))
-    assert measure.image_sizes(data, None)[0].tolist() == [9, 7]
-    assert measure.image_sizes(al.image_folder(tmp_path, exif=False), None)[1].tolist() == [24, 50]
+    assert sizing.image_sizes(data, None)[0].tolist() == [9, 7]
+    assert sizing.image_sizes(al.image_folder(tmp_path, exif=False), None)[1].tolist() == [24, 50]
     os.remove(tmp_path / "000.jpg")
     loader = al.Loader(
         data.map(ResizeToBucket(SHAPES)),
@@ -154,7 +155,7 @@ def test_length_buckets_compile_once_each(tokenize):
 
 def test_texts_are_measured_as_the_pipeline_leaves_them(tokenize, monkeypatch):
     def counts(data, *steps):
-        found, certain = measure.token_counts(data.map(*steps, tokenize), None)
+        found, certain = counting.token_counts(data.map(*steps, tokenize), None)
         return found.tolist(), certain
 
     data = al.from_arrays({"caption": ["w . . w", "w"]}).rename(caption="text")
@@ -165,7 +166,7 @@ def test_texts_are_measured_as_the_pipeline_leaves_them(tokenize, monkeypatch):
     monkeypatch.setattr(type(several.source), "column", lambda s, n: s._columns[n], raising=False)
     assert counts(several, T.RandomCaption()) == ([5, 3], True)
     assert counts(several, T.FirstCaption()) == ([1, 3], True)
-    monkeypatch.setattr(measure, "_TEXTS_AT_ONCE", 2)
+    monkeypatch.setattr(counting, "_TEXTS_AT_ONCE", 2)
     monkeypatch.setattr(index, "_WORTH_SECONDS", 0)
     for lengths in ([1, 2, 3, 4, 5], [1, 2, 3, 4, 6], [1, 2, 3, 4, 5]):
         assert counts(al.from_arrays({"text": texts(lengths)})) == (lengths, True)

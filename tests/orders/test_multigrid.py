@@ -8,6 +8,7 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
+from anyloader.core.context import Context
 from anyloader.core.randomness import Rng
 from anyloader.sampler.batching import Batching
 from anyloader.sampler.orders import Setting
@@ -40,10 +41,10 @@ def test_the_short_cycle():
     assert [plan.samples for plan in found] == [32, 16, 8, 32]
     for plan, crop, least in zip(found, (112, 158, 224), (128, 181, 256), strict=False):
         for cropping in (T.RandomCrop(224), T.RandomResizedCrop(224)):
-            drawn = cropping.draw(Rng(0, plan.params), 300, 300)
+            drawn = cropping.draw(Rng(0, Context(plan.choices)), 300, 300)
             assert (drawn.size or drawn.crop[2:]) == (crop, crop)
         jitter = T.RandomShortSide(256, 320)
-        sides = [jitter.draw(Rng(key, plan.params), 9, 9).size[0] for key in range(3000)]
+        sides = [jitter.draw(Rng(key, Context(plan.choices)), 9, 9).size[0] for key in range(3000)]
         assert (min(sides), max(sides)) == (least, 320)
 
 
@@ -91,7 +92,7 @@ def test_steps_are_counted_and_found_exactly(last_batch):
         if last_batch == "short":
             assert len(seen) == size
             for plan in found:  # Never more rows than its crop allows.
-                assert least <= plan.samples <= batch * round(plan.params["crop_scale"] ** -2)
+                assert least <= plan.samples <= batch * round(plan.choices.crop_scale**-2)
         else:
             assert [len(plan.indices) for plan in found] == sizes[:-1]
             assert size - sizes[-1] < len(seen) if last_batch == "drop" else len(seen) == size

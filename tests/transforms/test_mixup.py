@@ -7,7 +7,8 @@ from torchvision.transforms import v2
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.batch.maker import Builder
+from anyloader.batch.maker import BatchMaker
+from anyloader.core.context import StepChoices
 from anyloader.core.errors import PipelineError
 from anyloader.core.randomness import Rng
 from anyloader.sampler.plan import Cursor, Plan
@@ -64,7 +65,7 @@ def test_draws_are_distributed_as_torchvisions():
     torch.manual_seed(0)
     image, levels = np.empty((3, 60, 90), np.float32), [0.1, 0.3, 0.5, 0.7, 0.9]
     for ours, theirs in ((MIXUP, v2.MixUp(alpha=0.8)), (CUTMIX, v2.CutMix())):
-        found = [ours.draw(Rng(key), image).own for key in range(2000)]
+        found = [ours.draw(Rng(key), image.shape[-2:]).own for key in range(2000)]
         params = [theirs.make_params([torch.from_numpy(image)]) for _ in found]
         expected = [each.get("lam_adjusted", each.get("lam")) for each in params]
         assert np.allclose(np.quantile(found, levels), np.quantile(expected, levels), atol=0.05)
@@ -84,10 +85,10 @@ def test_ranks_join_to_the_global_batch(mixing, last_batch):
 
 
 def test_any_rows_of_a_step_can_be_built():
-    rng, builder = np.random.default_rng(0), Builder(DATA.map(MIXUP, CUTMIX))
+    rng, builder = np.random.default_rng(0), BatchMaker(DATA.map(MIXUP, CUTMIX))
     for samples in range(1, 9):
         indices = np.r_[rng.permutation(22)[:samples], np.full(8 - samples, 22)]
-        plan = Plan(0, Cursor(0, samples), indices, samples, {}, Cursor(0, 0), None)
+        plan = Plan(0, Cursor(0, samples), indices, samples, StepChoices(), Cursor(0, 0), None)
         whole, rows = builder.build(plan, range(8)).batch, np.sort(rng.permutation(8)[:4])
         assert_same(builder.build(plan, rows).batch, {k: v[rows] for k, v in whole.items()})
 

@@ -1,6 +1,5 @@
 """Sampling in time, the spatial transforms of video models, views and boxes."""
 
-import dataclasses
 from fractions import Fraction
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
+from anyloader.batch.maker import BatchMaker
 from anyloader.core.errors import PipelineError
 from tests.helpers import picture
 from tests.video_helpers import decode_plainly, numbers_in, write_video
@@ -186,8 +186,9 @@ def test_boxes_in_detail():
     wide = {**sample, "boxes": [[-5, 3, 300, 224]]}
     assert T.ClipBoxes(inclusive_boxes=True)(wide)["boxes"].tolist() == [[0, 3, 223, 223]]
     both = T.Resize(112, field=("image", "face_boxes"))({**wide, "face_boxes": sample["boxes"]})
-    assert (both["face_boxes"].tolist(), both["boxes"]) == ([[5, 10, 55, 60]], wide["boxes"])
-    with pytest.raises(PipelineError, match="rename"):
+    assert both["face_boxes"].tolist() == [[5, 10, 55, 60]]
+    assert both["boxes"].tolist() == [[-2.5, 1.5, 150, 112]]
+    with pytest.raises(PipelineError, match="with_kinds"):
         T.Resize(9)({**sample, "boxes": [1, 2, 3]})
 
 
@@ -220,4 +221,4 @@ def test_joined_boxes_are_refused_where_processes_would_share_them():
     data = al.from_arrays({"boxes": np.ones((4, 1, 4))}).map(T.JoinBoxes())
     engine = al.Loader(data, 4)._bind()
     with pytest.raises(ValueError, match="PadBoxes"):
-        dataclasses.replace(engine.builder, joined=True).build(engine.sampler.plan(0, 0), range(2))
+        BatchMaker(data, joined=True).build(engine.sampler.plan(0, 0), range(2))

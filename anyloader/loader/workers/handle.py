@@ -11,7 +11,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from anyloader.batch.maker import NO_SAMPLE
+from anyloader.batch.rows import NO_SAMPLE
 from anyloader.loader.workers import transport
 from anyloader.loader.workers.memory import anonymous_file
 from anyloader.loader.workers.transport import CELLS, HEARTBEAT, SAMPLE

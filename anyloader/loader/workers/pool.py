@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from anyloader.batch.maker import NO_SAMPLE, MadeBatch
+from anyloader.batch.maker import MadeBatch
+from anyloader.batch.rows import NO_SAMPLE
 from anyloader.loader.workers import transport
 from anyloader.loader.workers.handle import SlotMemory, Worker
 from anyloader.loader.workers.memory import Arena

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from anyloader.batch.maker import NO_SAMPLE, BatchMaker
+from anyloader.batch.maker import BatchMaker
+from anyloader.batch.rows import NO_SAMPLE
 from anyloader.core.errors import bad_sample
 from anyloader.loader.workers import transport
 from anyloader.loader.workers.memory import Arena

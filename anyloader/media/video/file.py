@@ -146,10 +146,6 @@ class VideoClip(PixelSource):
         timeline = self.file.timeline
         return timeline.ticks[self.numbers] * float(timeline.tick)
 
-    @property
-    def held_bytes(self) -> int:
-        return _REMEMBERED_BYTES  # Its file has a decoder open, and keeps the last frames.
-
     def name(self) -> object:
         return self.file.origin
 

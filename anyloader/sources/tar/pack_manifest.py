@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from anyloader import storage
+from anyloader.core.kinds import KINDS, Kind
 from anyloader.storage.files import atomic_write
 
 MANIFEST = "anyloader-pack.json"
-VERSION = 1
+VERSION = 2  # Version 1 is the same without `kinds`.
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Manifest:
     shards: list[dict[str, Any]] = field(default_factory=list)  # Name, samples and bytes.
     skipped: list[dict[str, Any]] = field(default_factory=list)  # Index and reason.
     complete: bool = False
+    kinds: dict[str, Kind] = field(default_factory=dict)  # Those that names do not imply.
 
     @property
     def samples(self) -> int:
@@ -37,15 +39,17 @@ class Manifest:
         content = storage.read_file(location)
         try:
             values = json.loads(content)
-            if (version := values.pop("version")) == VERSION:
+            if (version := values.pop("version")) in (1, VERSION):
                 manifest = cls(**values)
+                if not set(manifest.kinds.values()) <= set(KINDS):
+                    raise ValueError("it names an unknown kind of field")
                 if all(_is_shard(each) for each in manifest.shards):
                     return manifest
                 raise ValueError("it lists something that is not a shard of its own folder")
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ValueError(f"{location} is damaged: {error}. Pack the data again.") from None
         raise ValueError(
-            f"{location} has version {version!r}, and this anyloader reads version {VERSION}. "
+            f"{location} has version {version!r}, and this anyloader reads up to {VERSION}. "
             "Upgrade anyloader."
         )
 

@@ -11,9 +11,11 @@ import numpy as np
 from anyloader import storage
 from anyloader.core.digest import digest
 from anyloader.core.errors import BadSampleError, Origin, PipelineError, bad_sample
+from anyloader.core.kinds import PIXEL_MAPS, FieldKinds
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
+from anyloader.media.conversion import decode_by_kind
 from anyloader.media.image import open_image
 from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.media.video.file import open_video
@@ -56,7 +58,9 @@ class Pack(TarShards, Source):
                     f"{storage.join(folder, shard['name'])} has {stop - start:,} samples, and was "
                     f"packed with {shard['samples']:,}. Copy or pack it again."
                 )
-        self.classes = manifest.classes
+        self.classes, self.kinds = manifest.classes, manifest.kinds
+        self._field_kinds = FieldKinds(manifest.kinds)
+        self._has_maps = bool(manifest.kinds or PIXEL_MAPS.intersection(manifest.fields))
         self._mapped = bool(manifest.settings.get("raw")) and not storage.is_remote(folder)
 
     def __repr__(self) -> str:
@@ -77,6 +81,8 @@ class Pack(TarShards, Source):
             raise
         except _DAMAGE as error:
             raise bad_sample(self.locate(index), f"it is damaged ({error!r:.200})") from error
+        if self._has_maps:
+            sample = decode_by_kind(sample, self._field_kinds)
         return {name: sample.pop(name) for name in self.manifest.fields if name in sample} | sample
 
     def _map(self, index: int) -> dict[str, memoryview]:

@@ -16,6 +16,7 @@ import numpy as np
 from anyloader import storage
 from anyloader.core.digest import digest
 from anyloader.core.errors import BadSampleError, PipelineError, bad_sample, suggest
+from anyloader.core.kinds import PIXEL_MAPS, Kind
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
@@ -62,7 +63,7 @@ class Tfds(Source):
         self._records: Records = FORMATS[kind](list(counts), list(counts.values()))
         taken = [(each.location.removeprefix(folder), each.records) for each in self._stretches]
         self._digest = digest(named, sorted(sizes.items()), taken)
-        self.classes = _class_names(folder)
+        self.classes, self.kinds = _class_names(folder), _plain_fields(self._leaves)
 
     def __len__(self) -> int:
         return len(self._pieces)
@@ -190,6 +191,16 @@ def _bound(part: str, text: str | None, unit: str, ends: list[int]) -> int | Non
     if unit == "shard":
         return ends[int(number) - (number < 0)]
     return round(number * ends[-1] / 100) if unit else int(number)
+
+
+def _plain_fields(leaves: list[Leaf]) -> dict[str, Kind]:
+    """A feature named like a map of pixels is none if its size is fixed, and not the image's."""
+    sizes = {".".join(leaf.path): leaf.shape[:2] for leaf in leaves}
+    return {
+        name: "plain"
+        for name, size in sizes.items()
+        if name in PIXEL_MAPS - {"masks"} and -1 not in size and size != sizes.get("image", size)
+    }
 
 
 def _class_names(folder: str) -> list[str] | None:

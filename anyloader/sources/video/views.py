@@ -1,30 +1,26 @@
 """Testing on several clips and crops of each video, and pooling their scores."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from anyloader.core.context import Context
 from anyloader.core.errors import check_choice, check_integer
 from anyloader.core.trees import Sample
-from anyloader.dataset.dataset import Dataset, View
+from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.views import View
 from anyloader.media.conversion import from_user
-from anyloader.transforms.base import CROP, VIEW
-from anyloader.transforms.image.spatial import ViewCrop
-from anyloader.transforms.video.temporal import SampleClip
 
 
 class VideoViews(View):
-    columnar = False
-
     def __init__(self, data: Dataset, views: int, crops: int) -> None:
         self.parts = (data,)
-        self.classes = getattr(data, "classes", None)
+        self.classes = data.source.classes
         self.views, self.crops = check_integer("views", views, 1), check_integer("crops", crops, 1)
-        steps = [step for each in data.walk() for step in each.pipeline.walk()]
-        if views > 1 and not any(isinstance(s, SampleClip) and s.position == "view" for s in steps):
+        if views > 1 and not data.obeys("view"):
             raise ValueError('For several views, first map SampleClip(..., position="view").')
-        if crops > 1 and not any(isinstance(step, ViewCrop) for step in steps):
+        if crops > 1 and not data.obeys("crop"):
             raise ValueError("For several crops, first map ViewCrop(size).")
 
     def __len__(self) -> int:
@@ -36,10 +32,10 @@ class VideoViews(View):
     def find(self, index: int) -> tuple[Dataset, int]:
         return self.parts[0], index // (self.views * self.crops)
 
-    def load(self, index: int, key: int, params: Mapping[str, Any]) -> Sample:
+    def load(self, index: int, key: int, context: Context) -> Sample:
         view, crop = divmod(index % (self.views * self.crops), self.crops)
-        params = {**params, VIEW: (view, self.views), CROP: (crop, self.crops)}
-        return super().load(index, key, params)
+        context.view, context.crop = (view, self.views), (crop, self.crops)
+        return super().load(index, key, context)
 
     def identity(self) -> str:
         return f"views:{self.views}x{self.crops}:{self.parts[0].identity}"
@@ -59,7 +55,12 @@ class Pooled(NamedTuple):
 
 
 def pool_views(
-    data: Dataset, scores: Any, index: Any, valid: Any = None, *, how: str = "sum"
+    data: Dataset,
+    scores: ArrayLike,
+    index: ArrayLike,
+    valid: ArrayLike | None = None,
+    *,
+    how: str = "sum",
 ) -> Pooled:
     """The "sum", "mean" or "max" of each video's scores, from the batches of a `video_views`.
 

@@ -2,50 +2,67 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from anyloader.batch.collate import Mismatch
 from anyloader.core.errors import PipelineError, check_integer
 from anyloader.core.randomness import Rng
-from anyloader.core.trees import Allocate, Sample
-from anyloader.media.pixels import Pixels
-from anyloader.transforms.base import ImageTransform, StepView, Transform, require_field
-from anyloader.transforms.image.geometry import as_boxes
+from anyloader.core.trees import Ragged, Sample, read_field, write_field
+from anyloader.media.pixels import as_pixels
+from anyloader.transforms.base import Effects, Field, Transform, as_names, require_field
+from anyloader.transforms.image.coordinates import as_boxes
+from anyloader.transforms.image.targets import annotations_of, named_targets
+from anyloader.transforms.stages import BatchStage, StepView
 
-Names = str | Sequence[str]
+BoxFields = str | Sequence[str]
 
 
 @dataclass(frozen=True)
-class ClipBoxes(ImageTransform):
-    """Keep boxes inside the image: from 0 to each side, or with `inclusive_boxes` to side - 1."""
+class ClipBoxes(Transform):
+    """Keep boxes inside their image.
+
+    Args:
+        inclusive_boxes: Whether coordinates end at each side's length - 1, and not at its length.
+        field: The image, and then any fields of boxes that are not declared so.
+    """
 
     inclusive_boxes: bool = False
-    takes_channels_first = True
+    _: KW_ONLY
+    field: Field = None
 
-    def apply(self, image: Pixels, drawn: None) -> Pixels:
-        return image
+    def effects(self) -> Effects:
+        names = as_names(self.field) or ()
+        return Effects(names, names[1:], frozenset({"boxes"}), draws=False)
 
-    def apply_to_boxes(self, boxes: Any, drawn: None, size: tuple[int, int]) -> np.ndarray:
-        return as_boxes(boxes).clip(0, np.array(size[::-1] * 2, np.float32) - self.inclusive_boxes)
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        user, kinds = "ClipBoxes", rng.context.kinds
+        targets = named_targets(user, as_names(self.field), sample, kinds, moves=False)
+        size = as_pixels(require_field(sample, next(iter(targets)), user), user).size
+        limits = np.array(size[::-1] * 2, np.float32) - self.inclusive_boxes
+        for name, kind in (targets | annotations_of(user, targets, sample, kinds, None)).items():
+            if kind == "boxes":
+                write_field(sample, name, as_boxes(read_field(sample, name)).clip(0, limits))
+        return sample
 
 
 @dataclass(frozen=True)
-class _Layout(Transform):
+class _Layout(Transform, BatchStage):
     """`boxes` names the fields of boxes, and `per_box` others with a row for each, as labels."""
 
     _: KW_ONLY
-    boxes: Names = "boxes"
-    per_box: Names = ()
-    reads_pixels = False
+    boxes: BoxFields = "boxes"
+    per_box: BoxFields = ()
 
     def __post_init__(self) -> None:
         for name in ("boxes", "per_box"):
             names = getattr(self, name)
             object.__setattr__(self, name, (names,) if isinstance(names, str) else tuple(names))
 
-    def batch_stage(self) -> Any:
+    def effects(self) -> Effects:
+        names = (*self.boxes, *self.per_box)
+        return Effects(names, names, draws=False)
+
+    def batch_stage(self) -> BatchStage:
         return self
 
     def renamed(self, names: Mapping[str, str]) -> "_Layout":
@@ -75,7 +92,7 @@ class JoinBoxes(_Layout):
     """
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
-        return sample | {name: a.view(_Ragged) for name, a in self._arrays(sample)[0].items()}
+        return sample | {name: a.view(Ragged) for name, a in self._arrays(sample)[0].items()}
 
     def finish(self, batch: Sample, step: StepView) -> Sample:
         if step.joined and len(step.rows) < len(step.plan.indices):
@@ -94,31 +111,6 @@ class JoinBoxes(_Layout):
                 joined = np.column_stack([rows.astype(np.float32), joined])
             batch[name] = joined
         return batch
-
-
-class _Ragged(np.ndarray):
-    """An array that is collated into a list, for `JoinBoxes` to finish."""
-
-    def make_collector(self, rows: int, allocate: Allocate) -> "_Parts":
-        return _Parts(rows)
-
-
-class _Parts:
-    def __init__(self, rows: int) -> None:
-        self._parts: list[Any] = [None] * rows
-
-    def put(self, row: int, value: Any) -> None:
-        self._parts[row] = np.asarray(value)
-
-    def finish(self) -> list[np.ndarray]:
-        filled = [(row, part) for row, part in enumerate(self._parts) if len(part)]
-        for row, part in filled[1:]:
-            first, model = filled[0]
-            if (part.shape[1:], part.dtype) != (model.shape[1:], model.dtype):
-                mismatch = Mismatch(f"shape {model.shape} and dtype {model.dtype}", part)
-                mismatch.rows = first, row
-                raise mismatch
-        return self._parts
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from typing import Any
 from anyloader.core.errors import PipelineError
 from anyloader.core.randomness import Rng
 from anyloader.core.trees import Sample
-from anyloader.transforms.base import StepView, Transform
+from anyloader.transforms.base import Effects, Transform
+from anyloader.transforms.stages import BatchStage, StepView
 
 
 def add_field(sample: Sample, name: str, value: Any) -> Sample:
@@ -20,7 +21,7 @@ def add_field(sample: Sample, name: str, value: Any) -> Sample:
 
 
 @dataclass(frozen=True)
-class Label(Transform):
+class Label(Transform, BatchStage):
     """Gives every batch one plain string in `field`. Samples are left as they are.
 
     The labels of joined datasets are joined too, as in "train+val", unless this `replaces` them.
@@ -30,7 +31,10 @@ class Label(Transform):
     text: str
     replaces: bool = False
     columnar = True
-    reads_pixels = False
+    shapes_batch = False
+
+    def effects(self) -> Effects:
+        return Effects((), (), draws=False)
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         return sample

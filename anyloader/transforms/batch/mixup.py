@@ -4,20 +4,30 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from anyloader.core.errors import PipelineError, check_integer
+from anyloader.core.kinds import ANNOTATIONS, PIXEL_MAPS
 from anyloader.core.randomness import Rng, make_key
 from anyloader.core.trees import Sample
 from anyloader.media.pixels import Box, as_pixels
-from anyloader.transforms.base import Field, StepView, Transform, image_fields, require_field
+from anyloader.transforms.base import Effects, Field, Transform, as_names, require_field
+from anyloader.transforms.image.targets import Targets, annotations_of, as_map, named_targets
+from anyloader.transforms.stages import BatchStage, StepView
 
 
 class Blend(NamedTuple):
     own: float  # The share of its own label that a row keeps.
     box: Box | None = None
+
+
+class Layout(NamedTuple):
+    """How the rows of a column lie. A column that is no image has no size."""
+
+    size: tuple[int, ...] = ()
+    channels_last: bool = False
 
 
 class Partners(NamedTuple):
@@ -42,6 +52,8 @@ class RowMixer(Transform):
     labels_getter: str | None = "default"
     field: Field = None
     columnar = True
+    # The kinds of annotation that it can mix along with their image.
+    mixes: ClassVar[frozenset[str]] = frozenset()
 
     def __post_init__(self) -> None:
         if not 0 < self.alpha < math.inf:
@@ -52,15 +64,20 @@ class RowMixer(Transform):
             raise TypeError('labels_getter is the name of a field, as in labels_getter="target".')
 
     @abstractmethod
-    def draw(self, rng: Rng, image: np.ndarray) -> Blend:
-        """The parameters for a batch of images like this one."""
+    def draw(self, rng: Rng, size: tuple[int, ...]) -> Blend:
+        """The parameters for a batch of images of this height and width."""
 
     @abstractmethod
-    def apply(self, name: str, images: np.ndarray, partners: Partners, drawn: Blend) -> None:
+    def apply(
+        self, name: str, images: np.ndarray, partners: Partners, drawn: Blend, layout: Layout
+    ) -> None:
         """Mix the contiguous column `name` in place."""
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         return sample
+
+    def effects(self) -> Effects:
+        return Effects((), (), draws=True)
 
     def batch_stage(self) -> "Mixing":
         return Mixing.of([(1.0, self)])
@@ -103,16 +120,18 @@ class RowMixer(Transform):
 class MixUp(RowMixer):
     """Average images and labels with their partners', by a weight from Beta(alpha, alpha)."""
 
-    def draw(self, rng: Rng, image: np.ndarray) -> Blend:
+    def draw(self, rng: Rng, size: tuple[int, ...]) -> Blend:
         return Blend(self._share(rng))
 
-    def apply(self, name: str, images: np.ndarray, partners: Partners, drawn: Blend) -> None:
+    def apply(
+        self, name: str, images: np.ndarray, partners: Partners, drawn: Blend, layout: Layout
+    ) -> None:
         from anyloader.media.kernels.color import mix
 
-        if images.dtype not in (np.uint8, np.float32, np.float64) or "mask" in name:
+        if images.dtype not in (np.uint8, np.float32, np.float64):
             raise PipelineError(
                 f"MixUp cannot average {name!r} ({images.dtype}). It takes uint8, float32 or "
-                "float64 images, and no masks."
+                "float64 images."
             )
         real = np.float64 if images.dtype == np.float64 else np.float32
         weights = real(drawn.own), real(1 - drawn.own), real(0.5 * (images.dtype == np.uint8))
@@ -124,19 +143,22 @@ class MixUp(RowMixer):
 class CutMix(RowMixer):
     """Paste one box of their partners into the images, and mix the labels by its area."""
 
-    def draw(self, rng: Rng, image: np.ndarray) -> Blend:
-        height, width = as_pixels(image, "CutMix").size
+    mixes = PIXEL_MAPS
+
+    def draw(self, rng: Rng, size: tuple[int, ...]) -> Blend:
+        height, width = size
         reach = math.sqrt(1 - self._share(rng)) / 2
         y, x, down, across = rng.below(height), rng.below(width), reach * height, reach * width
         top, left = max(y - int(down), 0), max(x - int(across), 0)
         rows, columns = min(y + int(down), height) - top, min(x + int(across), width) - left
         return Blend(1 - rows * columns / (height * width), Box(top, left, rows, columns))
 
-    def apply(self, name: str, images: np.ndarray, partners: Partners, drawn: Blend) -> None:
+    def apply(
+        self, name: str, images: np.ndarray, partners: Partners, drawn: Blend, layout: Layout
+    ) -> None:
         assert drawn.box is not None
         top, left, height, width = drawn.box
-        first = as_pixels(images[0], f"CutMix on {name!r}")
-        channels = () if first.planar or first.flat else (slice(None),)
+        channels = (slice(None),) if layout.channels_last else ()
         box: Any = (..., slice(top, top + height), slice(left, left + width), *channels)
         patches, spare = images[box], partners.spare[box]
         for row, at in reversed(list(enumerate(partners.places.tolist()))):
@@ -144,7 +166,7 @@ class CutMix(RowMixer):
 
 
 @dataclass(frozen=True)
-class Mixing:
+class Mixing(BatchStage):
     """The batch stage: one of the `options`, or none, by its probability, for a whole step.
 
     `names` has every field that it may change, and what later renames have made of it.
@@ -158,12 +180,15 @@ class Mixing:
     def of(cls, options: Sequence[tuple[float, RowMixer]]) -> "Mixing":
         names: list[str | None] = []
         for _, mix in options:
-            names += image_fields(mix.field, {}) if mix.field else ("image", "video")
+            names += as_names(mix.field) or ("image", "video")
             names.append(mix.label_field)
         return cls(tuple(options), {name: name for name in names if name is not None})
 
     def renamed(self, names: Mapping[str, str]) -> "Mixing":
         return Mixing(self.options, {old: names.get(now, now) for old, now in self.names.items()})
+
+    def mixed_fields(self) -> tuple[str, ...]:
+        return tuple(self.names)
 
     def finish(self, batch: Sample, step: StepView) -> Sample:
         kinds = (f"{type(mix).__name__} {float(mix.alpha)}" for _, mix in self.options)
@@ -175,8 +200,10 @@ class Mixing:
         left = rng.random()
         for probability, mix in self.options:
             if (left := left - probability) < 0:
-                mixed = self._mixed(mix, fields, step, rng)
-                return batch | {self.names[name]: column for name, column in mixed.items()}
+                mixed = self._mixed(mix, fields, self._targets(mix, fields, step), step, rng)
+                return batch | {
+                    self.names.get(name, name): column for name, column in mixed.items()
+                }
         return batch
 
     def _fields(self, batch: Sample) -> Sample:
@@ -184,7 +211,27 @@ class Mixing:
         others = {name: column for name, column in batch.items() if name not in self.names}
         return others | {old: batch[now] for old, now in self.names.items() if now in batch}
 
-    def _mixed(self, mix: RowMixer, ours: Sample, step: StepView, rng: Rng) -> Sample:
+    def _targets(self, mix: RowMixer, fields: Sample, step: StepView) -> Targets:
+        """The images to mix, and the annotations that go with them."""
+        user = type(mix).__name__
+        kinds = step.kinds.renamed({now: old for old, now in self.names.items() if now != old})
+        row = {n: c[0] if isinstance(c, np.ndarray | list) else None for n, c in fields.items()}
+        names = as_names(mix.field)
+        targets: Targets = {name: kinds.of(name) or "image" for name in names or ()}
+        targets = targets or named_targets(user, None, row, kinds, moves=True)
+        targets |= annotations_of(user, targets, row, kinds, None)
+        for name, kind in targets.items():
+            if kind in ANNOTATIONS - mix.mixes:
+                raise PipelineError(
+                    f"{user} cannot mix {name!r}, whose kind is {kind}, so it would no longer fit "
+                    "its image. Leave it out with select(), or declare "
+                    f'data.with_kinds({{"{name}": "plain"}}) to keep each row\'s own.'
+                )
+        return targets
+
+    def _mixed(
+        self, mix: RowMixer, ours: Sample, targets: Targets, step: StepView, rng: Rng
+    ) -> Sample:
         """The mixed columns. Filler is no row's partner, and stays a copy of the first row."""
         rows, samples = step.rows, step.plan.samples
         partners = (np.where(rows < samples, rows, 0) - 1) % samples
@@ -197,17 +244,17 @@ class Mixing:
         earlier = places.copy()
         earlier[later] = numbers - len(set_aside)
 
-        mixed = {
-            n: np.ascontiguousarray(mix.column(ours, n)) for n in image_fields(mix.field, ours)
-        }
-        first = next(iter(mixed.values()))
-        drawn = mix.draw(rng, first[0])
+        mixed = {name: np.ascontiguousarray(mix.column(ours, name)) for name in targets}
+        size = _layout(mix, mixed, targets, next(iter(mixed)), None).size
+        layouts = {name: _layout(mix, mixed, targets, name, size) for name in mixed}
         for name, images in mixed.items():
-            _check_alike(mix, name, images, first, theirs.get(name, images))
+            _check_alike(mix, name, images, layouts[name].size == size, theirs.get(name, images))
+        drawn = mix.draw(rng, size)
+        for name, images in mixed.items():
             spare = [
                 images[at] if at < len(rows) else theirs[name][at - len(rows)] for at in set_aside
             ]
-            mix.apply(name, images, Partners(earlier, np.array(spare)), drawn)
+            mix.apply(name, images, Partners(earlier, np.array(spare)), drawn, layouts[name])
         if (label := mix.label_field) is not None:
             own = ours[label]
             labels = np.concatenate([own, mix.soft_labels(theirs, label)]) if theirs else own
@@ -215,18 +262,26 @@ class Mixing:
         return mixed
 
 
-def mixings(stages: Sequence[object]) -> list[Mixing]:
-    return [stage for stage in stages if isinstance(stage, Mixing)]
+def _layout(mix: RowMixer, columns: Sample, targets: Targets, name: str, size: Any) -> Layout:
+    """Only a mixer that pastes boxes has to know where the height and the width are."""
+    if not mix.mixes or columns[name].ndim < 2:
+        return Layout()
+    user, first, kind = type(mix).__name__, columns[name][0], targets[name]
+    if kind in PIXEL_MAPS:
+        pixels = as_map(user, name, first, kind, size)
+    else:
+        pixels = as_pixels(first, f"{user} on {name!r}")
+    return Layout(pixels.size, not (pixels.planar or pixels.flat))
 
 
 def _check_alike(
-    mix: RowMixer, name: str, images: np.ndarray, first: np.ndarray, theirs: np.ndarray
+    mix: RowMixer, name: str, images: np.ndarray, has_size: bool, theirs: np.ndarray
 ) -> None:
     if images.ndim < 2:
         problem = "holds single numbers"
     elif (images.shape[1:], images.dtype) != (theirs.shape[1:], theirs.dtype):
         problem = f"differs between ranks: {images.shape[1:]} and {theirs.shape[1:]}"
-    elif isinstance(mix, CutMix) and len({as_pixels(e[0], mix).size for e in (images, first)}) > 1:
+    elif not has_size:
         problem = "has another size than the first field"
     else:
         return

@@ -13,7 +13,8 @@ from anyloader.core.randomness import Rng
 from anyloader.media.derived import edited
 from anyloader.media.pixels import FILTER_RADIUS, Pixels
 from anyloader.transforms.image.color import ByteTransform
-from anyloader.transforms.image.geometry import as_boxes, filter_name
+from anyloader.transforms.image.coordinates import as_boxes, as_keypoints, hide_outside
+from anyloader.transforms.image.geometric import filter_name
 
 Fill = float | Sequence[float] | None
 
@@ -60,7 +61,7 @@ class _Limits(NamedTuple):
 
 
 class _Policy(ByteTransform):
-    """Applies a list of operations. Masks and boxes get only those that move pixels."""
+    """Applies a list of operations. Annotations get only those that move pixels."""
 
     interpolation: Any
     fill: Fill
@@ -84,10 +85,16 @@ class _Policy(ByteTransform):
         return frames
 
     def apply_to_mask(self, mask: Pixels, drawn: list[Operation]) -> Pixels:
+        return self._warp_map(mask, drawn, self.mask_fill)
+
+    def apply_to_values(self, values: Pixels, drawn: list[Operation]) -> Pixels:
+        return self._warp_map(values, drawn, 0)
+
+    def _warp_map(self, mask: Pixels, drawn: list[Operation], level: int) -> Pixels:
         warps = [each for each in drawn if each.name in _WARPS]
 
         def move(frames: np.ndarray) -> np.ndarray:
-            fill = np.full(mask.channels, self.mask_fill, mask.dtype).view(np.uint8)
+            fill = np.full(mask.channels, level, mask.dtype).view(np.uint8)
             frames = frames.view(np.uint8)  # Nearest neighbour only copies, so any dtype will do.
             for name, amount in warps:
                 frames = _warp(frames, name, amount, 0, fill)
@@ -98,12 +105,22 @@ class _Policy(ByteTransform):
     def apply_to_boxes(self, boxes: Any, drawn: list[Operation], size: tuple[int, int]) -> Any:
         boxes = as_boxes(boxes)
         for name, amount in drawn:
-            if name in _WARPS:  # None changes areas, so the inverse needs no division.
-                a, b, c, d, e, f = _matrix(name, amount, *size)
-                x, y = boxes[:, [0, 2, 0, 2]] - c, boxes[:, [1, 1, 3, 3]] - f
-                x, y = (e * x - b * y).clip(0, size[1]), (a * y - d * x).clip(0, size[0])
+            if name in _WARPS:
+                x, y = _moved(boxes[:, [0, 2, 0, 2]], boxes[:, [1, 1, 3, 3]], name, amount, size)
+                x, y = x.clip(0, size[1]), y.clip(0, size[0])
                 boxes = np.stack([x.min(1), y.min(1), x.max(1), y.max(1)], axis=1)
         return boxes
+
+    def apply_to_keypoints(
+        self, keypoints: Any, drawn: list[Operation], size: tuple[int, int]
+    ) -> np.ndarray:
+        points = as_keypoints(keypoints)
+        for name, amount in drawn:
+            if name in _WARPS:  # A keypoint numbers a pixel, whose centre is half a pixel further.
+                x, y = _moved(points[..., 0] + 0.5, points[..., 1] + 0.5, name, amount, size)
+                points[..., 0], points[..., 1] = x - 0.5, y - 0.5
+                hide_outside(points, *size)
+        return points
 
     @cached_property
     def _radius(self) -> int:
@@ -136,6 +153,15 @@ def _matrix(name: str, amount: float, height: int, width: int) -> tuple[float, .
         "TranslateX": (1.0, 0.0, -amount, 0.0, 1.0, 0.0),
         "TranslateY": (1.0, 0.0, 0.0, 0.0, 1.0, -amount),
     }[name]
+
+
+def _moved(
+    x: np.ndarray, y: np.ndarray, name: str, amount: float, size: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where a warp takes some points. None changes areas, so the inverse needs no division."""
+    a, b, c, d, e, f = _matrix(name, amount, *size)
+    x, y = x - c, y - f
+    return e * x - b * y, a * y - d * x
 
 
 def _warp(frames: np.ndarray, name: str, amount: float, radius: int, fill: Any) -> np.ndarray:

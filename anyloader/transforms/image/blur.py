@@ -1,15 +1,16 @@
 """Gaussian blur, with torchvision's name, arguments and defaults."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from anyloader.core.errors import check_integer
+from anyloader.core.errors import check_integer, check_range
 from anyloader.core.randomness import Rng
+from anyloader.transforms.base import Effects
 from anyloader.transforms.image.color import ByteTransform
-from anyloader.transforms.image.geometry import Size, check_range
+from anyloader.transforms.image.geometric import Size
 
 MAX_KERNEL_SIZE = 4095
 
@@ -39,6 +40,9 @@ class GaussianBlur(ByteTransform):
     @cached_property
     def _sigmas(self) -> list[float]:
         return _pair(self.sigma)
+
+    def effects(self) -> Effects:
+        return replace(super().effects(), draws=self._sigmas[0] != self._sigmas[1])
 
     def draw(self, rng: Rng, height: int, width: int) -> float:
         return rng.uniform(*self._sigmas)

@@ -1,7 +1,7 @@
 """`ResizeToBucket`: the shape that the sampler chose for the whole step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ import numpy as np
 from anyloader.core.errors import check_choice
 from anyloader.core.randomness import Rng
 from anyloader.media.pixels import Box
-from anyloader.transforms.image.geometry import Geometric, Geometry, as_size
+from anyloader.transforms.base import Effects
+from anyloader.transforms.image.geometric import Geometric, Geometry, as_size
 
 Shape = tuple[int, int]
 
@@ -42,15 +43,19 @@ class ResizeToBucket(Geometric):
     crop: str = "center"
     interpolation: Any = "bilinear"
     antialias: bool | None = True
+    follows = frozenset({"shape"})
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shapes", sorted_shapes(self.shapes))
         check_choice("crop", self.crop, ("center", "random"))
         _ = self._filter
 
+    def effects(self) -> Effects:
+        return replace(super().effects(), draws=self.crop == "random")
+
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         shapes: Any = self.shapes
-        shape = rng.params.get("shape") or shapes[nearest_shape(shapes, height, width)]
+        shape = rng.context.step.shape or shapes[nearest_shape(shapes, height, width)]
         rows = min(height, max(round(width * shape[0] / shape[1]), 1))
         columns = min(width, max(round(height * shape[1] / shape[0]), 1))
         if self.crop == "random":

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from anyloader.core.errors import PipelineError
+from anyloader.core.errors import PipelineError, check_probability
 from anyloader.core.randomness import Rng
 from anyloader.media.derived import edited
 from anyloader.media.pixels import Pixels
-from anyloader.transforms.base import ImageTransform
-from anyloader.transforms.image.geometry import check_probability
+from anyloader.transforms.image.base import ImageTransform
 
 Spread = float | Sequence[float] | None
 # Operations in order: the name of a kernel of `color_kernels`, and its amount.

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyloader.core.errors import PipelineError
+from anyloader.core.errors import PipelineError, check_probability, check_range
 from anyloader.core.randomness import Rng
 from anyloader.media.derived import edited
 from anyloader.media.pixels import Box, Pixels
-from anyloader.transforms.base import ImageTransform
-from anyloader.transforms.image.geometry import check_probability, check_range
+from anyloader.transforms.image.base import ImageTransform
 
 
 class Patch(NamedTuple):

@@ -1,144 +1,30 @@
 """Crops, resizes and flips, with torchvision's names, arguments and defaults."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from anyloader.core.errors import PipelineError, check_choice, check_integer
+from anyloader.core.errors import (
+    check_choice,
+    check_integer,
+    check_probability,
+    check_range,
+)
 from anyloader.core.randomness import Rng
-from anyloader.media.pixels import FILTER_RADIUS, Box, Pixels
-from anyloader.transforms.base import CROP_SCALE, ImageTransform
-
-Size = int | Sequence[int]
-_PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
-# With "round", halves go to even.
-_ROUNDINGS: dict[str, Any] = {"floor": math.floor, "round": round, "ceil": math.ceil}
-
-
-class Geometry(NamedTuple):
-    """What one draw does to an image, in this order. Parts left out do nothing."""
-
-    pad: tuple[int, int, int, int] | None = None  # Left, top, right, bottom.
-    crop: Box | None = None
-    size: tuple[int, int] | None = None
-    flip: bool = False
-
-
-class Geometric(ImageTransform):
-    """Moves pixels. A subclass draws a `Geometry`, and may have these as fields."""
-
-    interpolation: Any = "bilinear"
-    antialias: bool | None = True
-    fill: Any = 0
-    padding_mode: str = "constant"
-    inclusive_boxes: bool = False
-
-    @abstractmethod
-    def draw(self, rng: Rng, height: int, width: int) -> Geometry: ...
-
-    def apply(self, image: Pixels, drawn: Geometry) -> Pixels:
-        return self._move(image, drawn, self._filter, self.fill)
-
-    def apply_to_mask(self, mask: Pixels, drawn: Geometry) -> Pixels:
-        return self._move(mask, drawn, "nearest", self.fill if isinstance(self.fill, int) else 0)
-
-    def apply_to_boxes(self, boxes: Any, drawn: Geometry, size: tuple[int, int]) -> np.ndarray:
-        corners = as_boxes(boxes).reshape(-1, 2, 2)  # Box, corner, (x, y).
-        extent = np.array(size[::-1])
-        if drawn.pad:
-            corners += drawn.pad[:2]
-            extent = extent + drawn.pad[:2] + drawn.pad[2:]
-        if drawn.crop:
-            extent = np.array([drawn.crop.width, drawn.crop.height])
-            corners[:] = (corners - (drawn.crop.left, drawn.crop.top)).clip(0, extent)
-        if drawn.size:
-            corners[:] = corners * drawn.size[::-1] / extent
-            extent = np.array(drawn.size[::-1])
-        if drawn.flip:
-            corners[..., 0] = extent[0] - self.inclusive_boxes - corners[:, ::-1, 0]
-        return corners.reshape(-1, 4)
-
-    def _move(self, image: Pixels, drawn: Geometry, filter_: str, fill: Any) -> Pixels:
-        if drawn.pad:
-            image = image.pad(drawn.pad, fill, self.padding_mode)
-        if drawn.crop:
-            image = image.crop(drawn.crop)
-        if drawn.size:
-            image = image.resize(*drawn.size, filter_, self.antialias is not False)
-        return image.flip(drawn.flip)
-
-    @cached_property
-    def _filter(self) -> str:
-        return filter_name(self.interpolation)
-
-
-def filter_name(interpolation: Any) -> str:
-    """The name of a filter given as a string, or as torchvision's or Pillow's constant."""
-    value = getattr(interpolation, "value", interpolation)
-    name = str(_PILLOW_FILTERS.get(value, value)).lower().removesuffix("-exact")
-    check_choice("interpolation", name, FILTER_RADIUS)
-    return name
-
-
-def as_size(size: Size) -> tuple[int, int]:
-    """(height, width), from one number or two."""
-    sides = list(size) if isinstance(size, Sequence) else [size]
-    if len(sides) not in (1, 2):
-        raise ValueError(f"size must be one number or (height, width), not {size!r}.")
-    return check_integer("size", sides[0], 1), check_integer("size", sides[-1], 1)
-
-
-def as_boxes(value: Any) -> np.ndarray:
-    """A new float32 (N, 4) array."""
-    try:
-        boxes = np.array(value, np.float32)
-        if boxes.shape[1:] == (4,) or boxes.shape == (0,):
-            return boxes.reshape(-1, 4)
-    except (TypeError, ValueError):
-        pass
-    raise PipelineError(
-        f"Boxes must be rows of x1, y1, x2, y2 in pixels, not {value!r:.80}. If this field should "
-        'not move with the image, give it another name: data.rename(boxes="regions").'
-    )
-
-
-def short_side_to(short: int, height: int, width: int, rounding: str = "floor") -> tuple[int, int]:
-    """The (height, width) of the same shape whose short side is `short`."""
-    long = _ROUNDINGS[rounding](short * max(height, width) / min(height, width))
-    return (long, short) if width <= height else (short, long)
-
-
-def check_range(name: str, bounds: Sequence[float], least: float = 0) -> None:
-    if len(bounds) != 2 or not least <= bounds[0] <= bounds[1]:
-        raise ValueError(f"{name} must be (low, high) with {least} <= low <= high, not {bounds}.")
-
-
-def check_probability(p: float) -> None:
-    if not 0 <= p <= 1:
-        raise ValueError(f"p must be from 0 to 1, not {p!r}.")
-
-
-@dataclass(frozen=True)
-class Sized(Geometric):
-    size: Size
-
-    def __post_init__(self) -> None:
-        _ = self._size, self._filter  # Refuse bad arguments now, not in a worker.
-
-    @cached_property
-    def _size(self) -> tuple[int, int]:
-        return as_size(self.size)
-
-    def _step_size(self, rng: Rng) -> tuple[int, int]:
-        """The size at this step, which multigrid training may shrink."""
-        if (scale := rng.params.get(CROP_SCALE)) is None:
-            return self._size
-        return max(round(self._size[0] * scale), 1), max(round(self._size[1] * scale), 1)
+from anyloader.media.derived import upside_down
+from anyloader.media.pixels import Box, Pixels
+from anyloader.transforms.image.base import ImageTransform
+from anyloader.transforms.image.coordinates import as_boxes, as_keypoints
+from anyloader.transforms.image.geometric import (
+    ROUNDINGS,
+    Geometric,
+    Geometry,
+    Size,
+    Sized,
+    short_side_to,
+)
 
 
 @dataclass(frozen=True)
@@ -153,11 +39,11 @@ class Resize(Sized):
     antialias: bool | None = True
     _: KW_ONLY
     rounding: str = "floor"
-    stackable = True
+    batches_images, is_random = "uint8", False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("rounding", self.rounding, _ROUNDINGS)
+        check_choice("rounding", self.rounding, ROUNDINGS)
         if self.max_size is not None and (self._exact or self.max_size <= self._size[0]):
             raise ValueError(f"max_size={self.max_size} needs a single, smaller size.")
 
@@ -183,17 +69,17 @@ class CenterCrop(Sized):
 
     _: KW_ONLY
     rounding: str = "round"
-    stackable = True
+    batches_images, is_random = "uint8", False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("rounding", self.rounding, _ROUNDINGS)
+        check_choice("rounding", self.rounding, ROUNDINGS)
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         rows, columns = self._size
         down, across = max(rows - height, 0), max(columns - width, 0)
         pad = (across // 2, down // 2, (across + 1) // 2, (down + 1) // 2)
-        whole = _ROUNDINGS[self.rounding]
+        whole = ROUNDINGS[self.rounding]
         top, left = whole((height + down - rows) / 2), whole((width + across - columns) / 2)
         return Geometry(pad if down or across else None, Box(top, left, rows, columns))
 
@@ -206,7 +92,7 @@ class RandomCrop(Sized):
     pad_if_needed: bool = False
     fill: Any = 0
     padding_mode: str = "constant"
-    stackable = True
+    batches_images, follows = "uint8", frozenset({"crop_scale"})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -246,6 +132,7 @@ class RandomResizedCrop(Sized):
     ratio: Sequence[float] = (3 / 4, 4 / 3)
     interpolation: Any = "bilinear"
     antialias: bool | None = True
+    follows = frozenset({"crop_scale"})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -272,16 +159,48 @@ class RandomResizedCrop(Sized):
 class RandomHorizontalFlip(Geometric):
     """Mirror left and right with probability `p`.
 
-    A box's x becomes width - x, or with `inclusive_boxes` width - 1 - x.
+    A box's x becomes width - x, or with `inclusive_boxes` width - 1 - x. A keypoint's becomes
+    width - 1 - x, as in torchvision.
     """
 
     p: float = 0.5
     _: KW_ONLY
     inclusive_boxes: bool = False
-    stackable = True
+    batches_images = "uint8"
 
     def __post_init__(self) -> None:
         check_probability(self.p)
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         return Geometry(None, None, None, rng.random() < self.p)
+
+
+@dataclass(frozen=True)
+class RandomVerticalFlip(ImageTransform):
+    """Mirror top and bottom with probability `p`."""
+
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        check_probability(self.p)
+
+    def draw(self, rng: Rng, height: int, width: int) -> bool:
+        return rng.random() < self.p
+
+    def apply(self, image: Pixels, drawn: bool) -> Pixels:
+        return upside_down(image) if drawn else image
+
+    def apply_to_mask(self, mask: Pixels, drawn: bool) -> Pixels:
+        return self.apply(mask, drawn)
+
+    def apply_to_boxes(self, boxes: Any, drawn: bool, size: tuple[int, int]) -> Any:
+        boxes = as_boxes(boxes)
+        if drawn:
+            boxes[:, [1, 3]] = size[0] - boxes[:, [3, 1]]
+        return boxes
+
+    def apply_to_keypoints(self, keypoints: Any, drawn: bool, size: tuple[int, int]) -> Any:
+        points = as_keypoints(keypoints)
+        if drawn:
+            points[..., 1] = size[0] - 1 - points[..., 1]
+        return points

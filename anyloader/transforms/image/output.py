@@ -7,8 +7,12 @@ from functools import lru_cache
 import numpy as np
 
 from anyloader.core.errors import PipelineError
+from anyloader.core.kinds import PICTURES, FieldKinds, Kind
+from anyloader.core.trees import Sample
 from anyloader.media.pixels import Pixels
-from anyloader.transforms.base import ImageTransform
+from anyloader.transforms.base import as_names
+from anyloader.transforms.image.base import ImageTransform
+from anyloader.transforms.image.targets import main_picture
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -26,7 +30,8 @@ class Normalize(ImageTransform):
     mean: Sequence[float] | float
     std: Sequence[float] | float
     inplace: bool = False
-    takes_channels_first = stackable = True
+    takes_channels_first = makes_floats = is_linear = True
+    batches_images, is_random = "uint8", False
 
     def __post_init__(self) -> None:
         for name in ("mean", "std"):
@@ -34,6 +39,17 @@ class Normalize(ImageTransform):
             object.__setattr__(self, name, tuple(values))
         if not np.all(self.std):
             raise ValueError(f"std must have no zero, but is {self.std}.")
+
+    def check_targets(self, sample: Sample, kinds: FieldKinds) -> None:
+        shared, main = kinds.shared(), main_picture(sample, kinds)
+        for name in as_names(self.field) or ():
+            value = sample.get(name)
+            is_done = isinstance(value, Pixels) and value.affine is not None
+            if is_done and name != main and shared.get(name) in PICTURES:
+                raise PipelineError(
+                    f"{name!r} would be normalised twice: a Normalize without field= acts on every "
+                    "field that is declared an image. Leave this one out, or give both a field=."
+                )
 
     def apply(self, image: Pixels, drawn: None) -> Pixels:
         if image.dtype == np.uint8:
@@ -48,6 +64,12 @@ class Normalize(ImageTransform):
             if image.planar
             else Pixels.from_array(values)
         )
+
+    def undo(self, name: str, kind: Kind | None, values: np.ndarray) -> np.ndarray:
+        fits = values.dtype.kind == "f" and np.size(self.mean) in (1, values.shape[-1])
+        if not fits or not self.acts_on(name, kind):
+            return values
+        return values * np.array(self.std, np.float32) + np.array(self.mean, np.float32)
 
 
 @lru_cache(maxsize=64)
@@ -65,7 +87,7 @@ def _affine(mean: tuple[float, ...], std: tuple[float, ...], channels: int, top:
 class ChannelsFirst(ImageTransform):
     """(H, W, C) to (C, H, W), (T, H, W, C) to (C, T, H, W), and grey (H, W) to (1, H, W)."""
 
-    stackable = True
+    batches_images, is_random, is_linear = "any", False, True
 
     def apply(self, image: Pixels, drawn: None) -> Pixels:
         return image.channels_first()

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from anyloader.core.errors import PipelineError, check_integer
+from anyloader.core.kinds import Kind
 from anyloader.core.randomness import Rng
 from anyloader.media.pixels import Box, Pixels
-from anyloader.transforms.base import CROP, CROP_SCALE, ImageTransform
-from anyloader.transforms.image.geometry import (
+from anyloader.transforms.image.base import ImageTransform
+from anyloader.transforms.image.geometric import (
     Geometric,
     Geometry,
     Sized,
@@ -32,7 +35,7 @@ class RandomShortSide(Geometric):
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         # A multigrid step with a smaller crop lowers only the minimum.
-        low, high = max(round(self.min_size * rng.params.get(CROP_SCALE, 1)), 1), self.max_size
+        low, high = max(round(self.min_size * (rng.context.step.crop_scale or 1)), 1), self.max_size
         short = 1 / rng.uniform(1 / high, 1 / low) if self.inverse else rng.uniform(low, high)
         return Geometry(size=short_side_to(round(short), height, width))
 
@@ -44,13 +47,15 @@ class ViewCrop(Sized):
     A single crop is the centre. Offsets are rounded up.
     """
 
+    is_random, follows = False, frozenset({"crop"})
+
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
-        if CROP not in rng.params:
+        if rng.context.crop is None:
             raise PipelineError(
                 f"{self} does not know its crop. Map it first, and then wrap the dataset: "
                 "al.video_views(data.map(...), crops=3)."
             )
-        crop, crops = rng.params[CROP]
+        crop, crops = rng.context.crop
         rows, columns = self._size
         spare = [height - rows, width - columns]
         if min(spare) < 0:
@@ -66,5 +71,10 @@ class ViewCrop(Sized):
 class ReverseChannels(ImageTransform):
     """RGB to BGR, for a model that was trained so. It is quickest before `Normalize`."""
 
+    is_random = False
+
     def apply(self, image: Pixels, drawn: None) -> Pixels:
         return image if image.channels == 1 else Pixels.from_array(image.render()[..., ::-1])
+
+    def undo(self, name: str, kind: Kind | None, values: np.ndarray) -> np.ndarray:
+        return values[..., ::-1] if self.acts_on(name, kind) else values

@@ -8,14 +8,14 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from anyloader.core.errors import bad_sample
 from anyloader.core.randomness import Rng
-from anyloader.core.trees import Sample
-from anyloader.transforms.base import Transform, require_field
+from anyloader.core.trees import Sample, remove_field, write_field
+from anyloader.transforms.base import Effects, Transform, require_field
 from anyloader.transforms.image.geometry import RandomHorizontalFlip
 
 _SIDES = re.compile(r"\b(?:(left)|right)\b", re.IGNORECASE)
@@ -42,7 +42,8 @@ def flat_texts(value: Any, field: str) -> tuple[list[str], tuple[int, ...]]:
 def _edit(sample: Sample, field: str, user: Transform, edit: Callable[[list[str]], Any]) -> Sample:
     texts, shape = flat_texts(require_field(sample, field, type(user).__name__), field)
     edited = edit(texts)
-    sample[field] = edited if len(shape) == 1 else np.array(edited, object).reshape(shape).tolist()
+    shaped = edited if len(shape) == 1 else np.array(edited, object).reshape(shape).tolist()
+    write_field(sample, field, shaped)
     return sample
 
 
@@ -57,6 +58,9 @@ class CleanText(Transform):
     strip_end: bool = False  # No trailing spaces.
     field: str = "text"
     columnar = True
+
+    def effects(self) -> Effects:
+        return Effects((self.field,), (self.field,), draws=False)
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         return _edit(sample, self.field, self, self._clean)
@@ -92,6 +96,11 @@ class _OneCaption(Transform):
     _: KW_ONLY
     field: str = "captions"
     into: str = "text"
+    is_random: ClassVar[bool] = True
+
+    def effects(self) -> Effects:
+        names = self.field, self.into
+        return Effects(names[:1], names, draws=self.is_random, picks=names)
 
     @abstractmethod
     def draw(self, rng: Rng, count: int) -> int: ...
@@ -100,7 +109,7 @@ class _OneCaption(Transform):
         texts, _ = flat_texts(require_field(sample, self.field, type(self).__name__), self.field)
         if not texts:
             raise bad_sample(f"The field {self.field!r}", "there is no caption to choose")
-        del sample[self.field]
+        remove_field(sample, self.field)
         sample[self.into] = texts[self.draw(rng, len(texts))]
         return sample
 
@@ -115,6 +124,8 @@ class RandomCaption(_OneCaption):
 class FirstCaption(_OneCaption):
     """The list `captions` becomes `text`, the first of them."""
 
+    is_random = False
+
     def draw(self, rng: Rng, count: int) -> int:
         return 0
 
@@ -124,6 +135,11 @@ class RandomHorizontalFlipWithText(RandomHorizontalFlip):
     """Mirror the image with probability `p`, and swap the words left and right in its `text`."""
 
     text: str = dataclasses.field(default="text", kw_only=True)
+    batches_images: ClassVar[Any] = None
+
+    def effects(self) -> Effects:
+        effects = super().effects()
+        return dataclasses.replace(effects, writes=(*(effects.writes or ()), self.text))
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         require_field(sample, self.text, type(self).__name__)

@@ -8,10 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 from anyloader.core.errors import PipelineError, check_choice, check_integer
+from anyloader.core.kinds import Kind
 from anyloader.core.randomness import Rng
-from anyloader.core.trees import Sample
+from anyloader.core.trees import Sample, remove_field
 from anyloader.text.opening import tokenizer
-from anyloader.transforms.base import StepView, Transform, require_field
+from anyloader.transforms.base import Effects, Transform, require_field
+from anyloader.transforms.stages import BatchStage, StepView
 from anyloader.transforms.text.captions import flat_texts
 
 Padding = Literal["max_length", "longest"] | Sequence[int]
@@ -51,10 +53,14 @@ class Tokenize(Transform):
             raise ValueError(f"The results need different names, not {self._results}.")
         self.batch_stage()
 
+    def effects(self) -> Effects:
+        writes = (*self._results, *([] if self.keep_text else [self.field]))
+        return Effects((self.field,), writes, draws=False, follows=frozenset({"length"}))
+
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         texts, shape = flat_texts(require_field(sample, self.field, "Tokenize"), self.field)
         if not self.keep_text:
-            del sample[self.field]
+            remove_field(sample, self.field)
         for name, value in self._encode(texts).items():
             if name in sample:
                 raise PipelineError(
@@ -62,6 +68,7 @@ class Tokenize(Transform):
                     'as in Tokenize(..., tokens="text_ids", mask="text_mask").'
                 )
             sample[name] = value.reshape(shape + value.shape[1:])
+        rng.context.kinds = rng.context.kinds.declare(self._kinds)
         return sample
 
     def __call__(self, value: Any, rng: np.random.Generator | int | None = None) -> Any:
@@ -104,6 +111,10 @@ class Tokenize(Transform):
     def _results(self) -> list[str]:
         return list(filter(None, (self.tokens, self.mask, self.lengths, self.reversed_tokens)))
 
+    @cached_property
+    def _kinds(self) -> dict[str, Kind]:
+        return dict.fromkeys(self._results, "plain")
+
     def _encode(self, texts: list[str]) -> dict[str, np.ndarray]:
         from anyloader.text.kernels import lay_out
 
@@ -116,24 +127,24 @@ class Tokenize(Transform):
 
 
 @dataclass(frozen=True)
-class Narrow:
+class Narrow(BatchStage):
     """Cuts the `padded` fields to the first of `widths` that fits, or else to the longest row."""
 
     padded: tuple[str, ...]
     mask: str | None
     lengths: str | None
     widths: tuple[int, ...] | None
-    reads_pixels = False
 
     def finish(self, batch: Sample, step: StepView) -> Sample:
         present = [name for name in self.padded if name in batch]
         if not present:
             return batch
         width, widest = self.width(batch), batch[present[0]].shape[-1]
-        bucket = step.plan.params.get("widths", {}).get(self.padded[0], 0)
+        choices = step.plan.choices
+        bucket = (choices.length or 0) if choices.fitting == self.padded[0] else 0
         width = max(width, bucket)
         # The substitute for a bad sample may be longer than its bucket, which JAX cannot overlook.
-        must_agree = step.joined or (not bucket and (self.widths or "length" in step.plan.params))
+        must_agree = step.joined or (not bucket and (self.widths or choices.length))
         if must_agree and len(step.rows) < len(step.plan.indices):
             for row in np.setdiff1d(np.arange(step.plan.samples), step.rows).tolist():
                 if width == widest:

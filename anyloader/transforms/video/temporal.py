@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from anyloader.core.errors import PipelineError, bad_sample, check_choice, check_integer
+from anyloader.core.kinds import PIXEL_MAPS, FieldKinds
 from anyloader.core.randomness import Rng
-from anyloader.core.trees import Sample
-from anyloader.media.derived import Derived
+from anyloader.core.trees import Sample, read_field, write_field
 from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.media.video.timing import Timing, as_rate
-from anyloader.transforms.base import FRAMES_SCALE, SKIP_PIXELS, VIEW, Transform, require_field
+from anyloader.transforms.base import Effects, Transform, require_field
+from anyloader.transforms.image.targets import annotations_of, as_map
 
 
 def _clip(sample: Sample, name: str, user: object) -> Pixels:
@@ -31,20 +32,24 @@ def _clip(sample: Sample, name: str, user: object) -> Pixels:
     return video
 
 
-def _timed_source(video: Pixels) -> Any:
-    """The source that knows when the frames are shown, or None for an array."""
-    source = video.source
-    while isinstance(source, Derived):
-        source = source.image.source
-    return source if hasattr(source, "timing") else None
-
-
 @dataclass(frozen=True)
 class _Choosing(Transform):
     """Keeps some frames of `field`. With `times`, that field gets their times in seconds."""
 
     field: str = dataclasses.field(default="video", kw_only=True, repr=False)
     times: str | None = dataclasses.field(default=None, kw_only=True, repr=False)
+
+    def effects(self) -> Effects:
+        writes = (self.field, *filter(None, [self.times]))
+        return Effects(
+            (self.field,), writes, PIXEL_MAPS, self._is_random(), follows=self._follows()
+        )
+
+    def _is_random(self) -> bool:
+        return False
+
+    def _follows(self) -> frozenset[str]:
+        return frozenset()
 
     @abstractmethod
     def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
@@ -59,11 +64,23 @@ class _Choosing(Transform):
         count = video.source.shape[0]
         frames = self.choose(video, count, sample, rng)
         if self.times is not None:
-            if (source := _timed_source(video)) is None:
+            if (times := video.source.times()) is None:
                 raise PipelineError(f"{self} cannot give times: {self.field!r} is a plain array.")
-            sample[self.times] = source.times()[frames]
+            sample[self.times] = times[frames]
         sample[self.field] = video.take(frames, self.upcoming(video, count, rng))
+        self._choose_in_maps(sample, rng.context.kinds, video, frames)
         return sample
+
+    def _choose_in_maps(
+        self, sample: Sample, kinds: FieldKinds, video: Pixels, frames: list[int]
+    ) -> None:
+        """A mask or a depth map that has a layer for each frame keeps those of the same frames."""
+        user = type(self).__name__
+        for name, kind in annotations_of(user, {self.field: "video"}, sample, kinds, None).items():
+            if kind in ("mask", "depth"):
+                layers = as_map(user, name, read_field(sample, name), kind, video.size)
+                if layers.source.shape[:-3] == video.source.shape[:1]:
+                    write_field(sample, name, layers.take(frames))
 
 
 @dataclass(frozen=True)
@@ -79,7 +96,7 @@ class SelectFrames(_Choosing):
 
     def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
         if outside := [number for number in self.numbers if not -count <= number < count]:
-            origin = getattr(getattr(_timed_source(video), "file", None), "origin", "The clip")
+            origin = video.source.name()
             raise bad_sample(origin, f"it has {count} frames, so none with the number {outside[0]}")
         return [number % count for number in self.numbers]
 
@@ -93,7 +110,7 @@ class _Counted(_Choosing):
 
     def _step_frames(self, rng: Rng) -> int:
         """How many frames to take at this step, which multigrid training may lower."""
-        return max(round(self.frames * rng.params.get(FRAMES_SCALE, 1)), 1)
+        return max(round(self.frames * (rng.context.step.frames_scale or 1)), 1)
 
 
 @dataclass(frozen=True)
@@ -134,6 +151,12 @@ class SampleClip(_Strided):
         elif len(self.position) != 2 or self.position[0] not in range(self.position[1]):
             raise ValueError(f"position must be (v, V) with 0 <= v < V, not {self.position!r}.")
 
+    def _is_random(self) -> bool:
+        return self.position == "random"
+
+    def _follows(self) -> frozenset[str]:
+        return frozenset({"view"} if self.position == "view" else ())
+
     def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
         frames, rate = self._step_shape(rng)
         if self.position == "random":
@@ -154,12 +177,12 @@ class SampleClip(_Strided):
     def _view(self, rng: Rng) -> Any:
         if self.position != "view":
             return self.position
-        if VIEW not in rng.params:
+        if rng.context.view is None:
             raise PipelineError(
                 f"{self} does not know its view. Map it first, and then wrap the dataset: "
                 "al.video_views(data.map(...), views=10)."
             )
-        return rng.params[VIEW]
+        return rng.context.view
 
     def _share(self, view: int, views: int) -> Fraction:
         if not self.spread:
@@ -170,10 +193,9 @@ class SampleClip(_Strided):
         self, video: Pixels, count: int, frames: int, rate: int, shares: list[Fraction]
     ) -> list[int]:
         """The frames of each clip that starts after a share of the spare time."""
-        source = None if self.fps is None else _timed_source(video)
-        timing = source.timing() if source else None
+        timing = None if self.fps is None else video.source.timing()
         span = frames * rate * (timing.fps / as_rate(self.fps or 1) if timing else Fraction(1))
-        starts = [max(count - span, 0) * share for share in shares]
+        starts = [max(count - span, Fraction(0)) * share for share in shares]
         positions = (start + offset for start in starts for offset in _offsets(span, frames))
         return (timing or Timing(Fraction(1))).frames_at(positions, count)
 
@@ -194,6 +216,9 @@ class SampleSegments(_Counted):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("position", self.position, ("random", "center"))
+
+    def _is_random(self) -> bool:
+        return self.position == "random"
 
     def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
         frames = self._step_frames(rng)
@@ -231,9 +256,12 @@ class Pathways(Transform):
         if self.alpha is not None:
             check_integer("alpha", self.alpha, 1)
 
+    def effects(self) -> Effects:
+        return Effects((self.field,), (self.field,), draws=False)
+
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         fast = _clip(sample, self.field, self)
-        if self.alpha is None or SKIP_PIXELS in rng.params:
+        if self.alpha is None or rng.context.skips_pixels:
             sample[self.field] = [fast]
             return sample
         fast, count = fast.settle(), fast.source.shape[0]

@@ -1,0 +1,160 @@
+"""Making a batch sample by sample, under the loader's `on_error` policy.
+
+Rows go through two stages, a group at a time. First each is loaded, and its transforms draw their
+parameters. Then the group's images are decoded, straight into the batch.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyloader.batch.collate import Mismatch
+from anyloader.batch.failures import Failure
+from anyloader.core import stopwatch
+from anyloader.core.context import Context
+from anyloader.core.errors import BadSampleError, OnError, cause_of, is_samples_fault
+from anyloader.core.kinds import NO_KINDS, FieldKinds
+from anyloader.core.randomness import Rng
+from anyloader.dataset.dataset import Dataset
+from anyloader.media.pixels import Pixels
+from anyloader.sampler.plan import Plan
+from anyloader.storage.retries import retrying
+
+NO_SAMPLE = -1
+_SUBSTITUTES = 100
+# A group ends once its files are this large together, so that they stay in the processor's cache.
+_GROUP_BYTES = 1 << 20
+
+# Told which sample is about to be worked on, and NO_SAMPLE after the last. It may raise.
+Heartbeat = Callable[[int], None]
+# Gives one sample from its index, the key of its draws and its context.
+Load = Callable[[int, int, Context], Any]
+# Takes a sample for one place of the batch, and decodes it.
+Put = Callable[[int, Any], None]
+
+
+class _Loaded(NamedTuple):
+    """A row after the first stage: its sample, or the error that `on_error` covers."""
+
+    sample: Any
+    kinds: FieldKinds
+    error: Exception | None = None
+
+
+@dataclass
+class RowFiller:
+    """Fills `rows` of one plan. Afterwards `index`, `valid` and `failures` say what they hold."""
+
+    data: Dataset
+    plan: Plan
+    rows: np.ndarray
+    on_error: OnError
+    heartbeat: Heartbeat
+    load: Load
+    skips_pixels: bool = False
+
+    def __post_init__(self) -> None:
+        plan, rows = self.plan, self.rows
+        self.index, self.valid = plan.indices[rows], rows < plan.samples
+        # Filler repeats the step's first sample: that is safe for any model, on any rank.
+        self.sample_rows = rows if plan.samples == len(plan.indices) else rows * self.valid
+        self.failures: list[Failure] = []
+        self.met_bad_sample = False
+        self.kinds = NO_KINDS
+
+    def fill(self, put: Put) -> None:
+        """Hand each row to `put` in order. A bad sample is raised, or another takes its place."""
+        indices = self.plan.indices[self.sample_rows].tolist()
+        keys = self.plan.keys[self.sample_rows].tolist()
+        self.data.prefetch(indices)
+        start = 0
+        while start < len(indices):
+            group = self._load_group(indices, keys, start)
+            self._decode_group(group, indices, keys, start, put)
+            start += len(group)
+        self.heartbeat(NO_SAMPLE)
+
+    def _load_group(self, indices: list[int], keys: list[int], start: int) -> list[_Loaded]:
+        """The rows from `start` on, for as long as they hold only files that wait to be decoded."""
+        group, size = [], 0
+        for place in range(start, len(indices)):
+            group.append(loaded := self._load(indices[place], keys[place]))
+            waiting = self._waiting_bytes(loaded.sample)
+            if not waiting or (size := size + waiting) >= _GROUP_BYTES:
+                break
+        return group
+
+    def _decode_group(
+        self, group: list[_Loaded], indices: list[int], keys: list[int], start: int, put: Put
+    ) -> None:
+        for place, loaded in enumerate(group, start):
+            if error := self._put(loaded, indices[place], place, put):
+                self._replace(indices[place], keys[place], place, put, error)
+
+    def _waiting_bytes(self, sample: Any) -> int:
+        """The size of a sample's undecoded files, or 0 if it should be written at once.
+
+        Decoded pixels are large, a video keeps a decoder open, and users' code may reuse an array.
+        """
+        size = 0
+        for value in sample.values() if isinstance(sample, dict) else ():
+            if isinstance(value, Pixels):
+                if not (encoded := value.source.encoded_bytes):
+                    return 0
+                size += encoded
+            elif isinstance(value, np.ndarray | dict | list) and self.data.runs_user_code:
+                return 0
+        return size
+
+    def _load(self, index: int, key: int) -> _Loaded:
+        context = Context(self.plan.choices, skips_pixels=self.skips_pixels)
+        try:
+            self.heartbeat(index)
+            return _Loaded(retrying(self.load, index, key, context), context.kinds)
+        except Exception as error:
+            return _Loaded(None, NO_KINDS, self._covered(error, index))
+
+    def _put(self, loaded: _Loaded, index: int, place: int, put: Put) -> Exception | None:
+        """Decode one row into its place, and return the error if it is one that is covered."""
+        if loaded.error:
+            return loaded.error
+        try:
+            self.heartbeat(index)
+            retrying(put, place, loaded.sample)
+        except Mismatch as mismatch:
+            mismatch.rows = mismatch.rows or (0, place)
+            raise
+        except Exception as error:
+            return self._covered(error, index)
+        self.kinds = loaded.kinds
+        return None
+
+    def _covered(self, error: Exception, index: int) -> Exception:
+        """`error` if `on_error` covers it. Any other is raised."""
+        stopwatch.enter(stopwatch.COLLATE)
+        if self.on_error == "raise" or not is_samples_fault(error):
+            error.add_note(f"While loading {self.data.describe(index)}.")
+            raise error
+        self.met_bad_sample = True
+        return error
+
+    def _replace(self, failed: int, key: int, place: int, put: Put, error: Exception) -> None:
+        """Put another sample in the place of one that failed, and record that."""
+        rng = Rng(key ^ 1)
+        for _ in range(_SUBSTITUTES):
+            index = self.plan.substitute(failed, rng)
+            if self._put(self._load(index, rng.bits()), index, place, put) is None:
+                break
+        else:
+            raise BadSampleError(
+                f"A sample failed, and so did {_SUBSTITUTES} others tried in its place: {error}"
+            ) from error
+        if self.valid[place]:
+            reason = f"{self.data.describe(failed)}: {cause_of(error)}"
+            self.failures.append(Failure(failed, reason))
+            if self.on_error == "mask":
+                self.valid[place] = False
+            else:
+                self.index[place] = index

@@ -1,0 +1,26 @@
+"""Orders: what a loader's `order=` takes, and which one a dataset ends up with."""
+
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
+
+from anyloader.sampler.orders import Plain, Schedule, Setting
+
+if TYPE_CHECKING:
+    from anyloader.dataset.dataset import Dataset
+
+
+@runtime_checkable
+class Order(Protocol):
+    """What a loader's `order=` takes: a description that is bound to a dataset later.
+
+    Any class with this one method is an order. docs/extending.md has an example.
+    """
+
+    def schedule(self, data: "Dataset", setting: Setting) -> Schedule:
+        """Which samples of `data` come at each position, under the loader's `setting`."""
+
+
+def bind(data: "Dataset", setting: Setting, order: Order | None) -> Schedule:
+    """The schedule of `order`, as a mix combines it with its own, or else the plain one."""
+    if data.view is not None:
+        order = data.view.order_with(order)
+    return order.schedule(data, setting) if order else Plain(setting)

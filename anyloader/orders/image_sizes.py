@@ -1,0 +1,78 @@
+"""The height and width of every image of a dataset, from the files' headers."""
+
+import os
+from contextlib import suppress
+
+import numpy as np
+
+from anyloader.core.digest import fingerprint
+from anyloader.core.trees import Sample
+from anyloader.dataset.dataset import Dataset
+from anyloader.media.jpeg.header import read_header
+from anyloader.media.pixels import Pixels, as_pixels
+from anyloader.orders.column_scans import (
+    Steps,
+    follower_place,
+    gather,
+    is_function,
+    read_samples,
+    stored_name,
+)
+from anyloader.sources.arrays import Arrays
+from anyloader.sources.folder import ImageFolder
+from anyloader.storage import is_remote, open_file
+from anyloader.storage.index import DependOn, Index, cached_index
+from anyloader.transforms.base import require_field
+
+_HEADER_BYTES = 1 << 14
+
+
+def image_sizes(data: Dataset, field: str | None) -> np.ndarray:
+    """Each image's upright (height, width) as stored, and (0, 0) for one that cannot be read."""
+
+    def read(leaf: Dataset, steps: Steps) -> np.ndarray:
+        before = steps[: follower_place(steps, "shape", None)]
+        # A function may be what opens the image.
+        last = max((at + 1 for at, step in enumerate(before) if is_function(step)), default=0)
+        names = [stored_name(n, before[last:]) for n in ([field] if field else ["image", "video"])]
+        source = leaf.source
+
+        def scan(depend_on: DependOn) -> Index:
+            sizes = np.zeros((len(leaf), 2), np.int32)
+            if isinstance(source, ImageFolder) and not last:
+                _read_headers(source, sizes, depend_on)
+
+            def size(sample: Sample) -> tuple[int, int]:
+                name = next((each for each in names if each in sample), names[0])
+                image = as_pixels(require_field(sample, name, "AspectBuckets"), name)
+                if location := _own_file(image):
+                    depend_on(location)
+                return image.size
+
+            if (rest := np.flatnonzero(sizes[:, 0] == 0)).size:
+                sizes[rest] = list(read_samples(leaf, before[:last], rest, size, (0, 0)))
+            return Index({"sizes": sizes})
+
+        if last or source.runs_user_code or isinstance(source, Arrays):
+            return scan(lambda location: None).arrays["sizes"]
+        key = fingerprint(source), names
+        return cached_index("sizes2", key, scan).arrays["sizes"]
+
+    return gather(data, read)
+
+
+def _own_file(image: Pixels) -> str | None:
+    name = image.source.name()
+    return name if isinstance(name, str) and (is_remote(name) or os.path.isfile(name)) else None
+
+
+def _read_headers(source: ImageFolder, sizes: np.ndarray, depend_on: DependOn) -> None:
+    """Fill in the sizes of the JPEGs whose header lies in their first few kilobytes."""
+    for row in range(len(source)):
+        with suppress(OSError):
+            depend_on(path := source.locate(row))
+            with open_file(path) as file:
+                header = read_header(file.read(_HEADER_BYTES))
+            if header:
+                turned = source.exif and header.orientation > 4
+                sizes[row] = header[1::-1] if turned else header[:2]

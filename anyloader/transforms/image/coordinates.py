@@ -1,0 +1,47 @@
+"""Boxes and keypoints as arrays, and keeping keypoints' visibility true."""
+
+from typing import Any
+
+import numpy as np
+
+from anyloader.core.errors import PipelineError
+
+
+def as_boxes(value: Any) -> np.ndarray:
+    """A new float32 (N, 4) array."""
+    boxes = _as_floats(value)
+    if boxes is None or not (boxes.shape[1:] == (4,) or boxes.shape == (0,)):
+        raise _refusal("Boxes must be rows of x1, y1, x2, y2 in pixels", value, "boxes")
+    return boxes.reshape(-1, 4)
+
+
+def as_keypoints(value: Any) -> np.ndarray:
+    """A new float32 array whose last axis is x, y and perhaps visibility."""
+    points = _as_floats(value)
+    if points is not None and points.shape == (0,):
+        return points.reshape(0, 2)
+    if points is None or points.shape[-1:] not in ((2,), (3,)):
+        rule = "Keypoints must have x, y in pixels, or x, y, visibility, on their last axis"
+        raise _refusal(rule, value, "keypoints")
+    return points
+
+
+def hide_outside(points: np.ndarray, height: int, width: int) -> None:
+    """Give the visibility 0, in place, to the keypoints that have left an image of this size."""
+    if points.shape[-1] == 3:
+        inside = (points[..., :2] > -1) & (points[..., :2] < (width, height))
+        points[..., 2] *= inside.all(-1)
+
+
+def _as_floats(value: Any) -> np.ndarray | None:
+    try:
+        return np.array(value, np.float32)
+    except (TypeError, ValueError):
+        return None
+
+
+def _refusal(rule: str, value: Any, name: str) -> PipelineError:
+    return PipelineError(
+        f"{rule}, not {value!r:.80}. If this field should not move with the image, declare it "
+        f'plain, as in data.with_kinds({name}="plain").'
+    )

@@ -1,0 +1,142 @@
+"""What the crops, resizes and flips share: one drawn `Geometry`, applied to any field."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyloader.core.errors import (
+    check_choice,
+    check_integer,
+)
+from anyloader.core.randomness import Rng
+from anyloader.media.pixels import FILTER_RADIUS, Box, Pixels
+from anyloader.transforms.image.base import ImageTransform
+from anyloader.transforms.image.coordinates import as_boxes, as_keypoints, hide_outside
+
+Size = int | Sequence[int]
+_PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+# With "round", halves go to even.
+ROUNDINGS: dict[str, Any] = {"floor": math.floor, "round": round, "ceil": math.ceil}
+
+
+class Geometry(NamedTuple):
+    """What one draw does to an image, in this order. Parts left out do nothing."""
+
+    pad: tuple[int, int, int, int] | None = None  # Left, top, right, bottom.
+    crop: Box | None = None
+    size: tuple[int, int] | None = None
+    flip: bool = False
+
+
+class Geometric(ImageTransform):
+    """Moves pixels. A subclass draws a `Geometry`, and may have these as fields."""
+
+    interpolation: Any = "bilinear"
+    antialias: bool | None = True
+    fill: Any = 0
+    padding_mode: str = "constant"
+    inclusive_boxes: bool = False
+
+    @abstractmethod
+    def draw(self, rng: Rng, height: int, width: int) -> Geometry: ...
+
+    def apply(self, image: Pixels, drawn: Geometry) -> Pixels:
+        return self._move(image, drawn, self._filter, self.fill)
+
+    def apply_to_mask(self, mask: Pixels, drawn: Geometry) -> Pixels:
+        return self._move(mask, drawn, "nearest", self.fill if isinstance(self.fill, int) else 0)
+
+    def apply_to_values(self, values: Pixels, drawn: Geometry) -> Pixels:
+        return self._move(values, drawn, "nearest", 0)
+
+    def apply_to_boxes(self, boxes: Any, drawn: Geometry, size: tuple[int, int]) -> np.ndarray:
+        corners = as_boxes(boxes).reshape(-1, 2, 2)  # Box, corner, (x, y).
+        width, _ = _move_points(corners, drawn, size, clips=True)
+        if drawn.flip:
+            corners[..., 0] = width - self.inclusive_boxes - corners[:, ::-1, 0]
+        return corners.reshape(-1, 4)
+
+    def apply_to_keypoints(
+        self, keypoints: Any, drawn: Geometry, size: tuple[int, int]
+    ) -> np.ndarray:
+        points = as_keypoints(keypoints)
+        width, height = _move_points(points[..., :2], drawn, size, clips=False)
+        if drawn.crop:
+            hide_outside(points, height, width)
+        if drawn.flip:
+            points[..., 0] = width - 1 - points[..., 0]
+        return points
+
+    def _move(self, image: Pixels, drawn: Geometry, filter_: str, fill: Any) -> Pixels:
+        if drawn.pad:
+            image = image.pad(drawn.pad, fill, self.padding_mode)
+        if drawn.crop:
+            image = image.crop(drawn.crop)
+        if drawn.size:
+            image = image.resize(*drawn.size, filter_, self.antialias is not False)
+        return image.flip(drawn.flip)
+
+    @cached_property
+    def _filter(self) -> str:
+        return filter_name(self.interpolation)
+
+
+def _move_points(xy: np.ndarray, drawn: Geometry, size: tuple[int, int], clips: bool) -> np.ndarray:
+    """Pad, crop and resize (..., 2) points in place. Returns the image's new width and height."""
+    extent = np.array(size[::-1])
+    if drawn.pad:
+        xy += drawn.pad[:2]
+        extent = extent + drawn.pad[:2] + drawn.pad[2:]
+    if drawn.crop:
+        extent = np.array([drawn.crop.width, drawn.crop.height])
+        moved = xy - (drawn.crop.left, drawn.crop.top)
+        xy[:] = moved.clip(0, extent) if clips else moved
+    if drawn.size:
+        xy[:] = xy * drawn.size[::-1] / extent
+        extent = np.array(drawn.size[::-1])
+    return extent
+
+
+def filter_name(interpolation: Any) -> str:
+    """The name of a filter given as a string, or as torchvision's or Pillow's constant."""
+    value = getattr(interpolation, "value", interpolation)
+    name = str(_PILLOW_FILTERS.get(value, value)).lower().removesuffix("-exact")
+    check_choice("interpolation", name, FILTER_RADIUS)
+    return name
+
+
+def as_size(size: Size) -> tuple[int, int]:
+    """(height, width), from one number or two."""
+    sides = list(size) if isinstance(size, Sequence) else [size]
+    if len(sides) not in (1, 2):
+        raise ValueError(f"size must be one number or (height, width), not {size!r}.")
+    return check_integer("size", sides[0], 1), check_integer("size", sides[-1], 1)
+
+
+def short_side_to(short: int, height: int, width: int, rounding: str = "floor") -> tuple[int, int]:
+    """The (height, width) of the same shape whose short side is `short`."""
+    long = ROUNDINGS[rounding](short * max(height, width) / min(height, width))
+    return (long, short) if width <= height else (short, long)
+
+
+@dataclass(frozen=True)
+class Sized(Geometric):
+    size: Size
+
+    def __post_init__(self) -> None:
+        _ = self._size, self._filter  # Refuse bad arguments now, not in a worker.
+
+    @cached_property
+    def _size(self) -> tuple[int, int]:
+        return as_size(self.size)
+
+    def _step_size(self, rng: Rng) -> tuple[int, int]:
+        """The size at this step, which multigrid training may shrink."""
+        if (scale := rng.context.step.crop_scale) is None:
+            return self._size
+        return max(round(self._size[0] * scale), 1), max(round(self._size[1] * scale), 1)
