@@ -11,7 +11,7 @@ from typing import TextIO
 
 from anyloader.core.errors import BadSampleError, cause_of, printable
 
-COMMANDS = ("check", "preview", "bench", "parity", "pack", "index")
+COMMANDS = ("check", "preview", "bench", "parity", "pack", "index", "warmup")
 FAILED, UNUSABLE, INTERRUPTED = 1, 2, 130  # Exit codes.
 
 

@@ -1,38 +1,94 @@
-"""How every kernel is compiled."""
+"""How every kernel is compiled: at its first use, and once for each machine."""
 
-import zlib
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
+from importlib import import_module
 from typing import Any
 
 import numba
+from numba.core import sigutils
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
 
-_PACKAGE = Path(__file__).parent.parent
-# The modules whose code is compiled into other modules' kernels.
-_SHARED = ("media/kernels/color.py", "media/jpeg/bits.py", "media/kernels/simd.py")
+from anyloader.core.kernel_cache import PACKAGE, KernelCache
 
 
-def kernel(*signature: Any, **options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Compile with Numba, and keep the result on disk where there is a place to."""
+class Kernel(CPUDispatcher):
+    """A function that Numba compiles. One with `declared` signatures takes no other types."""
 
-    def compile_(function: Callable[..., Any]) -> Any:
-        settings = {"nogil": True, "error_model": "numpy", **options}
-        # Numba names the file after this, and by itself notices changes to one module only.
-        function.__qualname__ += f"_{_shared_checksum():08x}"
+    def __init__(
+        self, function: Callable[..., Any], declared: list[Any], options: dict[str, Any]
+    ) -> None:
+        super().__init__(function, locals={}, targetoptions=options)
+        self.declared = declared
+        self._cache = KernelCache(function, dict(options))
+
+    def prepare(self) -> None:
+        """Compile the declared signatures, or load them from disk."""
+        with global_compiler_lock:
+            if self.declared and self._can_compile:
+                for signature in self.declared:
+                    self.compile(signature)
+                self.disable_compile()
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether another process would find all of its declared signatures on disk."""
+        return all(self._cache.holds(each, self.targetctx) for each in self.declared)
+
+    def compile(self, signature: Any) -> Any:
+        with global_compiler_lock:
+            if tuple(sigutils.normalize_signature(signature)[0]) in self.overloads:
+                return super().compile(signature)
+            with self._cache.turn(signature, self.targetctx):
+                return super().compile(signature)
+
+    def _compile_for_args(self, *arguments: Any, **named: Any) -> Any:
+        """Numba calls this when Python calls the kernel with types that it has no code for."""
+        if not self.declared:
+            return super()._compile_for_args(*arguments, **named)
+        self.prepare()
+        return self
+
+    def get_call_template(self, arguments: Any, named: Any) -> Any:
+        """Numba calls this when it compiles another kernel that calls this one."""
+        self.prepare()
+        return super().get_call_template(arguments, named)
+
+
+def kernel(signatures: Any = (), **options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make a function a `Kernel`.
+
+    Args:
+        signatures: The types of its arguments as a tuple, or a list of such tuples. A kernel that
+            Python calls must declare them, so that `anyloader warmup` can compile it. A helper
+            that only other kernels call needs none.
+        **options: Options of `numba.njit`.
+    """
+    declared = signatures if isinstance(signatures, list) else [signatures] if signatures else []
+    settings = {"nopython": True, "nogil": True, "error_model": "numpy", **options}
+    return lambda function: Kernel(function, declared, settings)
+
+
+def all_kernels() -> list[Kernel]:
+    """The kernels of every module of the package, but those of extras that are not installed."""
+    found: dict[Kernel, None] = {}
+    for path in sorted(PACKAGE.rglob("*.py")):
+        if __name__.encode() not in path.read_bytes():
+            continue
+        parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
         try:
-            return numba.njit(*signature, cache=True, **settings)(function)
-        except RuntimeError:  # Neither the package's folder nor the home folder is writable.
-            return numba.njit(*signature, **settings)(function)
-
-    return compile_
-
-
-@cache
-def _shared_checksum() -> int:
-    return zlib.crc32(b"".join((_PACKAGE / name).read_bytes() for name in _SHARED))
+            module = import_module(".".join(parts).removesuffix(".__init__"))
+        except ModuleNotFoundError:
+            continue
+        found |= {each: None for each in vars(module).values() if isinstance(each, Kernel)}
+    return list(found)
 
 
 def strided(dtype: Any, dimensions: int) -> Any:
     """The type that accepts any array of this dtype and rank, so one compilation serves all."""
     return numba.types.Array(dtype, dimensions, "A", readonly=True)
+
+
+def contiguous(dtype: Any, dimensions: int) -> Any:
+    """The type that accepts a C-contiguous array, whether or not it can be written to."""
+    return numba.types.Array(dtype, dimensions, "C", readonly=True)

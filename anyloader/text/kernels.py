@@ -1,11 +1,14 @@
 """Rows of ids as padded arrays."""
 
 import numpy as np
+from numba import boolean, int64
 
-from anyloader.core.jit import kernel
+from anyloader.core.jit import contiguous, kernel
+
+_IDS = contiguous(int64, 1)
 
 
-@kernel()
+@kernel((_IDS, _IDS, _IDS, _IDS, int64, int64, boolean))
 def lay_out(
     ids: np.ndarray,
     counts: np.ndarray,

@@ -8,11 +8,13 @@ back are what lets the loops use narrow vector lanes.
 from typing import Any
 
 import numpy as np
-from numba import float32, int16, int32, uint8, uint16, uint32, uint64
+from numba import float32, float64, int16, int32, int64, uint8, uint16, uint32, uint64
 from numba.extending import intrinsic
 
 from anyloader.core.jit import kernel
 
+_FRAMES = uint8[:, :, :, ::1]
+_MIXED = (uint8, float32), (float32, float32), (float64, float64)  # Values and their weights.
 _LANES = 768  # A run of bytes that holds whole pixels and whole vectors.
 _RUN = 4096  # Pixels that are worked on at a time, within the first-level cache.
 
@@ -49,7 +51,7 @@ def _blend_all(values: np.ndarray, base: int, factor: float) -> None:
         values[i] = blend(values[i], base, factor)
 
 
-@kernel()
+@kernel((_FRAMES, float64))
 def brightness(frames: np.ndarray, factor: float) -> None:
     _blend_all(frames.reshape(-1), 0, factor)
 
@@ -70,7 +72,7 @@ def _merge(run: np.ndarray, red: np.ndarray, green: np.ndarray, blue: np.ndarray
         run[3 * i], run[3 * i + 1], run[3 * i + 2] = red[i], green[i], blue[i]
 
 
-@kernel()
+@kernel((_FRAMES, float64))
 def contrast(frames: np.ndarray, factor: float) -> None:
     area, planes = frames.shape[1] * frames.shape[2], np.empty((3, _RUN), np.uint8)
     for frame in range(len(frames)):
@@ -86,7 +88,7 @@ def contrast(frames: np.ndarray, factor: float) -> None:
         _blend_all(values, (2 * total + area) // (2 * area), factor)
 
 
-@kernel()
+@kernel((_FRAMES, float64))
 def saturation(frames: np.ndarray, factor: float) -> None:
     """A factor of 0 gives the grey image."""
     values, planes = frames.reshape(-1), np.empty((4, _RUN), np.uint8)
@@ -112,7 +114,7 @@ def _ramp(at: int, peak: int, chroma: int) -> int:
     return min(max(_minus(_plus(chroma, chroma), distance), int16(0)), chroma)
 
 
-@kernel()
+@kernel((_FRAMES, float64))
 def hue(frames: np.ndarray, turns: float) -> None:
     """Turn the hue of HSV, which keeps a pixel's highest and lowest value.
 
@@ -144,21 +146,21 @@ def hue(frames: np.ndarray, turns: float) -> None:
         _merge(run, reds, greens, blues)
 
 
-@kernel()
+@kernel((_FRAMES, float64))
 def solarize(frames: np.ndarray, threshold: float) -> None:
     values, least = frames.reshape(-1), int16(np.ceil(threshold))
     for i in range(len(values)):
         values[i] = uint8(255 - values[i]) if int16(values[i]) >= least else values[i]
 
 
-@kernel()
+@kernel((_FRAMES, float64))
 def posterize(frames: np.ndarray, bits: float) -> None:
     values, mask = frames.reshape(-1), uint8(0xFF00 >> int(bits))
     for i in range(len(values)):
         values[i] &= mask
 
 
-@kernel()
+@kernel((_FRAMES,))
 def autocontrast(frames: np.ndarray) -> None:
     """Stretch each channel to the range 0 to 255."""
     channels = frames.shape[3]
@@ -185,7 +187,7 @@ def autocontrast(frames: np.ndarray) -> None:
                 run[i] = int32(uint8(run[i] - lows[i]) * scales[i]) >> 16
 
 
-@kernel()
+@kernel((_FRAMES,))
 def equalize(frames: np.ndarray) -> None:
     """Flatten each channel's histogram."""
     channels, area = frames.shape[3], frames.shape[1] * frames.shape[2]
@@ -221,7 +223,9 @@ def equalize(frames: np.ndarray) -> None:
             values[i] = tables[i % 6, values[i]]
 
 
-@kernel()
+@kernel(
+    [(kind[:, ::1], kind[:, ::1], int64[::1], weight, weight, weight) for kind, weight in _MIXED]
+)
 def mix(
     rows: np.ndarray, spare: np.ndarray, partners: np.ndarray, own: float, other: float, half: float
 ) -> None:

@@ -1,12 +1,13 @@
 """Blurring and sharpening of contiguous uint8 (T, H, W, C). Importing this loads Numba."""
 
 import numpy as np
-from numba import int16, int64, uint8, uint16
+from numba import float64, int16, int64, uint8, uint16
 
 from anyloader.core.jit import kernel
 from anyloader.media.kernels import simd
 from anyloader.media.kernels.color import blend
 
+_FRAMES = uint8[:, :, :, ::1]
 # The outermost taps are left out while all of them together weigh less than this.
 _NEGLIGIBLE = 1 / 2048
 
@@ -53,7 +54,7 @@ def _add_rows(rows: np.ndarray, weights: np.ndarray, target: int, count: int) ->
         simd.store_down(sums, target + x)
 
 
-@kernel()
+@kernel((_FRAMES, int64, int64, float64))
 def gaussian_blur(frames: np.ndarray, columns: int, rows: int, sigma: float) -> np.ndarray:
     """Blur with a kernel of `columns` by `rows` taps, reflecting the image at its edges."""
     count, height, width, channels = frames.shape
@@ -95,7 +96,7 @@ def gaussian_blur(frames: np.ndarray, columns: int, rows: int, sigma: float) -> 
     return out[: frames.size].reshape(frames.shape)
 
 
-@kernel()
+@kernel((_FRAMES, float64))
 def sharpness(frames: np.ndarray, factor: float) -> np.ndarray:
     """Blend with a 3x3 blur whose centre weighs 5 of 13. The outermost pixels are kept."""
     count, height, width, channels = frames.shape

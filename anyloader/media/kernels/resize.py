@@ -6,7 +6,7 @@ from the same taps as in a whole resize.
 """
 
 import numpy as np
-from numba import boolean, float32, int64, types, uint8
+from numba import boolean, float32, float64, int64, types, uint8
 
 from anyloader.core.jit import kernel, strided
 from anyloader.media.kernels import simd
@@ -173,7 +173,7 @@ def resize_down(
     return out[: count * len(tops) * pitch].reshape(count, len(tops), width, channels)
 
 
-@kernel()
+@kernel([(kind[:, :, ::1], _AXIS, int64, boolean) for kind in (float32, float64)])
 def resize_lines(
     lines: np.ndarray, axis: tuple[int, ...], radius: int, antialias: bool
 ) -> np.ndarray:

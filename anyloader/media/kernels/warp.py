@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import int64, types
+from numba import float64, int64, types, uint8
 from numba.extending import intrinsic
 
-from anyloader.core.jit import kernel
+from anyloader.core.jit import contiguous, kernel, strided
 from anyloader.media.kernels import simd
 
 Matrix = tuple[float, float, float, float, float, float]
@@ -103,7 +103,7 @@ def _with_margin(frame: np.ndarray) -> np.ndarray:
     return padded
 
 
-@kernel()
+@kernel((contiguous(uint8, 4), types.UniTuple(float64, 6), int64, strided(uint8, 1)))
 def warp(frames: np.ndarray, matrix: Matrix, radius: int, fill: np.ndarray) -> np.ndarray:
     """Warp by nearest neighbour (radius 0, any C), bilinearly (1) or bicubically (2).
 
