@@ -1,29 +1,31 @@
 """Image files as `Pixels`: any format, upright, and decoded only when needed."""
 
-import io
-import struct
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from dataclasses import replace
+from typing import Unpack
 
 import numpy as np
-from PIL import Image, ImageFile, ImageMode, ImageOps
+from PIL import Image, ImageOps
+from PIL.ExifTags import Base as Tag
 
-from anyloader.core.errors import BadSampleError, PipelineError, bad_sample
+from anyloader.core.errors import BadSampleError, bad_sample
 from anyloader.core.kinds import PICTURES, Kind
-from anyloader.core.limits import MAX_PIXELS
+from anyloader.media.decoding import DEFAULT, Decoding, ImageOptions
+from anyloader.media.formats import png
+from anyloader.media.formats.base import UINT8, BadImageError, ImageReader, check_size, damaged
+from anyloader.media.formats.pillow import PillowFile, PillowImage, profile_of
+from anyloader.media.formats.webp import open_webp
 from anyloader.media.image_cache import ImageCache
 from anyloader.media.jpeg import decode as jpeg
 from anyloader.media.jpeg import header as jpeg_header
 from anyloader.media.pixels import Box, Decoded, Pixels, PixelSource
+from anyloader.media.rgb import UnknownRangeError, in_srgb, to_rgb
 from anyloader.storage import read_file
 
-# Only these are tried: some of Pillow's other readers start outside programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
-_PILLOW_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
-_ORIENTATION_TAG = 0x0112
-_RGB = 3, np.dtype(np.uint8)
+_RANGE_REMEDY = (
+    "Give the source the values that stand for black and white, such as value_range=(0, 4095) for "
+    '12 bits or (0, 65535) for 16, or value_range="image" to stretch each image over its own '
+    'values. If the field is no picture, declare its kind, as in with_kinds(name="depth").'
+)
 # For each EXIF orientation, how the stored pixels become upright: (reverse the rows, reverse
 # the columns, then transpose).
 _TURNS = {
@@ -41,35 +43,54 @@ _TURNS = {
 class EncodedImage(PixelSource):
     """The bytes of an image file as a `PixelSource`. `origin` names it in errors.
 
-    A picture becomes uint8 RGB, and a field of any other `kind` keeps its stored values. One of
-    no known kind keeps them where RGB would lose them: a palette's ids, and more than 8 bits.
+    A picture becomes uint8 RGB as `decoding` says, and a field of any other `kind` keeps its stored
+    values. One of no known kind keeps them where RGB would lose them: a palette's ids, and more
+    than 8 bits.
     """
 
     def __init__(
         self,
         data: bytes,
         origin: object,
-        exif: bool = True,
+        decoding: Decoding | bool = DEFAULT,
         kind: Kind | None = "image",
         is_cached: bool = False,
     ) -> None:
-        self.data, self.origin = data, origin
-        self._exif, self._kind, self._is_cached = exif, kind, is_cached
-        self._opened: Image.Image | None = None
+        if isinstance(decoding, bool):
+            decoding = DEFAULT if decoding else Decoding(exif=False)
+        self.data, self.origin, self.decoding = data, origin, decoding
+        self._kind, self._is_cached = kind, is_cached
         self._header = jpeg_header.read_header(data) if kind in PICTURES or not kind else None
-        height, width, orientation = self._header[:3] if self._header else self._inspect()
-        self._check_size(height, width)
-        if self._header and not jpeg_header.is_whole(data, self._header):
-            raise bad_sample(origin, "the JPEG is truncated: it has no end marker")
-        self._turn = _TURNS[orientation if exif and orientation in _TURNS else 1]
-        self._mode = self._kept_mode()
-        channels, self.dtype = _RGB if self._mode is None else _stored_form(self._mode)
+        self._reader: ImageReader | None = None  # For any file but a plain JPEG.
+        self._kept: ImageReader | None = None  # The same, if its stored values are kept.
+        try:
+            if self._header:
+                height, width, orientation = self._header[:3]
+                check_size(height, width)
+                if not jpeg_header.is_whole(data, self._header):
+                    raise BadImageError("the JPEG is truncated: it has no end marker")
+            else:
+                self._reader = reader = _reader_of(data)
+                height, width, orientation = reader.height, reader.width, reader.orientation
+                self._kept = reader if _keeps_values(reader, kind) else None
+            is_converted = decoding.color == "srgb" and not self._kept
+            self._profile = profile_of(data) if is_converted else b""
+        except BadImageError as error:
+            raise bad_sample(origin, error) from None
+        self._is_tagged = orientation != 1 and orientation in _TURNS
+        self._turn = _TURNS[orientation if decoding.exif and self._is_tagged else 1]
+        channels, self.dtype = (self._kept.channels, self._kept.dtype) if self._kept else (3, UINT8)
         self.shape = (width, height, channels) if self._turn[2] else (height, width, channels)
 
     @property
-    def ignores_orientation(self) -> bool:
-        """Whether its file says that it should be turned, and it is not."""
-        return not any(self._turn) and any(EncodedImage(self.data, self.origin)._turn)
+    def extension(self) -> str:
+        """The usual extension of its format, without the dot."""
+        return self._reader.extension if self._reader else "jpg"
+
+    @property
+    def choices(self) -> list[str]:
+        """The words that a pack keeps beside its bytes, so that they are decoded the same way."""
+        return replace(self.decoding, exif=self.decoding.exif or not self._is_tagged).words()
 
     @property
     def encoded_bytes(self) -> int:
@@ -78,7 +99,7 @@ class EncodedImage(PixelSource):
     @property
     def is_rgb(self) -> bool:
         """Whether it is decoded as a picture, and not as the values that it stores."""
-        return self._mode is None
+        return self._kept is None
 
     def pixels(self) -> Pixels:
         return Pixels.of(self, self.shape[2] == 1)
@@ -86,12 +107,12 @@ class EncodedImage(PixelSource):
     def as_kind(self, kind: Kind) -> Pixels | None:
         if (kind in PICTURES and self.is_rgb) or kind == self._kind:
             return None
-        return EncodedImage(self.data, self.origin, self._exif, kind).pixels()
+        return EncodedImage(self.data, self.origin, self.decoding, kind).pixels()
 
     def through(self, cache: ImageCache) -> "EncodedImage":
         if self._is_cached or not self.is_rgb:
             return self
-        return EncodedImage(cache.of_bytes(self.data), self.origin, self._exif, self._kind, True)
+        return EncodedImage(cache.of_bytes(self.data), self.origin, self.decoding, self._kind, True)
 
     def name(self) -> object:
         return self.origin
@@ -121,156 +142,114 @@ class EncodedImage(PixelSource):
 
     def _decode(self, box: Box) -> np.ndarray:
         try:
-            if self._header and (pixels := jpeg.decode(self.data, self._header, box)) is not None:
+            if self._kept:
+                return self._kept.values(box)
+            if self._header and (pixels := self._decode_jpeg(self._header, box)) is not None:
                 return pixels
-            with _strict_pillow(), self._open() as image:
-                self._check_size(image.height, image.width)  # It may read another frame header.
-                return box.cut(to_rgb(image) if self._mode is None else _stored_values(image))
-        except BadSampleError:
-            raise
-        except (*_PILLOW_ERRORS, Image.DecompressionBombError) as error:
-            raise bad_sample(self.origin, f"the image is truncated or damaged ({error})") from None
+            return to_rgb(self._reader or PillowFile(self.data), box, self.decoding, self._profile)
+        except UnknownRangeError as error:
+            raise BadSampleError(f"{self.origin}: {error}. {_RANGE_REMEDY}") from None
+        except BadImageError as error:
+            raise bad_sample(self.origin, error) from None
 
-    def _inspect(self) -> tuple[int, int, int]:
-        """Height, width and orientation, from the header of a file that is left to Pillow."""
+    def _decode_jpeg(self, header: jpeg_header.Header, box: Box) -> np.ndarray | None:
         try:
-            self._opened = image = self._open()
-            if image.format == "PNG" and (chunk := _png_exif(self.data)):
-                image.info["exif"] = chunk
-            # Pillow turns a TIFF by itself. For a PNG, its own getexif would decode it.
-            exif = Image.Image.getexif(image) if image.info and image.format != "TIFF" else {}
-            found = image.height, image.width, exif.get(_ORIENTATION_TAG, 1)
-            ending = {"PNG": b"IEND", "JPEG": b"\xff\xd9"}.get(image.format or "", b"")
-        except Image.DecompressionBombError:
-            raise bad_sample(
-                self.origin, f"it is over the limit of {MAX_PIXELS:,} pixels"
-            ) from None
-        except _PILLOW_ERRORS:
-            start = bytes(self.data[:16])
-            problem = (
-                f"not a readable image (it starts {start!r})" if start else "the file is empty"
-            )
-            raise bad_sample(self.origin, problem) from None
-        if self.data.rfind(ending) < 0:
-            raise bad_sample(self.origin, "the image is truncated: it has no end marker")
-        return found
-
-    def _kept_mode(self) -> str | None:
-        """Pillow's mode of a file whose stored values are kept. None for one that becomes RGB."""
-        if self._kind in PICTURES or self._opened is None:
-            return None
-        mode = self._opened.mode
-        if self._kind is None:
-            return mode if mode[0] in "PIF" else None
-        if self._opened.format == "PNG" and self.data[24] == 16 and mode[0] != "I":
-            raise PipelineError(
-                f"{self.origin} has several channels of 16 bits, which would be cut to 8. Store "
-                f"the {self._kind} as a grey PNG or a .npy array, or decode it with a function."
-            )
-        return mode
-
-    def _open(self) -> Image.Image:
-        """The image that `_inspect` opened, once, and after that a new one."""
-        opened, self._opened = self._opened, None
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            return opened or Image.open(io.BytesIO(self.data), formats=_readable_formats())
-
-    def _check_size(self, height: int, width: int) -> None:
-        if not 0 < height * width <= MAX_PIXELS:
-            problem = f"it has {width}x{height} pixels, and the limit is {MAX_PIXELS:,}"
-            raise bad_sample(self.origin, problem)
+            pixels = jpeg.decode(self.data, header, box)
+        except ValueError as error:
+            raise damaged(error) from None
+        if pixels is None or not self._profile:
+            return pixels
+        return in_srgb(pixels, self._profile, is_grey=len(header.components) == 3)
 
 
-def _png_exif(data: bytes) -> bytes:
-    """A PNG's EXIF chunk. Pillow finds one that follows the pixels only by decoding them."""
-    at, kind = 8, b""
-    while at + 8 <= len(data) and kind != b"IEND":
-        size, kind = struct.unpack_from(">I4s", data, at)
-        if kind == b"eXIf":
-            return data[at + 8 : at + 8 + size]
-        at += 12 + size
-    return b""
+def _reader_of(data: bytes) -> ImageReader:
+    if data[:16] == png.START:
+        return png.Png(data)
+    if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
+        return open_webp(data)
+    return PillowFile(data)
 
 
-@cache
-def _readable_formats() -> list[str]:
-    Image.init()
-    return [each for each in _FORMATS if each in Image.OPEN]
+def _keeps_values(image: ImageReader, kind: Kind | None) -> bool:
+    return kind not in PICTURES if kind else image.has_palette or image.dtype.itemsize > 1
 
 
-@contextmanager
-def _strict_pillow() -> Iterator[None]:
-    """Many training scripts tell Pillow, for the whole process, to accept truncated files."""
-    lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
-    try:
-        yield
-    finally:
-        ImageFile.LOAD_TRUNCATED_IMAGES = lenient
-
-
-def open_image(data: bytes, origin: object, exif: bool = True) -> Pixels:
+def open_image(
+    data: bytes, origin: object, exif: bool = True, **decoding: Unpack[ImageOptions]
+) -> Pixels:
     """What a source puts in a sample for an image file, so that only its crop is ever decoded.
 
+    Every source of images takes the last four arguments too.
+
     Args:
-        data: The bytes of the file, in any format that anyloader reads.
+        data: The bytes of the file: JPEG, PNG, WebP, GIF, BMP, TIFF, PPM, AVIF, JPEG 2000 or, with
+            the `heic` extra, HEIC.
         origin: What to call it in an error, such as its path.
         exif: Whether to turn it upright by its orientation tag.
+        background: The colour that shows through a transparent image: a name such as "black", a
+            grey level, or (red, green, blue) from 0 to 255. It is white by default. None drops the
+            alpha channel, as Pillow's `convert("RGB")` does.
+        color: "stored", the default, ignores the file's colour profile. "srgb" converts from it.
+        value_range: For images with more than 8 bits, the values that become black and white, such
+            as (0, 4095), or "image" for each image's own lowest and highest value. By default it
+            is the usual range of the file's type, and an image that this would clip or reduce to
+            a few levels is an error.
 
     Returns:
         Pixels of uint8 (H, W, 3). In a field whose kind is a mask or a depth map, they become the
         values that the file stores instead.
     """
-    return Pixels.of(EncodedImage(data, origin, exif))
+    choices = Decoding.of(decoding if exif else {**decoding, "exif": False})
+    return Pixels.of(EncodedImage(bytes(data), origin, choices))
 
 
-def open_image_file(location: str, exif: bool = True, cache: ImageCache | None = None) -> Pixels:
+def open_image_file(
+    location: str, decoding: Decoding | bool = DEFAULT, cache: ImageCache | None = None
+) -> Pixels:
     """As `open_image`, for an image that is a file of its own."""
     data = cache.of_file(location) if cache else read_file(location)
-    return Pixels.of(EncodedImage(data, location, exif, "image", cache is not None))
+    return Pixels.of(EncodedImage(data, location, decoding, "image", cache is not None))
 
 
-def _stored_form(mode: str) -> tuple[int, np.dtype]:
-    described = ImageMode.getmode(mode)
-    return len(described.bands), np.dtype(described.typestr).newbyteorder("=")
+def _in_kind(image: Image.Image, kind: Kind) -> np.ndarray:
+    """A user's Pillow image as RGB if it is a picture, and otherwise as its values."""
+    reader, box = PillowImage(image), Box(0, 0, image.height, image.width)
+    if kind not in PICTURES:
+        return reader.values(box)[..., 0] if reader.channels == 1 else reader.values(box)
+    try:
+        return np.ascontiguousarray(to_rgb(reader, box, DEFAULT))
+    except UnknownRangeError as error:
+        raise BadSampleError(
+            f"A Pillow image cannot become RGB: {error}. Scale it to 8 bits in your own code, or "
+            "return open_image(its file's bytes, name, value_range=(black, white)) in its place."
+        ) from None
 
 
-def _stored_values(image: Image.Image) -> np.ndarray:
-    """(H, W, C) as the file holds it. A palette gives its ids."""
-    channels, dtype = _stored_form(image.mode)
-    # Pillow's booleans are the bytes 0 and 255, which NumPy's are not meant to be.
-    values = np.asarray(image.convert("L") if image.mode == "1" else image, dtype)
-    return values.reshape(image.height, image.width, channels)
-
-
-def to_rgb(image: Image.Image) -> np.ndarray:
-    """uint8 (H, W, 3), with 16 bits scaled and any alpha dropped."""
-    if image.mode.startswith("I"):
-        # The high byte, as Pillow takes it from 16-bit colour. For grey it would clip instead.
-        grey = (np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)
-        return np.repeat(grey[..., None], 3, axis=2)
-    if image.mode == "P" and "transparency" in image.info:
-        image = image.convert("RGBA")
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-class _OneChannel(Decoded):
-    """A Pillow image that keeps its values, unless its field turns out to be a picture."""
+class _Undeclared(Decoded):
+    """A Pillow image whose pixels depend on a kind that its field may yet be given."""
 
     __slots__ = ("_image",)
 
     def __init__(self, image: Image.Image) -> None:
-        super().__init__(_stored_values(image))
+        has_one_channel = len(image.getbands()) == 1
+        super().__init__(np.atleast_3d(_in_kind(image, "plain" if has_one_channel else "image")))
         self._image = image.copy()
 
     def as_kind(self, kind: Kind) -> Pixels | None:
-        return Pixels.from_array(to_rgb(self._image)) if kind in PICTURES else None
+        if (kind in PICTURES) == (self.shape[2] == 3):
+            return None
+        return Pixels.from_array(_in_kind(self._image, kind))
 
 
 def from_pillow(image: Image.Image, kind: Kind | None) -> np.ndarray | Pixels:
-    """A user's Pillow image as RGB or, if it has one channel and is no picture, as its values."""
+    """A user's Pillow image: RGB on white for a picture, and its values for any other kind.
+
+    Until its kind is known, an image of one channel keeps its values and any other becomes RGB.
+    """
     # Only an image straight from its file: a processed copy still carries the tag.
-    if image.format and image.getexif().get(_ORIENTATION_TAG, 1) != 1:
+    if image.format and image.getexif().get(Tag.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
-    if kind in PICTURES or len(image.getbands()) > 1:
-        return to_rgb(image)
-    return _stored_values(image)[..., 0] if kind else Pixels.of(_OneChannel(image), flat=True)
+    if kind or (image.mode == "RGB" and not image.has_transparency_data):
+        return _in_kind(image, kind or "image")
+    source = _Undeclared(image)
+    return Pixels.of(source, flat=source.shape[2] == 1)
