@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -11,6 +12,8 @@ os.environ["XLA_FLAGS"] = (
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Whichever test runs first would otherwise be told that kernels are being compiled.
+logging.getLogger("anyloader.kernels").setLevel(logging.ERROR)
 
 
 @pytest.fixture(autouse=True, scope="session")
