@@ -12,13 +12,15 @@ from PIL import Image, ImageFile, ImageOps
 import anyloader as al
 from anyloader.media.image import open_image
 from anyloader.media.pixels import Box
-from tests.helpers import encode, picture
+from tests.helpers import encode, picture, run_script
 
 RGB = picture(45, 67)
 
 
 def pillow(data):
-    return np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB"))
+    """Upright and on white."""
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGBA")
+    return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image))[..., :3]
 
 
 def oriented(tag):
@@ -32,8 +34,8 @@ def random_box(rng, height, width):
     return Box(top, left, rng.randint(1, height - top), rng.randint(1, width - left))
 
 
-def assert_crops_match(data, expected, crops=12):
-    image, rng = open_image(data, "test"), random.Random(len(data))
+def assert_crops_match(data, expected, crops=12, **options):
+    image, rng = open_image(data, "test", **options), random.Random(len(data))
     assert np.array_equal(image.render(), expected)
     for box in (random_box(rng, *expected.shape[:2]) for _ in range(crops)):
         assert np.array_equal(image.crop(box).render(), box.cut(expected)), box
@@ -130,6 +132,38 @@ def test_huge_images_are_refused_from_their_header():
     for data in (jpeg, png):
         with pytest.raises(al.BadSampleError, match="134,217,728"):
             open_image(bytes(data), "huge")
+
+
+def test_the_size_limit_refuses_within_a_gigabyte(tmp_path):
+    """Each file is tiny, and says that it has 16,000 by 16,000 pixels."""
+    side, sizes = 16_000, RGB.shape[1::-1]
+    layouts = {
+        "JPEG": ">HH",
+        "PNG": ">II",
+        "GIF": "<HH",
+        "BMP": "<ii",
+        "WEBP": "<HH",
+        "AVIF": ">II",
+    }
+    for format, layout in layouts.items():
+        old = struct.pack(layout, *sizes[:: -1 if format == "JPEG" else 1])
+        data = bytearray(encode(RGB, format).replace(old, struct.pack(layout, side, side)))
+        if format == "PNG":
+            struct.pack_into(">I", data, 29, zlib.crc32(data[12:29]))
+        (tmp_path / format).write_bytes(data)
+    (tmp_path / "PPM").write_bytes(b"P6 16000 16000 255 ")
+    script = """
+        import pathlib, resource, sys
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+        import anyloader as al
+        for path in pathlib.Path(sys.argv[1]).iterdir():
+            try:
+                al.open_image(path.read_bytes(), path.name).render()
+            except al.BadSampleError as error:
+                print(error)
+    """
+    said = run_script(script, tmp_path, env={"OPENBLAS_NUM_THREADS": "1"}).splitlines()
+    assert ["134,217,728" in line for line in said] == [True] * 7, said
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

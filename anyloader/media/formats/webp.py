@@ -72,6 +72,8 @@ class Webp(ImageReader):
     def values(self, box: Box) -> np.ndarray:
         # A crop must start on an even row and column, where a sample of the chroma does.
         top, left = max(box.top - _CHROMA_REACH, 0) & -2, max(box.left - _CHROMA_REACH, 0) & -2
+        if self.channels == 4:  # libwebp can get the alpha wrong when it skips the first rows.
+            top = 0
         height = min(box.top + box.height + _CHROMA_REACH, self.height) - top
         width = min(box.left + box.width + _CHROMA_REACH, self.width) - left
         pixels = np.empty((height, width, self.channels), np.uint8)
