@@ -1,12 +1,10 @@
 """What becomes of each image and video in a pack: tiled without loss, or smaller on request."""
 
-import io
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 import simplejpeg
-from PIL import Image
 
 from anyloader.core.errors import PipelineError, check_integer
 from anyloader.core.kinds import PICTURES, PIXEL_MAPS, FieldKinds, Kind
@@ -17,13 +15,12 @@ from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.media.video.file import VideoClip, VideoFile
 from anyloader.media.video.frames import FrameFiles
 from anyloader.packing.video_encoding import reencode
-from anyloader.sources.tar.pack_members import AS_STORED, File, Frames
+from anyloader.sources.tar.pack_members import File, Frames
 from anyloader.transforms.image.targets import Targets, annotations_of, main_picture
 
 _DEFAULT_QUALITY = 90
 # What tiles may add to the JPEGs of a chunk. With tar's headers, photos stay under 1.05 times.
 _GROWTH = 0.031
-_KINDS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 _LONGEST_CLIP = 1024
 _IN_PIXELS = ("box", "keypoint", "segmentation", "polygon")
 
@@ -130,10 +127,8 @@ class Recoder:
 
     def _stored(self, image: EncodedImage) -> File:
         image.verify()
-        with Image.open(io.BytesIO(image.data)) as opened:
-            kind = _KINDS.get(opened.format or "", str(opened.format).lower())
-        data = self._tiled(image.data) if kind == "jpg" else image.data
-        return File(f"{AS_STORED}.{kind}" if image.ignores_orientation else kind, data)
+        data = self._tiled(image.data) if image.extension == "jpg" else image.data
+        return File(".".join([*image.choices, image.extension]), data)
 
     def _tiled(self, data: bytes) -> bytes:
         self._spare += _GROWTH * len(data)

@@ -19,10 +19,10 @@ import numpy as np
 
 from anyloader.core.errors import PipelineError
 from anyloader.core.trees import Sample
+from anyloader.media.decoding import Decoding
 
-IMAGE_KINDS = frozenset({"jpg", "png", "webp", "gif", "bmp", "tiff", "ppm", "avif", "jp2"})
+IMAGE_KINDS = frozenset({"jpg", "png", "webp", "gif", "bmp", "tiff", "ppm", "avif", "jp2", "heic"})
 VIDEO_KINDS = frozenset({"mp4", "webm", "avi", "mkv"})
-AS_STORED = "as-stored"  # Before an image's kind: its orientation tag is to be ignored.
 _USUAL_FIELDS = {
     "cls": "label",
     "txt": "text",
@@ -114,12 +114,16 @@ def _stem(name: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def parse_extension(extension: str) -> tuple[str | None, str, bool]:
-    """A member's field (None for `json` and its parts), its kind, and whether it is as stored."""
+def parse_extension(extension: str) -> tuple[str | None, str, Decoding]:
+    """A member's field (None for `json` and its parts), its kind, and how to decode an image.
+
+    The words between the field and the kind are the choices that the image's source was given.
+    """
     *before, kind = extension.split(".")
+    decoding = Decoding.from_words(before[1:])
     if extension == "json" or extension.startswith("part-"):
-        return None, kind, AS_STORED in before
-    return unquote(before[0]) if before else _USUAL_FIELDS[kind], kind, AS_STORED in before[1:]
+        return None, kind, decoding
+    return unquote(before[0]) if before else _USUAL_FIELDS[kind], kind, decoding
 
 
 def from_json(data: bytes, member: Callable[[str], Any], clip: Callable[..., Any]) -> Sample:

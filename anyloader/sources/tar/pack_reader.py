@@ -16,7 +16,7 @@ from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
 from anyloader.media.conversion import decode_by_kind
-from anyloader.media.image import open_image
+from anyloader.media.image import EncodedImage
 from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.media.video.file import open_video
 from anyloader.media.video.frames import FrameFiles
@@ -98,12 +98,12 @@ class Pack(TarShards, Source):
 
 
 def _open(data: Any, extension: str, origin: object) -> Any:
-    _, kind, as_stored = parse_extension(extension)
+    _, kind, decoding = parse_extension(extension)
     if kind == "npy":
         return from_npy(data)
     data = bytes(data)
     if kind in IMAGE_KINDS:
-        return open_image(data, origin, exif=not as_stored)
+        return EncodedImage(data, origin, decoding).pixels()
     if kind in VIDEO_KINDS:
         return open_video(data, str(origin))
     if kind == "txt":
