@@ -1,4 +1,4 @@
-"""Small and large images, other formats, and batches of 1 to 4,096, beside the nearest peers.
+"""Small and large images, other formats, validation and batches of 1 to 4,096, beside the peers.
 
 The images are made from those of the given folder.
 """
@@ -16,7 +16,7 @@ from PIL import Image
 import anyloader as al
 from anyloader import transforms as T
 from benchmarks import harness, image_peers
-from benchmarks.images import main_job
+from benchmarks.images import main_job, turboloaders
 
 
 class Case(NamedTuple):
@@ -25,6 +25,7 @@ class Case(NamedTuple):
     files: int
     batch_size: int
     crop: int = 224
+    validation: bool = False
 
 
 CASES = {
@@ -32,6 +33,7 @@ CASES = {
     "32 px JPEG, batches of 1": Case((32, 32), "jpg", 4096, 1, 32),
     "32 px PNG, batches of 256": Case((32, 32), "png", 4096, 256, 32),
     "500 px JPEG, batches of 1": Case((500, 375), "jpg", 256, 1),
+    "500 px JPEG, validation, batches of 64": Case((500, 375), "jpg", 256, 64, validation=True),
     "500 px PNG, batches of 32": Case((500, 375), "png", 128, 32),
     "500 px WebP, batches of 32": Case((500, 375), "webp", 128, 32),
     "12 megapixel JPEG, batches of 8": Case((4000, 3000), "jpg", 32, 8),
@@ -48,16 +50,28 @@ def write_images(photos: al.Dataset, root: Path, case: Case, options: Any) -> im
         else:
             Path(file).hardlink_to(files[number % len(photos)])
     labels = [0] * len(files)
-    return image_peers.Job(files, labels, case.batch_size, options.workers, size=case.crop)
+    return image_peers.Job(
+        files, labels, case.batch_size, options.workers, size=case.crop, validation=case.validation
+    )
+
+
+def validation_job(data: al.Dataset, size: int) -> al.Dataset:
+    normalize = T.Normalize(T.IMAGENET_MEAN, T.IMAGENET_STD)
+    return data.map(T.Resize(image_peers.RESIZED), T.CenterCrop(size), normalize, T.ChannelsFirst())
 
 
 def from_files(title: str, photos: al.Dataset, root: Path, options: Any) -> None:
-    job = write_images(photos, root, CASES[title], options)
-    make = partial(main_job, al.image_folder(root), size=job.size)
+    case = CASES[title]
+    job = write_images(photos, root / "images", case, options)
+    pipeline = validation_job if case.validation else main_job
+    make = partial(pipeline, al.image_folder(root / "images"), size=job.size)
     peers = {
         "torch, decode_image, v2": partial(image_peers.tuned_torchvision, job),
+        "Grain threads, OpenCV": partial(image_peers.grain, job, processes=False),
         "DALI (CPU)": partial(image_peers.dali, job),
     }
+    if case.format == "jpg" and not case.validation:  # All that TurboLoader's fast path can do.
+        peers |= turboloaders(job, root / "files.tar", options)
     ours = harness.everywhere(make, batch_size=job.batch_size, num_workers=options.workers)
     harness.compare(title, ours, peers, options)
 
@@ -72,9 +86,10 @@ def from_memory(title: str, photos: al.Dataset, root: Path, options: Any) -> Non
         many = np.tile(images, (12, 1, 1, 1))
         return al.from_arrays({"image": many, "label": np.zeros(len(many), int)}).map(*steps)
 
-    with suppress(ImportError):  # Reported when it is to run.
-        harness.isolated(partial(image_peers.write_ffcv, job, str(root / "beton"), "raw"))
     peers = {"FFCV, raw": partial(image_peers.ffcv, job, str(root / "beton"), shift=4)}
+    if harness.is_chosen(peers, options):
+        with suppress(ImportError):  # Reported when it is to run.
+            harness.isolated(partial(image_peers.write_ffcv, job, str(root / "beton"), "raw"))
     ours = harness.everywhere(make, batch_size=job.batch_size, num_workers=options.workers)
     harness.compare(title, ours, peers, options)
 

@@ -7,6 +7,7 @@ import platform
 import re
 import signal
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -27,8 +28,15 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--seconds", type=float, default=6, help="timed in each run")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each contender")
     parser.add_argument("--workers", type=int, default=usable_cores())
-    parser.add_argument("--only", default="", help="a pattern for the contenders to run")
+    parser.add_argument(
+        "--only", default="", help="a pattern for the names of the contenders to run"
+    )
     return parser
+
+
+def is_chosen(names: Iterable[str], options: Any) -> bool:
+    """Whether any of these contenders is to run, so that its files are worth preparing."""
+    return any(re.search(options.only, name) for name in names)
 
 
 def rate(stream: Iterable[int], seconds: float) -> float:
@@ -72,8 +80,8 @@ def _child(function: bytes, results: Connection) -> None:
 def compare(
     title: str, ours: Mapping[str, Contender], peers: Mapping[str, Contender], options: Any
 ) -> dict[str, float]:
-    """Print each contender's median rate, and ours as a multiple of each peer's."""
-    chosen = {n: c for n, c in {**peers, **ours}.items() if re.search(options.only, n)}
+    """Print each contender's median rate, and ours as a multiple of each peer's, fastest first."""
+    chosen = {n: c for n, c in {**peers, **ours}.items() if is_chosen([n], options)}
     runs: dict[str, list[float]] = {name: [] for name in chosen}
     for _ in range(options.rounds):  # In turn, so that a slow spell of the machine hits all alike.
         for name in list(runs):
@@ -83,7 +91,7 @@ def compare(
                 print(f"Skipped {name}: {error}")
                 del runs[name]
     medians = {name: statistics.median(rates) for name, rates in runs.items()}
-    columns = [name for name in peers if name in medians]
+    columns = sorted((name for name in peers if name in medians), key=lambda name: -medians[name])
     print(f"\n{title}\n{machine()}, {options.workers} workers, median of {options.rounds}\n")
     print("| Loader | Samples/s | Range |" + "".join(f" vs {name} |" for name in columns))
     print("|---|---:|---:|" + "---:|" * len(columns))
@@ -91,6 +99,7 @@ def compare(
         ratios = (f"{median / medians[c]:.2f}x" if name in ours else "" for c in columns)
         spread = f"{min(runs[name]):,.0f}-{max(runs[name]):,.0f}"
         print(f"| {name} | {median:,.0f} | {spread} |" + "".join(f" {r} |" for r in ratios))
+    sys.stdout.flush()
     return medians
 
 

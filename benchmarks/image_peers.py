@@ -2,10 +2,14 @@
 
 All of them shuffle, take a RandomResizedCrop(224) with antialiasing, flip and, unless the batches
 are to be uint8, normalise. All give channels-first batches, and none waits at an epoch's end.
+For validation, a Resize(256) and a CenterCrop(224) take the place of the crop and the flip.
 """
 
+import itertools
 import math
+import os
 import random
+import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +19,7 @@ import numpy as np
 from anyloader.transforms import IMAGENET_MEAN, IMAGENET_STD
 
 MEAN, STD = (255 * np.array(values, np.float32) for values in (IMAGENET_MEAN, IMAGENET_STD))
+RESIZED = 256  # The short side before a centre crop, and the side of a stored square.
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Job:
     uint8: bool = False
     device: str = "cpu"
     size: int = 224
+    validation: bool = False
 
 
 class _Files:
@@ -74,26 +80,36 @@ def tuned_torchvision(job: Job) -> Iterator[int]:
 
     normalize = v2.Compose([v2.ToDtype(torch.float32), v2.Normalize([*MEAN], [*STD], inplace=True)])
     steps = [v2.RandomResizedCrop(job.size), v2.RandomHorizontalFlip()]
+    if job.validation:
+        steps = [v2.Resize(RESIZED), v2.CenterCrop(job.size)]
     transform = v2.Compose(steps if job.uint8 or job.device == "cuda" else [*steps, normalize])
     finish = None if job.uint8 else normalize
     return _torch_loader(job, lambda path: transform(decode_image(path, mode="RGB")), finish)
+
+
+def _crop(image: np.ndarray, job: Job) -> np.ndarray:
+    height, width = image.shape[:2]
+    if job.validation:  # Cutting before resizing is quicker, and nearly the same.
+        side = min(height, width) * job.size // RESIZED
+        top, left = (height - side) // 2, (width - side) // 2
+        return image[top : top + side, left : left + side]
+    for _ in range(10):
+        area, aspect = height * width * random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
+        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < rows <= height and 0 < columns <= width:
+            top, left = random.randint(0, height - rows), random.randint(0, width - columns)
+            return image[top : top + rows, left : left + columns]
+    return image
 
 
 def _opencv_sample(path: str, job: Job) -> np.ndarray:
     import cv2
 
     cv2.setNumThreads(0)
-    image = cv2.imread(path, cv2.IMREAD_COLOR_RGB)
-    height, width = image.shape[:2]
-    for _ in range(10):
-        area, aspect = height * width * random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
-        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-        if 0 < rows <= height and 0 < columns <= width:
-            top, left = random.randint(0, height - rows), random.randint(0, width - columns)
-            image = image[top : top + rows, left : left + columns]
-            break
+    image = _crop(cv2.imread(path, cv2.IMREAD_COLOR_RGB), job)
     image = cv2.resize(image, (job.size, job.size), interpolation=cv2.INTER_AREA)
-    planes = np.stack(cv2.split(cv2.flip(image, 1) if random.random() < 0.5 else image))
+    is_flipped = not job.validation and random.random() < 0.5
+    planes = np.stack(cv2.split(cv2.flip(image, 1) if is_flipped else image))
     if job.uint8:
         return planes
     values = planes.astype(np.float32)
@@ -140,18 +156,59 @@ def dali(job: Job) -> Iterator[int]:
     @pipeline_def(batch_size=job.batch_size, num_threads=job.workers, device_id=None)
     def define() -> Any:
         data, labels = fn.readers.file(files=job.files, labels=job.labels, random_shuffle=True)
+        output = (
+            {"dtype": types.UINT8} if job.uint8 else {"mean": MEAN.tolist(), "std": STD.tolist()}
+        )
+        if job.validation:
+            images = fn.decoders.image(data)
+            images = fn.resize(images, resize_shorter=RESIZED, interp_type=types.INTERP_LINEAR)
+            return fn.crop_mirror_normalize(images, crop=[job.size, job.size], **output), labels
         images = fn.decoders.image_random_crop(
             data, random_area=[0.08, 1], random_aspect_ratio=[3 / 4, 4 / 3], num_attempts=10
         )
         images = fn.resize(images, size=[job.size, job.size], interp_type=types.INTERP_LINEAR)
-        output = (
-            {"dtype": types.UINT8} if job.uint8 else {"mean": MEAN.tolist(), "std": STD.tolist()}
-        )
         return fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), **output), labels
 
     pipeline = define()
     while True:
         yield len(pipeline.run()[0])
+
+
+def write_tar(job: Job, path: str) -> None:
+    """The files as TurboLoader reads them. They repeat, so that an epoch seldom ends."""
+    batches = 32 * job.batch_size // len(job.files)
+    repeats = max(min(batches, 250_000_000 // sum(map(os.path.getsize, job.files))), 1)
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT, dereference=True) as tar:
+        for number, file in enumerate(job.files * repeats):
+            tar.add(file, f"{number:08}.jpg")
+
+
+def write_tbl(job: Job, tar: str, path: str) -> None:
+    """TurboLoader's raw file. All its images have one size, a little above that of the crops."""
+    import turboloader
+
+    turboloader.preprocess_to_tbl(tar, path, image_size=RESIZED, num_workers=job.workers)
+
+
+def turboloader(job: Job, path: str, antialias: bool = False) -> Iterator[int]:
+    """From a tar of JPEG files or a raw file. It gives only floats, and has no centre crop."""
+    import turboloader
+
+    loader = turboloader.DataLoader(
+        path,
+        batch_size=job.batch_size,
+        num_workers=job.workers,
+        image_size=job.size,
+        output_format="pytorch",
+        transform=turboloader.ImageNetNormalize(),
+        shuffle=True,
+        train_aug=True,
+        antialias=antialias,
+        pin_memory=path.endswith(".tar"),  # Which reuses its buffers. A raw file would need CUDA.
+    )
+    for epoch in itertools.count():
+        loader.set_epoch(epoch)
+        yield from (len(images) for images, _ in loader)
 
 
 def write_ffcv(job: Job, path: str, mode: str) -> None:
