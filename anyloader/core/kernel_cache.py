@@ -59,7 +59,10 @@ class KernelCache(NullCache):
     def save_overload(self, signature: Any, result: Any) -> None:
         if result.library.has_dynamic_globals:  # It holds addresses of this process.
             return
-        name, payload = self._name(signature, result.target_context), dumps(result._reduce())
+        *parts, environments = result._reduce()
+        # The empty environments of Numba's own functions would make each worker import SciPy.
+        payload = dumps((*parts, [each for each in environments if each.consts]))
+        name = self._name(signature, result.target_context)
         for folder in folders(to_write=True):
             with suppress(OSError):
                 _write(folder / name, payload)
