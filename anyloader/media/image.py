@@ -12,7 +12,8 @@ from anyloader.core.kinds import PICTURES, Kind
 from anyloader.media.decoding import DEFAULT, Decoding, ImageOptions
 from anyloader.media.formats import png
 from anyloader.media.formats.base import UINT8, BadImageError, ImageReader, check_size, damaged
-from anyloader.media.formats.pillow import PillowFile, PillowImage, profile_of
+from anyloader.media.formats.others import open_other
+from anyloader.media.formats.pillow import PillowImage, profile_of
 from anyloader.media.formats.webp import open_webp
 from anyloader.media.image_cache import ImageCache
 from anyloader.media.jpeg import decode as jpeg
@@ -146,7 +147,7 @@ class EncodedImage(PixelSource):
                 return self._kept.values(box)
             if self._header and (pixels := self._decode_jpeg(self._header, box)) is not None:
                 return pixels
-            return to_rgb(self._reader or PillowFile(self.data), box, self.decoding, self._profile)
+            return to_rgb(self._reader or open_other(self.data), box, self.decoding, self._profile)
         except UnknownRangeError as error:
             raise BadSampleError(f"{self.origin}: {error}. {_RANGE_REMEDY}") from None
         except BadImageError as error:
@@ -167,7 +168,7 @@ def _reader_of(data: bytes) -> ImageReader:
         return png.Png(data)
     if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
         return open_webp(data)
-    return PillowFile(data)
+    return open_other(data)
 
 
 def _keeps_values(image: ImageReader, kind: Kind | None) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from anyloader.media.decoding import Decoding
-from anyloader.media.formats.base import BadImageError, ImageReader
+from anyloader.media.formats.base import FEW_LEVELS, BadImageError, ImageReader
 from anyloader.media.pixels import Box
 
 # The values that usually stand for white, by dtype. The first that no value exceeds is taken.
@@ -18,7 +18,6 @@ _USUAL_WHITES = {
     "uint32": (255, 65535, 2**32 - 1),
     "float32": (1, 255, 65535),
 }
-_FEW_LEVELS = 64  # What is left of 14 bits that are taken for 16.
 _PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 _BLOCK = 1 << 18  # Values that are scaled at a time, which bounds the memory that it takes.
 
@@ -30,7 +29,7 @@ class UnknownRangeError(BadImageError):
 def to_rgb(image: ImageReader, box: Box, decoding: Decoding, profile: bytes = b"") -> np.ndarray:
     """uint8 (H, W, 3) with any strides. It is converted to sRGB from `profile`, if there is one."""
     if image.is_cmyk and (transform := _transform(profile, "CMYK")):
-        return _apply(transform, image.values(box))
+        return _apply(transform, image.inks(box))
     if image.dtype.itemsize == 1:
         colours = image.colours(box)
     else:
@@ -86,7 +85,7 @@ def _in_eight_bits(image: ImageReader, box: Box, value_range: Any) -> np.ndarray
         colours, shades = box.cut(colours), box.cut(shades)
     levels = _scaled(shades, *value_range)
     if colours.shape[2] % 2:
-        return levels
+        return ~levels if image.is_negative else levels
     return np.dstack([levels, _scaled(colours[..., -1:], 0, np.iinfo(colours.dtype).max)])
 
 
@@ -109,7 +108,7 @@ def _usual_range(values: np.ndarray) -> tuple[float, float]:
         for part in (values[::8, ::8], values):
             if (
                 kept := np.count_nonzero(np.bincount(_scaled(part, 0, white).ravel()))
-            ) > _FEW_LEVELS:
+            ) > FEW_LEVELS:
                 return 0, white
         if len(np.unique(values[np.isfinite(values)])) < 2 * kept or low == high:
             return 0, white

@@ -90,7 +90,7 @@ def test_masks_and_depth_keep_their_values_whatever_is_chosen(kind):
         assert np.array_equal(from_pillow(image, None).as_kind(kind).render(), expected)
 
 
-def tiff_of(values, bits=None, packed=None, compressed=False, order="<"):
+def tiff_of(values, bits=None, packed=None, compressed=False, order="<", more=()):
     """A TIFF of one strip, for the types that Pillow does not write."""
     height, width, channels = np.atleast_3d(values).shape
     strip = packed or values.astype(values.dtype.newbyteorder(order)).tobytes()
@@ -98,6 +98,7 @@ def tiff_of(values, bits=None, packed=None, compressed=False, order="<"):
     tags = {256: width, 257: height, 258: bits or 8 * values.itemsize, 259: 8 if compressed else 1}
     tags |= {262: 2 if channels == 3 else 1, 273: 8, 277: channels, 278: height, 279: len(strip)}
     tags[339] = "uif".index(values.dtype.kind) + 1
+    tags = dict(sorted((tags | dict(more)).items()))
     strip += bytes(len(strip) % 2)
     entries = (struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
     head = struct.pack(f"{order}2sHI", b"II" if order == "<" else b"MM", 42, 8 + len(strip))
@@ -132,6 +133,7 @@ CERTAIN = {
     "16-bit RGB PNG": png_of(ramp(65535, "u2", 3), 2, 16),
     "16-bit TIFF": tiff_of(ramp(65535, "u2")),
     "16-bit RGB TIFF": tiff_of(ramp(65535, "u2", 3)),
+    "16-bit TIFF whose zero is white": tiff_of(~ramp(65535, "u2"), more={262: 0}),
     "12-bit TIFF": twelve_bit_tiff(),
     "12-bit PGM": ppm_of(ramp(4095, "u2"), 4095),
     "10-bit PPM": ppm_of(ramp(1023, "u2", 3), 1023),
@@ -173,6 +175,20 @@ def test_a_deep_image_that_would_collapse_asks_for_its_range(kind):
     for value_range in ((low, high), "image"):
         assert_is_the_ramp(image := open_image(data, "test", value_range=value_range).render())
         assert_crops_match(data, image, value_range=value_range)
+
+
+def test_deep_colour_that_pillow_would_spoil_is_refused():
+    jpeg2000 = bytearray(encode(RGB, "JPEG2000", no_jp2=True))
+    jpeg2000[42:51:3] = [11] * 3  # Each component says that it has 12 bits.
+    with pytest.raises(al.BadSampleError, match="JPEG 2000 image of 12 bits"):
+        open_image(bytes(jpeg2000), "test")
+    bright = tiff_of(ramp(65535, "u2", 4), more={262: 5})  # CMYK.
+    assert_crops_match(bright, pillow(bright))
+    with pytest.raises(al.BadSampleError, match="only to 8 bits"):
+        EncodedImage(bright, "test", kind="depth").verify()
+    dark = tiff_of(np.dstack([~ramp(4095, "u2", 3), ramp(0, "u2")]), more={262: 5})
+    with pytest.raises(al.BadSampleError, match="few of its 16 bits"):
+        open_image(dark, "test").render()
 
 
 def test_a_range_is_the_same_for_every_image_and_leaves_bytes_alone():

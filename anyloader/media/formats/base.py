@@ -8,6 +8,7 @@ from anyloader.core.limits import MAX_PIXELS
 from anyloader.media.pixels import Box
 
 UINT8, UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
+FEW_LEVELS = 64  # Of 256. So many are left of 14 bits that are taken for 16.
 TOO_LARGE = f"it is over the limit of {MAX_PIXELS:,} pixels"
 TRUNCATED = "the image is truncated: it has no end marker"
 
@@ -27,6 +28,7 @@ class ImageReader(ABC):
     orientation = 1  # As EXIF numbers them.
     has_palette = False
     is_cmyk = False
+    is_negative = False  # Whether it has more than 8 bits, and its lowest value is the white one.
     white: int | None = None  # The highest value, if the file states one below its dtype's.
 
     @abstractmethod
@@ -36,6 +38,10 @@ class ImageReader(ABC):
     @abstractmethod
     def colours(self, box: Box) -> np.ndarray:
         """(H, W, C) of grey, grey and alpha, RGB or RGBA. Values above 8 bits are kept."""
+
+    def inks(self, box: Box) -> np.ndarray:
+        """uint8 (H, W, 4) of an image that `is_cmyk`."""
+        return self.values(box)
 
 
 def check_size(height: int, width: int) -> None:

@@ -2,9 +2,8 @@
 
 import io
 import struct
-import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -16,12 +15,9 @@ from PIL.ExifTags import Base as Tag
 from anyloader.core.errors import needs_extra
 from anyloader.media.formats.base import (
     TOO_LARGE,
-    TRUNCATED,
     UINT8,
-    UINT16,
     BadImageError,
     ImageReader,
-    check_size,
     damaged,
     with_alpha,
 )
@@ -33,12 +29,6 @@ _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2", "HEIF": "heic"}
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, RuntimeError, struct.error)
 _UNSIGNED = 1  # A TIFF's SampleFormat.
-# A raw mode of Pillow that takes the high bytes of 16-bit colour, and the one for the low bytes.
-_LOW_BYTES = {
-    f"{bands};16{order}": f"{bands};16{other}"
-    for bands in ("RGB", "RGBA", "RGBX")
-    for order, other in (("B", "L"), ("L", "B"), ("N", "B" if sys.byteorder == "little" else "L"))
-}
 
 
 class PillowImage(ImageReader):
@@ -54,6 +44,7 @@ class PillowImage(ImageReader):
         if self.extension == "tiff" and self.dtype.itemsize > 1:
             tags = image.tag_v2  # type: ignore[attr-defined]
             bits, form = tags[Tag.BitsPerSample][0], tags.get(Tag.SampleFormat, [_UNSIGNED])[0]
+            self.is_negative = bits == 16 and tags.get(Tag.PhotometricInterpretation) == 0
             self.white = 4095 if bits == 12 else None
             if (bits, form) == (32, _UNSIGNED):  # Pillow takes these for signed numbers.
                 self.dtype = np.dtype(np.uint32)
@@ -61,7 +52,7 @@ class PillowImage(ImageReader):
     def values(self, box: Box) -> np.ndarray:
         with self._decoded() as image:
             # Pillow's booleans are the bytes 0 and 255, which NumPy's are not meant to be.
-            return _cut(image.convert("L") if image.mode == "1" else image, box, self.dtype)
+            return cut(image.convert("L") if image.mode == "1" else image, box, self.dtype)
 
     def colours(self, box: Box) -> np.ndarray:
         transparent = self._image.info.get("transparency")
@@ -73,7 +64,7 @@ class PillowImage(ImageReader):
                 mode = "LA" if image.mode in ("L", "LA", "La") else "RGBA"
             else:
                 mode = "L" if image.mode in ("1", "L") else "RGB"
-            return _cut(image if image.mode == mode else image.convert(mode), box, UINT8)
+            return cut(image if image.mode == mode else image.convert(mode), box, UINT8)
 
     @contextmanager
     def _decoded(self) -> Iterator[Image.Image]:
@@ -83,46 +74,20 @@ class PillowImage(ImageReader):
 class PillowFile(PillowImage):
     """The bytes of a file. It keeps no pixels, so each read decodes it anew."""
 
-    def __init__(self, data: bytes) -> None:
-        image = _open(data)
-        check_size(image.height, image.width)
-        if image.format == "JPEG" and data.rfind(b"\xff\xd9") < 0:
-            raise BadImageError(TRUNCATED)
+    def __init__(self, data: bytes, image: Any) -> None:
         super().__init__(image)
         self._data, self._is_unread = data, True
         if self.extension != "tiff":  # Pillow turns a TIFF by itself.
             self.orientation = _orientation(image)
-        # Pillow cuts 16-bit colour to 8 bits, and rescales a PPM file to fill its dtype.
-        self._has_low_bytes = self.extension == "tiff" and _has_low_bytes(image)
-        self._ppm_top = _binary_ppm_top(image) if self.extension == "ppm" else 0
-        if self._has_low_bytes or self._ppm_top > 255:
-            self.dtype = UINT16
-        if 255 < self._ppm_top < 65535:
-            self.white = self._ppm_top
-        self._pixels_at = image.tile[0][2] if self._ppm_top else 0
-
-    def values(self, box: Box) -> np.ndarray:
-        if self._ppm_top:
-            shape, stored = (self.height, self.width, self.channels), self.dtype.newbyteorder(">")
-            try:
-                values = np.ndarray(shape, stored, self._data, self._pixels_at)
-            except TypeError:
-                raise damaged("it ends before its last row") from None
-            return box.cut(values).astype(self.dtype)
-        values = super().values(box)
-        if self._has_low_bytes:
-            with self._decoded(low_bytes=True) as image:
-                values = values << 8 | _cut(image, box, UINT8)
-        return values
 
     @contextmanager
-    def _decoded(self, low_bytes: bool = False) -> Iterator[Image.Image]:
-        image: Any = self._image if self._is_unread else _open(self._data)
+    def _decoded(self, raw_modes: Mapping[str, str] | None = None) -> Iterator[Image.Image]:
+        """`raw_modes` replaces Pillow's names for how the file's bytes are to be unpacked."""
+        image: Any = self._image if self._is_unread else open_lazily(self._data)
         self._is_unread = False
-        if low_bytes:
+        if raw_modes:
             image.tile = [
-                tile._replace(args=(_LOW_BYTES[tile.args[0]], *tile.args[1:]))
-                for tile in image.tile
+                tile._replace(args=(raw_modes[tile.args[0]], *tile.args[1:])) for tile in image.tile
             ]
         # Many training scripts tell Pillow, for the whole process, to accept truncated files.
         lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
@@ -139,7 +104,7 @@ class PillowFile(PillowImage):
 
 def orientation_of(data: bytes, exif: bytes = b"") -> int:
     """The orientation that a file's metadata gives, with `exif` in place of its own if given."""
-    image = _open(data)
+    image = open_lazily(data)
     if exif:
         image.info["exif"] = exif
     return _orientation(image)
@@ -147,10 +112,11 @@ def orientation_of(data: bytes, exif: bytes = b"") -> int:
 
 def profile_of(data: bytes) -> bytes:
     """The ICC profile that a file holds, or no bytes."""
-    return _open(data).info.get("icc_profile") or b""
+    return open_lazily(data).info.get("icc_profile") or b""
 
 
-def _open(data: bytes) -> Any:
+def open_lazily(data: bytes) -> Any:
+    """The Pillow image of a file, of which only the header has been read."""
     try:
         if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and b"avi" not in _brands(data):
             with needs_extra("heic"):
@@ -188,18 +154,7 @@ def _orientation(image: Image.Image) -> int:
         raise damaged(f"its EXIF data: {error}") from None
 
 
-def _has_low_bytes(image: Any) -> bool:
-    is_interleaved = image.tag_v2.get(Tag.PlanarConfiguration, 1) == 1
-    return is_interleaved and {tile.args[0] in _LOW_BYTES for tile in image.tile} == {True}
-
-
-def _binary_ppm_top(image: Any) -> int:
-    """The highest value that a PGM or PPM file allows, or 0 if Pillow reads it as it is."""
-    decoder, _, _, arguments = image.tile[0]
-    return arguments[-1] if decoder == "ppm" else 65535 if arguments == "I;16B" else 0
-
-
-def _cut(image: Image.Image, box: Box, dtype: np.dtype) -> np.ndarray:
+def cut(image: Image.Image, box: Box, dtype: np.dtype) -> np.ndarray:
     """Copying pixels out of Pillow is slow, so only those under `box` are copied."""
     top, left, height, width = box
     if top + height > image.height or left + width > image.width:

@@ -12,6 +12,7 @@ import numpy as np
 
 from anyloader.media.formats import pillow
 from anyloader.media.formats.base import BadImageError, ImageReader, check_size, damaged
+from anyloader.media.formats.others import open_other
 from anyloader.media.pixels import Box
 
 _ABI = 0x0209  # The version of the structures below. libwebp refuses one that it does not match.
@@ -99,9 +100,9 @@ def open_webp(data: bytes) -> ImageReader:
         raise BadImageError("the image is truncated: it is shorter than its header says")
     features = _Features()
     if not _is_callable() or _library().WebPGetFeaturesInternal(data, len(data), features, _ABI):
-        return pillow.PillowFile(data)
+        return open_other(data)
     check_size(features.height, features.width)  # Pillow sets the memory aside before it checks.
-    return pillow.PillowFile(data) if features.has_animation else Webp(data, features)
+    return open_other(data) if features.has_animation else Webp(data, features)
 
 
 @cache
