@@ -102,7 +102,7 @@ def _as_range(given: Any) -> Any:
     if given is None or (isinstance(given, str) and given == "image"):
         return given
     try:
-        low, high = () if isinstance(given, str) else map(float, given)
+        low, high = map(float, [] if isinstance(given, str) else given)
     except (TypeError, ValueError):
         low = high = math.nan
     if not -math.inf < low < high < math.inf:

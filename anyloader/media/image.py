@@ -175,7 +175,7 @@ def _keeps_values(image: ImageReader, kind: Kind | None) -> bool:
     return kind not in PICTURES if kind else image.has_palette or image.dtype.itemsize > 1
 
 
-def open_image(
+def open_image(  # type: ignore[misc]
     data: bytes, origin: object, exif: bool = True, **decoding: Unpack[ImageOptions]
 ) -> Pixels:
     """What a source puts in a sample for an image file, so that only its crop is ever decoded.

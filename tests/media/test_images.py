@@ -123,6 +123,13 @@ def test_a_truncated_file_raises_whichever_crop_is_drawn(kind, lenient_pillow, m
     assert ImageFile.LOAD_TRUNCATED_IMAGES is lenient_pillow
 
 
+def test_a_scripts_own_limit_for_pillow_is_neither_used_nor_changed(monkeypatch):
+    expected = pillow(KINDS["TIFF"])
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert_crops_match(KINDS["TIFF"], expected)
+    assert Image.MAX_IMAGE_PIXELS == 10
+
+
 def test_huge_images_are_refused_from_their_header():
     jpeg = bytearray(encode(RGB))
     struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, 60_000, 60_000)

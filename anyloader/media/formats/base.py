@@ -9,7 +9,6 @@ from anyloader.media.pixels import Box
 
 UINT8, UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
 FEW_LEVELS = 64  # Of 256. So many are left of 14 bits that are taken for 16.
-TOO_LARGE = f"it is over the limit of {MAX_PIXELS:,} pixels"
 TRUNCATED = "the image is truncated: it has no end marker"
 
 

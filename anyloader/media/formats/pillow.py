@@ -13,8 +13,8 @@ from PIL import Image, ImageFile, ImageMode
 from PIL.ExifTags import Base as Tag
 
 from anyloader.core.errors import needs_extra
+from anyloader.core.limits import MAX_PIXELS
 from anyloader.media.formats.base import (
-    TOO_LARGE,
     UINT8,
     BadImageError,
     ImageReader,
@@ -89,16 +89,13 @@ class PillowFile(PillowImage):
             image.tile = [
                 tile._replace(args=(raw_modes[tile.args[0]], *tile.args[1:])) for tile in image.tile
             ]
-        # Many training scripts tell Pillow, for the whole process, to accept truncated files.
-        lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
         try:
-            with _without_size_warning():
+            with _own_settings():
                 image.load()
             yield image
-        except _ERRORS as error:
+        except (*_ERRORS, Image.DecompressionBombError) as error:
             raise damaged(error) from None
         finally:
-            ImageFile.LOAD_TRUNCATED_IMAGES = lenient
             image.close()
 
 
@@ -122,10 +119,10 @@ def open_lazily(data: bytes) -> Any:
             with needs_extra("heic"):
                 from pillow_heif import HeifImageFile
             return HeifImageFile(io.BytesIO(data))
-        with _without_size_warning():
+        with _own_settings():
             return Image.open(io.BytesIO(data), formats=_readable_formats())
     except Image.DecompressionBombError:
-        raise BadImageError(TOO_LARGE) from None
+        raise BadImageError(f"it is over the limit of {MAX_PIXELS:,} pixels") from None
     except _ERRORS:
         problem = f"not a readable image (it starts {bytes(data[:16])!r})"
         raise BadImageError(problem if data else "the file is empty") from None
@@ -136,8 +133,17 @@ def _brands(data: bytes) -> bytes:
     return data[16 : int.from_bytes(data[:4])]
 
 
-def _without_size_warning() -> warnings.catch_warnings:
-    return warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
+@contextmanager
+def _own_settings() -> Iterator[None]:
+    """Many training scripts change Pillow's limits, or have it accept truncated files."""
+    theirs = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
+    # It warns above its limit, and refuses above twice that.
+    ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = False, MAX_PIXELS // 2
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            yield
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = theirs
 
 
 @cache
@@ -160,6 +166,6 @@ def cut(image: Image.Image, box: Box, dtype: np.dtype) -> np.ndarray:
     if top + height > image.height or left + width > image.width:
         raise BadImageError("the image is not of the size that its header gives")
     if (width, height) != image.size:
-        with _without_size_warning():
+        with _own_settings():
             image = image.crop((left, top, left + width, top + height))
     return np.asarray(image).astype(dtype, copy=False).reshape(height, width, -1)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-from isal import isal_zlib
+from isal import igzip_lib, isal_zlib
 
 from anyloader.media.formats import pillow
 from anyloader.media.formats.base import (
@@ -140,7 +140,7 @@ class Png(ImageReader):
                 rows = inflater.decompress(joined, self.height * (self._pitch(self.width) + 8) + 16)
                 if not inflater.eof:
                     raise damaged("its pixels fail their checksum")
-        except isal_zlib.error as error:
+        except igzip_lib.IsalError as error:
             raise damaged(error) from None
         if len(rows) < count:
             raise damaged("it ends before its last row")
