@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anyloader.core.errors import suggest
+from anyloader.sources.file_names import same_form
 
 
 class Training(NamedTuple):
@@ -17,15 +18,17 @@ class Training(NamedTuple):
 
 
 def in_class_order(names: Iterable[str]) -> list[str]:
-    """By number if all the names are numbers (2 before 10), and otherwise as sorted text."""
-    ordered = sorted(names)
+    """Each name once: by number if all are numbers (2 before 10), and otherwise as sorted text."""
+    spellings = {same_form(name): name for name in sorted(names)}
+    ordered = [spellings[name] for name in sorted(spellings)]
     return sorted(ordered, key=int) if all(name.isdecimal() for name in ordered) else ordered
 
 
 def training_of(own: Sequence[str], candidates: Iterable[Training]) -> Training | None:
     """The first candidate that is certain, or that shares a class with the `own` ones."""
+    names = set(map(same_form, own))
     for each in candidates:
-        if each.classes and (each.is_certain or not set(each.classes).isdisjoint(own)):
+        if each.classes and (each.is_certain or not names.isdisjoint(map(same_form, each.classes))):
             return each
     return None
 
@@ -35,7 +38,7 @@ def checked_classes(given: Sequence[str] | None) -> list[str] | None:
     if given is None:
         return None
     classes = [str(name) for name in given]
-    if isinstance(given, str | set) or len(set(classes)) < len(classes):
+    if isinstance(given, str | set) or len(set(map(same_form, classes))) < len(classes):
         raise ValueError("classes must be a list of different names, in the order of labels.")
     return classes
 
@@ -47,6 +50,8 @@ def number_classes(
     locate: Callable[[int], str],
 ) -> tuple[list[str], np.ndarray]:
     """The name of each label, and the label of each of the `own` class names.
+
+    Names that differ only in Unicode form are one class, which keeps its first source's spelling.
 
     Args:
         own: The class names that the data holds.
@@ -61,11 +66,11 @@ def number_classes(
         where = f"the classes of {training.location}, which labels must agree with"
     else:
         classes, where = in_class_order(own), "its own classes"
-    numbers = {name: number for number, name in enumerate(classes)}
+    numbers = {same_form(name): number for number, name in enumerate(classes)}
     for place, name in enumerate(own):
-        if name not in numbers:
+        if same_form(name) not in numbers:
             raise ValueError(
                 f"{locate(place)}: {name!r} is not among {where}. Correct it, or pass "
                 f"classes=[...] with every name, for all the splits. {suggest(name, classes)}"
             )
-    return classes, np.array([numbers[name] for name in own], np.int64)
+    return classes, np.array([numbers[same_form(name)] for name in own], np.int64)

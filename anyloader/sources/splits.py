@@ -24,6 +24,33 @@ _SPLIT_NAME = re.compile(
 _LEVELS = 3  # A split's name is this near the end of a path: `val/labels/list.csv`.
 
 
+def is_split_name(name: str) -> bool:
+    """Whether a name says only which split it is: `train`, `val2017`, `test_set`."""
+    return _SPLIT_NAME.fullmatch(name) is not None
+
+
+def is_held_out(name: str) -> bool:
+    """Whether it is a split's name, and not that of a training split."""
+    return is_split_name(name) and "train" not in name.lower()
+
+
+def mentions_a_split(name: str) -> bool:
+    """Whether any word of a name is a split's, as in `seg_train` but also in `test tube`."""
+    return any(_splits_named(name))
+
+
+def named_as_splits(names: list[str]) -> list[str]:
+    """Those that are names of splits, or that differ only in one, as `a_train` and `a_test` do."""
+    lowered = {name.lower(): name for name in names}
+    found = set(filter(is_split_name, names))
+    for name in names:
+        for match in _HELD_OUT_PART.finditer(name):
+            for train in TRAIN:
+                other = (name[: match.start()] + train + name[match.end() :]).lower()
+                found |= {name, lowered[other]} if other in lowered else set()
+    return sorted(found)
+
+
 def training_beside(location: str) -> Iterator[tuple[str, bool]]:
     """Where the training split of a file or folder may be, the likeliest first.
 

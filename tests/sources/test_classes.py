@@ -40,7 +40,7 @@ def test_a_split_numbers_its_classes_as_training_does(tmp_path, opened, train, o
 @pytest.mark.parametrize("opened", [as_folder, as_list])
 def test_other_data_beside_a_training_split_keeps_its_own_classes(tmp_path, opened):
     opened(tmp_path / "train", "abc")
-    opened(tmp_path / "trains", "wxy")
+    opened(tmp_path / "trains", "vwx")
     assert opened(tmp_path / "flowers", "xy").classes == ["x", "y"]
     with pytest.raises(ValueError, match=r"'x' is not among the classes of .*train"):
         opened(tmp_path / "test", "xy")

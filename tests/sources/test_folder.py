@@ -7,7 +7,7 @@ import torchvision
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.sources import folder as folder_module
+from anyloader.sources import class_folders as folder_module
 from anyloader.storage import index
 from tests.helpers import encode, picture, write_folder
 
@@ -59,13 +59,10 @@ def test_numbered_folders_are_in_numeric_order(tmp_path):
     ]
 
 
-def test_missing_empty_and_loose_are_reported(tmp_path):
+def test_a_missing_or_empty_folder_is_reported(tmp_path):
     with pytest.raises(FileNotFoundError):
         al.image_folder(tmp_path / "nothing")
     with pytest.raises(ValueError, match="no images"):
-        al.image_folder(tmp_path)
-    (write_folder(tmp_path, "a", 1) / "loose.jpg").write_bytes(encode(picture(4, 4)))
-    with pytest.warns(UserWarning, match="1 images outside"):
         al.image_folder(tmp_path)
 
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from anyloader.sources.folder import IMAGE_EXTENSIONS
+from anyloader.sources.file_names import IMAGE_EXTENSIONS
 from anyloader.sources.tables.options import CsvOptions
 from anyloader.sources.tables.windows import Window
 

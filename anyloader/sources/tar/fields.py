@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from anyloader.core.kinds import Kind, implied_kind
-from anyloader.sources.folder import IMAGE_EXTENSIONS
+from anyloader.sources.file_names import IMAGE_EXTENSIONS
 from anyloader.storage import MAX_RECORD_BYTES
 
 Decoder = Callable[[bytes], Any]

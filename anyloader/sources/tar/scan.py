@@ -9,7 +9,7 @@ from typing import BinaryIO, Literal, NamedTuple, cast
 import numpy as np
 
 from anyloader.core.errors import PipelineError
-from anyloader.sources.folder import is_hidden
+from anyloader.sources.file_names import is_hidden
 from anyloader.storage import Stamp, open_file
 from anyloader.storage.index import Index, Strings
 
