@@ -15,7 +15,9 @@ import numpy as np
 
 from anyloader.core.errors import bad_sample
 from anyloader.core.limits import MAX_FRAMES
+from anyloader.media.pixels import Box
 from anyloader.media.video import timeline as video_timeline
+from anyloader.media.video.colors import RgbConverter
 from anyloader.media.video.container import VideoBytes, av, demux
 from anyloader.media.video.timeline import NO_TIME, Timeline
 from anyloader.storage.index import DependOn, Index, cached_index
@@ -48,9 +50,9 @@ class Decoder:
             return (None if keep else self._scan()) or video_timeline.from_decoding(encoded)
 
         if index is None and place:
-            index = cached_index("video1", place, build)
+            index = cached_index("video2", place, build)
         self.timeline = Timeline(index or build(lambda _: None))
-        self._converter = av.video.reformatter.VideoReformatter()
+        self._convert = RgbConverter(self.timeline.height, self.timeline.width)
 
     def select(self, numbers: list[int]) -> Frames:
         """The frames with these numbers, which rise."""
@@ -78,14 +80,10 @@ class Decoder:
             problem = f"the video is damaged: only {number} of its {count} frames can be decoded"
             raise bad_sample(encoded.origin, problem)
 
-    def to_rgb(self, frame: Any) -> np.ndarray:
-        """uint8 (H, W, 3) as stored, by the frame's own colour matrix and range."""
-        size = self.timeline.width, self.timeline.height  # A stream may change its size midway.
+    def to_rgb(self, frame: Any, box: Box) -> np.ndarray:
+        """uint8 (H, W, 3) under `box` of the frame as it is stored."""
         with self._encoded.reporting("its colours cannot be converted"):
-            rgb = self._converter.reformat(
-                frame, *size, "rgb24", src_color_range=frame.color_range, threads=1
-            )
-        return rgb.to_ndarray()
+            return self._convert(frame, box)
 
     def _keep_packets(self) -> Index | None:
         with ExitStack() as stack, self._encoded.reporting():
@@ -180,7 +178,7 @@ def _decode(codec: Any, packets: Any, start: int, wanted: set[int], unwanted: st
 def _can_skip(codec: Any) -> bool:
     """Whether what FFmpeg calls a non-reference frame is one that no other frame needs."""
     if codec.name != "hevc":
-        return codec.name == "h264"
+        return codec.name in ("h264", "mpeg2video")  # Not MPEG-4: it may pack two frames in one.
     # In HEVC, a higher temporal layer may refer to one. This is the header's count of layers.
     header = codec.extradata or b""
     return len(header) > 21 and header[0] == 1 and header[21] >> 3 & 7 == 1

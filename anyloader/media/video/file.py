@@ -1,9 +1,10 @@
 """Video files as `Pixels`: upright RGB frames, decoded only when needed."""
 
+import math
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -17,9 +18,18 @@ from anyloader.storage import read_file, read_range, resolve, stamp
 _IN_MEMORY_BYTES = 1 << 24
 # Decoded frames beyond this are not held for the next sample.
 _REMEMBERED_BYTES = 1 << 28
+_ROUNDING = 0.001  # In seconds: containers and annotations round times to milliseconds.
 
 # The video that this thread opened last. The views and crops of a test come one after another.
 _recent = threading.local()
+
+
+class _Clip(NamedTuple):
+    """The frames that were read last: as they were decoded, or else whole and as RGB."""
+
+    numbers: list[int]
+    decoded: list[tuple[int, Any]]
+    rgb: np.ndarray | None
 
 
 class VideoFile:
@@ -42,7 +52,8 @@ class VideoFile:
         self.timeline = timeline = self._decoder.timeline
         self._stored = timeline.height, timeline.width
         self.size = self._stored[::-1] if timeline.transposed else self._stored
-        self._last: tuple[list[int], np.ndarray] | None = None
+        self._whole = Box(0, 0, *self._stored)
+        self._last: _Clip | None = None
         self._coming: Iterator[tuple[int, Any]] = iter(())
         self._promised: set[int] = set()  # The numbers that `_coming` has yet to give.
         self._held: dict[int, Any] = {}
@@ -61,37 +72,53 @@ class VideoFile:
 
     def frames(self) -> Iterator[np.ndarray]:
         """Every frame in turn, as upright uint8 (H, W, 3), in the memory of one."""
-        return (self._upright(self._decoder.to_rgb(frame)) for _, frame in self._decoder.sequence())
+        for _, frame in self._decoder.sequence():
+            yield self._upright(self._decoder.to_rgb(frame, self._whole))
 
     def verify(self) -> None:
         """Decode every frame, which finds damage that a clip may never reach."""
         for _ in self._decoder.sequence():
             pass
 
-    def read(self, numbers: list[int], upcoming: Sequence[int] = ()) -> np.ndarray:
-        """These frames, as upright uint8 (T, H, W, 3), which the caller does not write to.
+    def read(self, numbers: list[int], box: Box, upcoming: Sequence[int] = ()) -> np.ndarray:
+        """`box` of these frames, as upright uint8 (T, H, W, 3), which the caller does not write to.
 
         `upcoming` are frames that later calls may ask for. Those met on the way are held, and
         the decoder waits where it is for the rest.
         """
-        if self._last and self._last[0] == numbers:
-            return self._last[1]
+        last, self._last = self._last, None
+        if last and last.numbers == numbers:  # Another crop, and more are likely to follow.
+            rgb = (
+                self._convert(numbers, last.decoded, self._whole) if last.rgb is None else last.rgb
+            )
+            self._last = _Clip(numbers, [], rgb)
+            return box.cut(rgb)
+        del last
         check_clip_size(self.origin, len(numbers), *self._stored)
-        self._last = None
-        out = np.empty((len(numbers), *self._stored, 3), np.uint8)
-        places: dict[int, list[int]] = {}
-        for place, number in enumerate(numbers):
-            places.setdefault(number, []).append(place)
+        frames = self._frames(set(numbers), upcoming)
         try:
-            for number, frame in self._frames(set(places), upcoming):
-                out[places[number]] = self._decoder.to_rgb(frame)
+            if len(numbers) * self.size[0] * self.size[1] * 3 > _REMEMBERED_BYTES:
+                return self._convert(numbers, frames, self._as_stored(box))
+            if upcoming:  # The views of a test, which has several crops of each.
+                rgb = self._convert(numbers, frames, self._whole)
+                self._last = _Clip(numbers, [], rgb)
+                return box.cut(rgb)
+            self._last = _Clip(numbers, list(frames), None)
+            return self._convert(numbers, self._last.decoded, self._as_stored(box))
         except BaseException:
             self._forget()
             raise
-        out = self._upright(out)
-        if out.nbytes <= _REMEMBERED_BYTES:
-            self._last = numbers, out
-        return out
+
+    def _convert(
+        self, numbers: list[int], frames: Iterable[tuple[int, Any]], stored: Box
+    ) -> np.ndarray:
+        out = np.empty((len(numbers), stored.height, stored.width, 3), np.uint8)
+        places: dict[int, list[int]] = {}
+        for place, number in enumerate(numbers):
+            places.setdefault(number, []).append(place)
+        for number, frame in frames:
+            out[places[number]] = self._decoder.to_rgb(frame, stored)
+        return self._upright(out)
 
     def _frames(self, wanted: set[int], upcoming: Sequence[int]) -> Iterator[tuple[int, Any]]:
         first = min(wanted)
@@ -116,6 +143,15 @@ class VideoFile:
     def _forget(self) -> None:
         self._coming, self._promised, self._held = iter(()), set(), {}
 
+    def _as_stored(self, box: Box) -> Box:
+        """Where a box of the upright frame lies in the stored one."""
+        timeline, (top, left, height, width) = self.timeline, box
+        top = self.size[0] - top - height if timeline.upside_down else top
+        left = self.size[1] - left - width if timeline.mirrored else left
+        return (
+            Box(left, top, width, height) if timeline.transposed else Box(top, left, height, width)
+        )
+
     def _upright(self, pixels: np.ndarray) -> np.ndarray:
         timeline = self.timeline
         pixels = pixels.swapaxes(-3, -2) if timeline.transposed else pixels
@@ -133,7 +169,7 @@ class VideoClip(PixelSource):
         self.shape: tuple[int, ...] = (len(numbers), *file.size, 3)
 
     def read(self, box: Box) -> np.ndarray:
-        return box.cut(self.file.read(self.numbers.tolist(), self._upcoming))
+        return self.file.read(self.numbers.tolist(), box, self._upcoming)
 
     def take(self, frames: list[int], upcoming: list[int]) -> "VideoClip":
         return VideoClip(self.file, self.numbers[frames], self.numbers[upcoming].tolist())
@@ -148,6 +184,21 @@ class VideoClip(PixelSource):
 
     def name(self) -> object:
         return self.file.origin
+
+
+def stretch_of(video: Pixels, start: float, end: float) -> Pixels:
+    """The frames of a whole video that are first shown from `start` up to `end` seconds."""
+    clip = cast(VideoClip, video.source)
+    timeline, times = clip.file.timeline, clip.times()
+    duration = times[-1] + float(1 / timeline.rate)
+    # Annotations often end a little after their video does. Far more means another unit or video.
+    if start >= duration or 2 * duration + 1 < end < math.inf:
+        problem = f"it lasts {duration:g} seconds, so it has no stretch from {start:g} to {end:g}"
+        raise bad_sample(clip.file.origin, problem)
+    first, stop = np.searchsorted(times, [start - _ROUNDING, end - _ROUNDING]).tolist()
+    if first == stop:  # It lies between two frames, so this one is on show.
+        first -= stop > 0
+    return Pixels.of(VideoClip(clip.file, clip.numbers[first : max(stop, first + 1)]))
 
 
 def check_clip_size(origin: object, frames: int, height: int, width: int) -> None:

@@ -21,7 +21,10 @@ _TIMED_FORMATS = ("mov", "matroska", "mpegts", "flv")
 _REGULAR_CODECS = ("h264", "hevc", "vp9", "av1", "libdav1d", "prores", "mjpeg")
 _PROGRESSIVE = (0, 1)  # Unknown, or known to be.
 _USUAL_RATE = Fraction(25)
-_PACKET = np.dtype([(name, np.int64) for name in ("pts", "dts", "position", "key", "hidden")])
+_PROBED_FRAMES = 7  # FFmpeg decodes so many to learn of a stream, and more if it is reordered.
+_LONGEST_PAUSE = 10  # In seconds. After a longer one, a transport stream has another clock.
+_COLUMNS = ("pts", "dts", "position", "key", "hidden", "broken")
+_PACKET = np.dtype([(name, np.int64) for name in _COLUMNS])
 
 
 class Timeline:
@@ -45,12 +48,13 @@ def list_packets(encoded: VideoBytes, stream: Any, packets: Iterable[Any]) -> np
     rows = array("q")
     _check_count(encoded, len(stream.index_entries))
     for count, packet in enumerate(packets, 1):
-        if packet.is_corrupt:
+        # Where two transport streams were joined, their counters break as if data were lost.
+        if (broken := packet.is_corrupt) and not _is_transport(stream):
             raise bad_sample(encoded.origin, f"the video is truncated or damaged in packet {count}")
         _check_count(encoded, count)
         pts, dts = packet.pts, packet.dts
         pts, dts = NO_TIME if pts is None else pts, NO_TIME if dts is None else dts
-        rows.extend((pts, dts, packet.pos or 0, packet.is_keyframe, packet.is_discard))
+        rows.extend((pts, dts, packet.pos or 0, packet.is_keyframe, packet.is_discard, broken))
     return np.frombuffer(rows, _PACKET)
 
 
@@ -66,6 +70,8 @@ def from_packets(encoded: VideoBytes, stream: Any, table: np.ndarray) -> Index |
     shown = np.flatnonzero(table["hidden"] == 0)
     if not (regular and _is_timed(stream) and len(shown) and table["key"][0]):
         return None
+    if _is_transport(stream) and (table["broken"].any() or _jumps(table["dts"], stream).any()):
+        return None
     packets = shown[np.argsort(pts[shown], kind="stable")]
     keys = np.union1d([0], shown[table["key"][shown] == 1])
     ticks, key_ticks = pts[packets], pts[keys]
@@ -76,13 +82,23 @@ def from_packets(encoded: VideoBytes, stream: Any, table: np.ndarray) -> Index |
     starts = keys[np.searchsorted(key_ticks, ticks, side="right") - 1]
     if (starts > packets).any():
         return None
-    return _index(encoded, stream, table, ticks, packets, starts, _is_rising(pts))
+    # FFmpeg reports the size of the last frame that it decoded while opening the file.
+    may_have_changed = table["key"][1 : _PROBED_FRAMES * (1 + codec.reorder_depth) + 1].any()
+    size = _first_size(encoded) if may_have_changed else (codec.height, codec.width)
+    return _index(encoded, stream, size, table, ticks, packets, starts, _is_rising(pts))
+
+
+def _first_size(encoded: VideoBytes) -> tuple[int, int]:
+    with encoded.open() as (container, stream):
+        return next(((frame.height, frame.width) for frame in container.decode(stream)), (0, 0))
 
 
 def from_decoding(encoded: VideoBytes) -> Index:
     """The timeline of any video, from decoding it once."""
-    tags, keys = array("q"), []
+    tags, keys, sizes = array("q"), [], []
     with encoded.open() as (container, stream), encoded.reporting():
+        if _is_transport(stream):  # Only the decoder can tell a join from lost data.
+            stream.codec_context.options = {"err_detect": "explode"}
 
         def decoded() -> Iterable[Any]:
             for number, packet in enumerate(chain(demux(container, stream), [None])):
@@ -90,6 +106,8 @@ def from_decoding(encoded: VideoBytes) -> Index:
                     yield packet
                     packet.pts = number  # A frame comes out with the time of its packet.
                 for frame in stream.codec_context.decode(packet):
+                    if not sizes:
+                        sizes.append((frame.height, frame.width))
                     if frame.key_frame:
                         keys.append(len(tags))
                     tags.append(-1 if frame.pts is None else frame.pts)
@@ -105,9 +123,29 @@ def from_decoding(encoded: VideoBytes) -> Index:
             keys = [key for key in keys if table["key"][packets[key]]]
             starts[keys] = packets[keys]
             starts = np.minimum(np.maximum.accumulate(starts), packets)
-            ticks = np.sort(table["pts" if _is_timed(stream) else "dts"][packets])
+            ticks = table["pts" if _is_timed(stream) else "dts"][packets]
+            ticks = _on_one_clock(ticks, stream) if _is_transport(stream) else np.sort(ticks)
             ticks = ticks if _is_rising(ticks) else None
-        return _index(encoded, stream, table, ticks, packets, starts, False)
+        return _index(encoded, stream, sizes[0], table, ticks, packets, starts, False)
+
+
+def _is_transport(stream: Any) -> bool:
+    return stream.container.format.name == "mpegts"
+
+
+def _jumps(ticks: np.ndarray, stream: Any) -> np.ndarray:
+    """For each step from one time to the next, whether the clock was set anew."""
+    steps = np.diff(ticks)
+    return (steps <= 0) | (steps > _LONGEST_PAUSE / float(stream.time_base))
+
+
+def _on_one_clock(ticks: np.ndarray, stream: Any) -> np.ndarray:
+    """The times of recordings that were joined, with each one following the last."""
+    steps, jumps = np.diff(ticks), _jumps(ticks, stream)
+    if jumps.all() or (ticks == NO_TIME).any():
+        return ticks
+    steps[jumps] = np.median(steps[~jumps])
+    return np.concatenate([[0], steps.cumsum()])
 
 
 def _is_timed(stream: Any) -> bool:
@@ -121,6 +159,7 @@ def _is_rising(values: np.ndarray) -> bool:
 def _index(
     encoded: VideoBytes,
     stream: Any,
+    size: tuple[int, int],
     table: np.ndarray,
     ticks: np.ndarray | None,
     packets: np.ndarray,
@@ -128,7 +167,7 @@ def _index(
     assumes_no_reordering: bool,
 ) -> Index:
     codec = stream.codec_context
-    if not 0 < codec.height * codec.width <= MAX_PIXELS:
+    if not 0 < size[0] * size[1] <= MAX_PIXELS:
         raise bad_sample(
             encoded.origin, f"its frames are unreadable, or over the limit of {MAX_PIXELS:,} pixels"
         )
@@ -143,7 +182,7 @@ def _index(
     notes = {
         "tick": tick.as_integer_ratio(),
         "rate": rate.as_integer_ratio(),
-        "size": (codec.height, codec.width),
+        "size": size,
         "turn": _turn(codec.coded_side_data.get("display_matrix")),
         "assumes_no_reordering": assumes_no_reordering,
     }
