@@ -151,7 +151,7 @@ def kinetics(
     """
     settings = _Settings.of(kinetics, options)
     train, val, test = (
-        None if path is None else video_list(path, root, classes, separator=separator)
+        None if path is None else video_list(path, root, classes, separator=separator, columns=())
         for path in _found(data_dir, "train.csv", "val.csv", "test.csv")
     )
     clip, finish = T.SampleClip(settings.frames, rate, fps=fps), settings.finish()

@@ -40,7 +40,8 @@ def listed(folder, text, name="list.csv", **options):
         ("", "  {}   {}  \n"),
         ("Path Label\n", "{} {}\n"),
         ("sep=,\nMy clips\n\nvideo,class\n", "{},{}\n"),
-        ("which one|what\n", "{}|{}\n"),
+        ("Video list\n", "{} {}\n"),
+        ("which one|class id\n", "{}|{}\n"),
         ("id,Label,File Name,split\n", '7,"{1}","{0}",train\n'),
     ],
 )
@@ -64,7 +65,7 @@ def test_the_official_kinetics_table(tmp_path):
     assert listed(tmp_path, text)[0] == ["air_drumming/-3B_000030_000040.mp4"]
     (tmp_path / "val/air drumming").mkdir(parents=True)
     assert listed(tmp_path, text, "val.csv")[0] == ["val/air drumming/-3B_000030_000040.mp4"]
-    with pytest.raises(ValueError, match=r"line 3 .* no path"):
+    with pytest.raises(ValueError, match=r"line 3: .* no path"):
         listed(tmp_path, text + "Total,,30,40,\n")
 
 
@@ -85,15 +86,20 @@ def test_splits_agree_on_class_numbers(tmp_path):
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
-        ("a.mp4 1\n\nb.mp4\n", "line 3 .* no label"),
-        ("a.mp4 1\nb.mp4 cat\n", "line 2 .* a class name, and line 1 has a number"),
+        ("a.mp4 1\n\nb.mp4\n", "line 3: .* no label"),
+        ("a.mp4 1\nb.mp4 cat\n", "line 2: .* a class name, and the first video has a number"),
         ("a.mp cat\nb.mp4 dog\n", "line 1 .* separator="),
+        ("a.dv\nb.mp4\n", "line 1 .* a separator"),
         ("my clip.dv 1\nb.mp4 2\n", "line 1 .* separator="),
-        ("a.mp4 300 5\n", "line 1 .* one label"),
+        ("a.mp4 300 5\n", "line 1: .* one label"),
         ("a.mp4,1,train\n", "line 1 .* one label"),
-        ("a.mp4 0.5\n", "line 1 .* one label"),
+        ("a.mp4 0.5\n", "line 1: .* one label"),
+        ('path,labels\na.mp4,"1,2"\n', "line 2: .* one label"),
         ("a.mp4 1\nwhat is this\n", "line 2 .* separator="),
-        ("path,label,split\na.mp4,1\n", "line 2 .* 3 cells"),
+        ("path,label,split\na.mp4,1\n", "line 2.* 3 cells"),
+        ("a.mp4\ta man cooks\nb.mp4\ta dog runs\n", "may be a caption"),
+        ("path,start,end\na.mp4,0,1\na.mp4,3,2\n", r"line 3: its start \(3\)"),
+        ("path,start,end\na.mp4,soon,1\n", "line 2: 'soon' is not a time"),
         ("a.mp4 1\n".encode("utf-16"), "line 1 .* UTF-8"),
         ("a.mp4 1\né.mp4 2\n".encode("latin-1"), "line 2 .* UTF-8"),
         ("a" * 20_000, "line 1 .* limit"),

@@ -201,6 +201,14 @@ def stretch_of(video: Pixels, start: float, end: float) -> Pixels:
     return Pixels.of(VideoClip(clip.file, clip.numbers[first : max(stop, first + 1)]))
 
 
+def frames_between(video: Pixels, first: float, last: float) -> Pixels:
+    """The frames of a whole video from the number `first` to the number `last`, counted from 0."""
+    clip = cast(VideoClip, video.source)
+    if first >= (count := len(clip.numbers)):
+        raise bad_sample(clip.file.origin, f"it has {count} frames, so none from {first:g} on")
+    return Pixels.of(VideoClip(clip.file, clip.numbers[int(first) : int(min(last, count)) + 1]))
+
+
 def check_clip_size(origin: object, frames: int, height: int, width: int) -> None:
     if frames * height * width > MAX_CLIP_PIXELS:
         raise PipelineError(

@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import NamedTuple
 
 from anyloader.core.limits import MAX_LINE
@@ -40,7 +40,7 @@ class Line(NamedTuple):
         return [cell.strip() for cell in cells]
 
 
-def read_lines(location: str) -> Iterator[Line]:
+def read_lines(location: str) -> Generator[Line, None, None]:
     """The lines that hold more than separators, without the spaces at their ends."""
     with io.TextIOWrapper(open_file(location), "utf-8-sig", "surrogateescape") as file:
         for number, text in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):

@@ -1,222 +1,200 @@
-"""Lists of video files and their labels, as Kinetics has them."""
+"""Video files and their labels: from a list, as Kinetics has them, or from class folders."""
 
+import copy
 import os
 import re
-from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import chain, islice
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from anyloader.core.digest import digest
+from anyloader.core.errors import check_integer
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
-from anyloader.media.video.file import open_video
+from anyloader.media.video.file import frames_between, open_video, stretch_of
+from anyloader.sources.class_folders import ClassFolders, Media
 from anyloader.sources.classes import Training, checked_classes, in_class_order, number_classes
+from anyloader.sources.file_names import VIDEO_EXTENSIONS, same_form
 from anyloader.sources.splits import training_beside
-from anyloader.sources.video.lines import (
-    DELIMITERS,
-    HEADER_LINES,
-    Line,
-    Location,
-    as_integer,
-    read_lines,
-    root_for,
-    under,
-    unquoted,
-)
+from anyloader.sources.tables.table import Table
+from anyloader.sources.video.lines import Location, root_for, under
+from anyloader.sources.video.list_files import ListFile
 from anyloader.storage import resolve
-from anyloader.storage.index import DependOn, Index, Strings, cached_index
+from anyloader.storage.index import Strings
 
-_EXTENSIONS = (
-    "mp4|m4v|mov|mkv|webm|avi|mpe?g|m2?ts|ts|flv|wmv|asf|ogv|3gp|3g2|mxf|gif|y4m|ivf|h26[45]|hevc"
+_VIDEOS = Media(
+    "videos",
+    VIDEO_EXTENSIONS,
+    re.compile(rb"....ftyp(?:iso|mp4|qt|3g|avc|M4V)|\x1aE\xdf\xa3|RIFF....AVI |\0\0\x01\xba", re.S),
+    (".rm", ".rmvb", ".dv", ".nut", ".mjpeg", ".mjpg", ".swf", ".yuv", ".braw", ".r3d"),
 )
-# The path ends with the last extension, so both it and the label may hold any separator.
-_PATH = re.compile(rf'(.*\.(?:{_EXTENSIONS})"?)(?![^\s{DELIMITERS}])', re.IGNORECASE)
-# One word and a number, or a file of any extension and a label.
-_RECORD = re.compile(rf'^\S+[\s{DELIMITERS}]+[0-9]+$|\S\.[A-Za-z]\w{{0,4}}"?[\s{DELIMITERS}]+\S')
-_PATH_COLUMNS = (
-    *("path", "video_path", "file_path", "filepath", "filename", "file_name", "file", "video"),
-    *("clip_path", "clip", "video_name", "name", "youtube_id"),
-)
-_LABEL_COLUMNS = ("label", "labels", "class", "category", "action", "target", "class_name")
-_KINETICS_COLUMNS = ("youtube_id", "time_start", "time_end")
-
-_Record = tuple[Line, str, str]  # With its path and its label.
+_TAKEN = ("video", "label", "index", "valid")  # Fields that no other column may become.
+_MOST_NAMES_USED_ONCE = 1000
 
 
-class VideoList(Source):
-    def __init__(
-        self, location: str, root: str, classes: Sequence[str] | None, separator: str | None
-    ) -> None:
-        self.location, self.root = location, root
-        index = _index(location, separator)
-        self.paths, self._lines = Strings(index, "paths"), index.arrays["lines"]
-        self.labels, self.classes = _number_labels(location, index, classes, separator)
-        self._digest = digest(index.notes["digest"], self.labels)
-        self._folders: list[str] | None = None
-        if index.notes["official"]:
-            self._find_downloads(index.notes["names"])
+class VideoFolder(Source):
+    """The source of `video_list` for a folder."""
 
-    def _find_downloads(self, names: list[str]) -> None:
-        """The official files name no folder. There may be one for the split and for each class."""
-        split = under(self.root, os.path.splitext(os.path.basename(self.location))[0])
-        if os.path.isdir(split):
-            self.root = split
-        most = 0
-        for space in " _":
-            folders = (under(self.root, name.replace(" ", space)) for name in names if name)
-            if (found := sum(map(os.path.isdir, folders))) > most:
-                most, self._folders = found, [n.replace(" ", space) for n in self.classes or ()]
+    def __init__(self, folders: ClassFolders) -> None:
+        self.root, self.files, self._digest = folders.root, folders.files, folders.digest
+        self.labels, self.classes = folders.labels, folders.classes
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self.files)
 
     def __repr__(self) -> str:
-        return f"video_list({self.location!r})"
+        return f"video_list({self.root!r})"
 
     def __getitem__(self, index: int) -> Sample:
-        video = open_video(self.path(index))
-        if self.labels is None:
-            return {"video": video}
-        return {"video": video, "label": self.labels[index]}
-
-    def path(self, index: int) -> str:
-        if self._folders is None or self.labels is None:
-            return under(self.root, self.paths[index])
-        return under(self.root, f"{self._folders[self.labels[index]]}/{self.paths[index]}")
+        label = {} if self.labels is None else {"label": self.labels[index]}
+        return {"video": open_video(self.locate(index)), **label}
 
     def locate(self, index: int) -> str:
-        return f"{self.path(index)}, from line {self._lines[index]} of {self.location}"
+        return f"{self.root}/{self.files[index]}"
 
     def column(self, name: str) -> np.ndarray | None:
         return self.labels if name == "label" else None
 
     def identity(self) -> str:
+        return f"video_folder:{self._digest}"
+
+
+class VideoList(Source):
+    """The source of `video_list` for a file. `others` has the columns that become fields."""
+
+    def __init__(
+        self,
+        file: ListFile,
+        root: str,
+        labels: np.ndarray | None,
+        classes: list[str] | None,
+        others: Table | None,
+    ) -> None:
+        self._file, self.root, self._others = file, root, others
+        self.paths, self._stretches = Strings(file.index, "paths"), file.index.arrays["stretches"]
+        self._in_frames = file.roles is not None and file.roles.per_second is None
+        stretches = (self._stretches, self._in_frames) if len(self._stretches) else ()
+        self._digest = digest(file.index.notes["digest"], labels, *stretches)
+        self.labels = _labels_by_folder(self.paths, classes) if labels is None else labels
+        self.classes = classes and list(map(same_form, classes))
+        columns = others.fields if others else ()
+        self._fields = {f"{name}_column" if name in _TAKEN else name: name for name in columns}
+        self._folders: list[str] | None = None
+        if file.roles and file.roles.is_kinetics:
+            self._find_downloads(classes or [])
+
+    def _find_downloads(self, classes: list[str]) -> None:
+        """The official files name no folder. There may be one for the split and for each class."""
+        split = under(self.root, os.path.splitext(os.path.basename(self._file.location))[0])
+        if os.path.isdir(split):
+            self.root = split
+        most = 0
+        for space in " _":
+            folders = [name.replace(" ", space) for name in classes]
+            if (found := sum(os.path.isdir(under(self.root, name)) for name in folders)) > most:
+                most, self._folders = found, folders
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __repr__(self) -> str:
+        return f"video_list({self._file.location!r})"
+
+    def __getitem__(self, index: int) -> Sample:
+        video = open_video(self.path(index))
+        if len(self._stretches):
+            cut = frames_between if self._in_frames else stretch_of
+            video = cut(video, *self._stretches[index].tolist())
+        sample: Sample = {"video": video}
+        if self.labels is not None:
+            sample["label"] = self.labels[index]
+        if self._others is not None:
+            row = self._others[index]
+            sample |= {field: row[name] for field, name in self._fields.items()}
+        return sample
+
+    def path(self, index: int) -> str:
+        """The location of a row's video."""
+        if self._folders is None or self.labels is None:
+            return under(self.root, self.paths[index])
+        return under(self.root, f"{self._folders[self.labels[index]]}/{self.paths[index]}")
+
+    def locate(self, index: int) -> str:
+        return f"{self.path(index)}, from {self._file.locate(index)}"
+
+    def column(self, name: str) -> Any:
+        if self._others is not None and name in self._fields:
+            return self._others.column(self._fields[name])
+        return self.labels if name == "label" else None
+
+    def narrow(self, fields: Sequence[str]) -> "VideoList":
+        narrowed = copy.copy(self)
+        if self._others is not None:
+            narrowed._fields = {key: name for key, name in self._fields.items() if key in fields}
+            kept = list(narrowed._fields.values())
+            narrowed._others = self._others.narrow(kept) if kept else None
+        return narrowed
+
+    def identity(self) -> str:
         return f"video_list:{self._digest}"
 
 
-def _index(location: str, separator: str | None) -> Index:
-    return cached_index("videolist2", (location, separator), partial(_scan, location, separator))
+def _labels_by_folder(paths: Strings, classes: list[str] | None) -> np.ndarray | None:
+    """The class of each path's folder, if every folder is one of the `classes`."""
+    numbers = {same_form(name): number for number, name in enumerate(classes or ())}
+    folders = (os.path.basename(os.path.dirname(path.replace("\\", "/"))) for path in paths)
+    try:
+        return np.fromiter((numbers[same_form(name)] for name in folders), np.int64)
+    except KeyError:
+        return None
 
 
-def _scan(location: str, separator: str | None, depend_on: DependOn) -> Index:
-    depend_on(location)
-    official, records = _records(location, separator)
-    paths, labels = [], []
-    numbers: list[int] = []
-    names: dict[str, int] = {}
-    first_kind = None
-    for line, path, label in records:
-        value = as_integer(label)
-        kind = "no label" if not label else "a class name" if value is None else "a number"
-        if not path:
-            raise line.error("there is no path. Correct or remove the line.")
-        if kind != (first_kind := first_kind or kind):
-            raise line.error(
-                f"this line has {kind}, and line {numbers[0]} has {first_kind}. Give every video "
-                "one label, as a number or as a name."
-            )
-        paths.append(path)
-        numbers.append(line.number)
-        labels.append(names.setdefault(label, len(names)) if value is None else value)
-    if not paths:
-        raise ValueError(f"{location} lists no videos. Expected lines such as 'clip.mp4 3'.")
-    arrays = Strings.pack("paths", paths)
-    notes = {"names": list(names), "official": official, "digest": digest(*arrays.values())}
-    return Index(arrays | {"lines": np.array(numbers), "labels": np.array(labels)}, notes)
-
-
-def _records(location: str, separator: str | None) -> tuple[bool, Iterator[_Record]]:
-    """Whether the file is one of the official Kinetics tables, and its records."""
-    lines = read_lines(location)
-    top = list(islice(lines, HEADER_LINES))
-    start = next((n for n, line in enumerate(top) if _PATH.match(line.text)), None)
-    for number, line in enumerate(top[:start]):
-        for delimiter in [separator] if separator and len(separator) == 1 else f"{DELIMITERS} ":
-            columns = [re.sub(r"[ -]", "_", cell.lower()) for cell in line.cells(delimiter)]
-            path = next((name for name in _PATH_COLUMNS if name in columns), None)
-            label = next((name for name in _LABEL_COLUMNS if name in columns), None)
-            if (official := set(_KINETICS_COLUMNS) <= set(columns)) or (path and label):
-                rows = chain(top[number + 1 :], lines)
-                wanted = _KINETICS_COLUMNS if official else (path,)
-                return official, (_by_name(row, delimiter, columns, wanted, label) for row in rows)
-    # A title or another header is passed over, unless it could be a record.
-    while start and not _RECORD.search(top[0].text):
-        top, start = top[1:], start - 1
-    return False, (_by_place(line, separator) for line in chain(top, lines))
-
-
-def _by_name(
-    line: Line, delimiter: str, columns: list[str], path: Sequence[str | None], label: str | None
-) -> _Record:
-    cells = line.cells(delimiter)
-    named = [name for name in columns if name]
-    if any(cells[len(columns) :]) and named == [*path, label]:
-        return _by_place(line, None)  # The delimiter is in the path or the label, unquoted.
-    if any(cells[len(columns) :]) or len(cells) <= max(map(columns.index, named)):
-        raise line.error(f"expected {len(named)} cells, for {named}. Correct or remove the line.")
-    row: dict[str | None, str] = dict(zip(columns, cells, strict=False))
-    if len(path) == 1 or not row[path[0]]:
-        return line, row[path[0]], row.get(label, "")
-    start, end = (as_integer(row[name]) for name in path[1:])
-    if start is None or end is None:
-        raise line.error("time_start and time_end must be whole seconds.")
-    return line, f"{row[path[0]]}_{start:06}_{end:06}.mp4", row.get(label, "")
-
-
-def _by_place(line: Line, separator: str | None) -> _Record:
-    text, padding = line.text.strip(f" {DELIMITERS}"), f" \xa0{DELIMITERS}"
-    if separator is None and (match := _PATH.match(text)):
-        path, label = match[1], text[match.end() :].strip(padding)
-    elif (separator or " ") in text:
-        path, _, label = (part.strip() for part in text.rpartition(separator or " "))
-        if separator is None and (as_integer(label) is None or len(path.split()) > 1):
-            raise line.error(
-                "expected a video file and a label. Correct or remove the line, or pass "
-                "separator= if the files have no usual extension."
-            )
-    else:
-        between = repr(separator) if separator else "a separator"
-        raise line.error(f"expected a video file, {between} and a label.")
-    several = re.fullmatch(
-        rf"[-+.0-9]+(\s+[-+.0-9]+)+|[^\"]*[{DELIMITERS}].*|[0-9]*\.[0-9]+", label
-    )
-    if several and as_integer(label) is None:
-        raise line.error(
-            f"expected one label, a whole number or a class name, and found {label!r}. For more "
-            "columns, add a header that names 'path' and 'label'."
+def _from_numbers(file: ListFile, classes: list[str] | None, first: int | None) -> np.ndarray:
+    """Labels that are written as numbers, counted from 0."""
+    written = file.index.arrays["labels"]
+    if first is None:  # UCF101 counts from 1, and its folders show it.
+        if classes is None:
+            return written
+        by_folder = _labels_by_folder(Strings(file.index, "paths"), classes)
+        first = int(by_folder is not None and np.array_equal(by_folder + 1, written))
+    labels = written - first
+    if len(
+        outside := np.flatnonzero((labels < 0) | (labels >= len(classes) if classes else False))
+    ):
+        last = f" to {first + len(classes) - 1}" if classes else ""
+        raise ValueError(
+            f"{file.locate(int(outside[0]))}: the label {written[outside[0]]} is outside the "
+            f"classes, whose numbers go from {first}{last}. Correct it or the classes, or say "
+            "where the list's numbers start, as with first_label=1."
         )
-    return line, unquoted(path), unquoted(label)
+    return labels
 
 
-def _training_lists(location: str, separator: str | None) -> Iterator[Training]:
+def _refuse_captions(file: ListFile) -> None:
+    """With no header to say so, text is a label only if it is used as class names are."""
+    names, rows = file.index.notes["names"], len(file.index.arrays["labels"])
+    is_wordy = 2 * sum(len(name.split()) > 2 for name in names) > len(names)
+    if 2 * len(names) > rows and (is_wordy or len(names) > _MOST_NAMES_USED_ONCE):
+        raise ValueError(
+            f"{file.location}: the text after each path, such as {names[0]!r:.80}, seldom repeats, "
+            "so it may be a caption and not a class name. Say which with a first line, "
+            "'path,caption' or 'path,label', or pass classes=[...]."
+        )
+
+
+def _training_lists(
+    location: str, root: str, separator: str | None, roles: Mapping[str, str | None]
+) -> Iterator[Training]:
     for path, is_certain in training_beside(location):
         try:
-            names = _index(path, separator).notes["names"]
+            names = ListFile(path, root, separator, roles).index.notes["names"]
         except (ValueError, OSError):
-            if is_certain:
+            if is_certain and not os.path.isdir(path):
                 raise
             continue  # It is some other kind of file.
         yield Training(path, in_class_order(filter(None, names)), is_certain)
-
-
-def _number_labels(
-    location: str, index: Index, given: Sequence[str] | None, separator: str | None
-) -> tuple[np.ndarray | None, list[str] | None]:
-    """Each video's label, and the name of each label."""
-    labels, names, classes = index.arrays["labels"], index.notes["names"], checked_classes(given)
-    if names == [""]:
-        return None, classes
-    if not names:
-        return labels, classes
-
-    def locate(place: int) -> str:
-        return f"{location}, line {index.arrays['lines'][np.argmax(labels == place)]}"
-
-    classes, numbers = number_classes(names, classes, _training_lists(location, separator), locate)
-    return numbers[labels], classes
 
 
 def video_list(
@@ -225,12 +203,56 @@ def video_list(
     classes: Sequence[str] | None = None,
     *,
     separator: str | None = None,
+    first_label: int | None = None,
+    roles: Mapping[str, str | None] | None = None,
+    columns: Sequence[str] | None = None,
+    types: Mapping[str, type | str] | None = None,
+    fill: Mapping[str, Any] | None = None,
+    ignore: str | Sequence[str] = (),
 ) -> Dataset:
-    """`video` and `label`, from lines of a path under `root` and a class number or name.
+    """The videos that a list names, or those of a folder that has a subfolder for each class.
 
-    `root` defaults to the list's folder. A name's label is its place in `classes`: by default the
-    sorted names of the training list beside this one, so that splits agree, or else its own.
-    With `separator`, lines are split at the last one instead of after the file's extension.
+    Args:
+        path: A file with lines of a path and a class number or name, a table with a header, or a
+            local folder, which is read as `image_folder` reads one.
+        root: Where a list's paths start. By default it is the list's folder.
+        classes: The name of each label, in order. By default these are the names in the training
+            split beside `path`, so that splits agree, or else its own, sorted.
+        separator: Split each line at the last one of these, and not after the file's extension.
+        first_label: The number that the list gives its first class, which becomes the label 0.
+            By default it is 0, unless the list's folders are `classes` and show that it is 1.
+        roles: The column of a table for `"video"`, `"label"`, `"start"` or `"end"`, where its name
+            does not say, or None for a role that no column has.
+        columns: Which other columns of a table become fields. By default all do.
+        types: The types of such columns, as for `table`.
+        fill: What stands in for their empty cells, as for `table`.
+        ignore: For a folder, glob patterns for what to leave out, as for `image_folder`.
+
+    Returns:
+        A dataset with `video`, uint8 (T, H, W, 3), which is decoded only where it is needed. It
+        has `label`, int64, if there are labels, and a field for each other column.
     """
-    location = resolve(path)
-    return Dataset(VideoList(location, root_for(location, root), classes, separator or None))
+    location, separator, roles = resolve(path), separator or None, roles or {}
+    if os.path.isdir(location):
+        if separator or roles or columns or types or fill or first_label is not None:
+            raise ValueError(f"{location} is a folder, for which only classes and ignore apply.")
+        return Dataset(VideoFolder(ClassFolders(location, _VIDEOS, classes, ignore)))
+    if ignore:
+        raise ValueError(f"ignore is for a folder, and {location} is a list.")
+    start, names = root_for(location, root), checked_classes(classes)
+    file = ListFile(location, start, separator, roles)
+    own, labels = file.index.notes["names"], file.index.arrays["labels"]
+    if not own:
+        first = None if first_label is None else check_integer("first_label", first_label)
+        labels = _from_numbers(file, names, first)
+    elif any(own):
+        trainings = [] if names else list(_training_lists(location, start, separator, roles))
+        if not (names or file.roles or any(set(own) <= set(each.classes) for each in trainings)):
+            _refuse_captions(file)
+        names, numbers = number_classes(
+            own, names, trainings, lambda place: file.locate(int(np.argmax(labels == place)))
+        )
+        labels = numbers[labels]
+    wanted = file.others if columns is None else [columns] if isinstance(columns, str) else columns
+    others = file.read_table(wanted, types, fill) if wanted else None
+    return Dataset(VideoList(file, start, None if own == [""] else labels, names, others))
