@@ -145,9 +145,25 @@ def kinetics(
     separator: str | None = None,
     **options: Any,
 ) -> Recipe:
-    """`train`, `val`, `test` and `precise_bn`, from the {train,val,test}.csv in `data_dir`.
+    """Kinetics, as TimeSformer and SlowFast load it.
 
-    Batches have `video`, `label` and `index`. docs/video.md lists the other `options`.
+    Args:
+        data_dir: The folder of the video lists `train.csv`, `val.csv` and `test.csv`. A split
+            whose list is missing is left out.
+        root: Where the lists' paths start. By default it is `data_dir`.
+        rate: The stride between the frames of a clip.
+        fps: The frame rate that `rate` refers to.
+        views: The number of test clips from each video.
+        crops: The number of test crops from each view.
+        spread_views: Whether the last view reaches the end of the video.
+        classes: The name of each label, as for `video_list`.
+        separator: What ends a path in the lists, as for `video_list`.
+        **options: What the video recipes share, such as `model`, `frames`, `crop_size` and
+            `global_batch_size`. The manual's page on video lists them all.
+
+    Returns:
+        The datasets `train`, `val`, `test` and `precise_bn`. A batch has `label`, `index` and
+        `video`, which is float32 (B, 3, T, H, W), or a list of those for a model with pathways.
     """
     settings = _Settings.of(kinetics, options)
     train, val, test = (
@@ -183,7 +199,19 @@ def something_something(
     skip_missing: bool = False,
     **options: Any,
 ) -> Recipe:
-    """As `kinetics`, from the official JSON files and the frame lists {train,val}.csv."""
+    """Something-Something v2, as TimeSformer and SlowFast load it.
+
+    Args:
+        data_dir: The folder of the frame lists `train.csv` and `val.csv`, and of the official
+            `something-something-v2-{labels,train,validation}.json`.
+        root: Where the frames' paths start. By default it is `data_dir`.
+        crops: The number of test crops from each validation video.
+        skip_missing: Leave out the videos that the frame lists lack.
+        **options: As for `kinetics`. Here `flip` is off and `inverse_jitter` on by default.
+
+    Returns:
+        The same datasets and fields as `kinetics`.
+    """
     settings = _Settings.of(something_something, options, flip=False, inverse_jitter=True)
     stem = join(resolve(data_dir), "something-something-v2")
 
@@ -221,10 +249,27 @@ def ava(
     skip_missing: bool = False,
     **options: Any,
 ) -> Recipe:
-    """As `kinetics`, from frame lists and box files, with `boxes`, `ori_boxes` and `metadata`.
+    """AVA, as SlowFast loads it. Each file argument takes one path or several.
 
-    The "joined" layout is the original's. The "padded" one has `max_boxes` rows for each sample,
-    by default as many as any has, and a `box_mask`.
+    Args:
+        root: Where the frames' paths start.
+        train_frames: The frame lists of the training films.
+        train_boxes: Their true boxes.
+        train_predictions: Their predicted boxes, which training joins to the true ones.
+        val_frames: The frame lists of the validation films.
+        val_predictions: Their predicted boxes.
+        rate: The stride between the frames of a clip.
+        min_score: The least score of a predicted box that is used.
+        full_val: Validate on every second, and not on every fourth.
+        layout: `"joined"` gives the M boxes of a batch as (M, 5), each led by its sample's row.
+            `"padded"` gives (B, max_boxes, 4), and a `box_mask`.
+        max_boxes: The rows to pad to. By default it is the most that any sample of the split has.
+        skip_missing: Leave out the films that the frame lists lack.
+        **options: As for `kinetics`. Here the default is SlowFast with 32 frames.
+
+    Returns:
+        The same datasets as `kinetics`, whose batches also have `boxes`, `ori_boxes` and
+        `metadata`. `label` has a multi-hot row for each box.
     """
     check_choice("layout", layout, ("joined", "padded"))
     if train_frames is None and val_frames is None:

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from anyloader.core.errors import bad_sample
-from anyloader.core.limits import MAX_FRAMES
 from anyloader.media.pixels import Box
 from anyloader.media.video import timeline as video_timeline
 from anyloader.media.video.colors import RgbConverter
@@ -26,6 +25,7 @@ Frames = Generator[tuple[int, Any], None, None]  # Each frame's number, and PyAV
 Packets = Callable[[int, int], Sequence[Any] | Iterator[Any]]  # From a start up to a stop.
 
 _INTRA = av.video.frame.PictureType.I
+_MOST_KEPT = 1 << 16  # Packets. However small one is in the file, it takes hundreds of bytes.
 
 
 class _Surprise(Exception):
@@ -43,11 +43,12 @@ class Decoder:
         self._encoded = encoded
         self._kept: tuple[Any, list[Any]] | None = None
         index = self._keep_packets() if keep else None
+        is_listed = self._kept is not None
 
         def build(depend_on: DependOn) -> Index:
             if place:
                 depend_on(place[0])
-            return (None if keep else self._scan()) or video_timeline.from_decoding(encoded)
+            return (None if is_listed else self._scan()) or video_timeline.from_decoding(encoded)
 
         if index is None and place:
             index = cached_index("video2", place, build)
@@ -88,7 +89,9 @@ class Decoder:
     def _keep_packets(self) -> Index | None:
         with ExitStack() as stack, self._encoded.reporting():
             container, stream = stack.enter_context(self._encoded.open())
-            packets = list(islice(demux(container, stream), MAX_FRAMES + 1))
+            packets = list(islice(demux(container, stream), _MOST_KEPT + 1))
+            if len(packets) > _MOST_KEPT:
+                return None
             table = video_timeline.list_packets(self._encoded, stream, packets)
             index = video_timeline.from_packets(self._encoded, stream, table)
             self._kept = stream.codec_context, packets

@@ -223,9 +223,18 @@ def open_video(
     origin: object = None,
     extent: tuple[int, int] | None = None,
 ) -> Pixels:
-    """What a source puts in a sample for a video: a location or bytes, or (offset, size) of them.
+    """A video as a source puts it in a sample. Frames are decoded only when they are needed.
 
-    `origin` names it in errors. The way back from the value is `value.source.file`.
+    Args:
+        data: The path or URL of a video file, or its bytes.
+        origin: What to call it in errors. By default it is the path.
+        extent: The offset and size of the video, if it is only a part of `data`.
+
+    Returns:
+        `Pixels` that become upright RGB uint8 (T, H, W, 3). HDR video is tone-mapped.
+
+    Raises:
+        BadSampleError: If the file is missing, cut short or not a video.
     """
     data = resolve(data) if isinstance(data, str | os.PathLike) else data
     if origin is None:

@@ -54,6 +54,8 @@ class _Query(NamedTuple):
 
 
 class Ava(Source):
+    """The source of `ava`. `max_boxes` is the most people in any sample."""
+
     def __init__(self, query: _Query, root: Location | None) -> None:
         self._lists = [FrameList(each, root, _FPS) for each in query.frame_lists]
         self._videos = [(frames, n) for frames in self._lists for n in range(len(frames))]
@@ -195,10 +197,26 @@ def ava(
     num_classes: int = 80,
     skip_missing: bool = False,
 ) -> Dataset:
-    """One sample for each second that has boxes and divides by `every`.
+    """AVA's people and their actions, with a sample for each second that has boxes.
 
-    It has the whole `video`, the number of its `keyframe`, and for each of N people `boxes` in
-    pixels, `ori_boxes` in 0..1, a multi-hot `label` and `metadata`: [video number, second].
+    Each file argument takes one path or several. A box file has rows of
+    `video,second,x1,y1,x2,y2,action,last`, with coordinates from 0 to 1 and actions from 1.
+
+    Args:
+        frame_lists: The frame lists of the films, at 30 frames a second from second 900.
+        root: Where the frames' paths start. By default it is each list's folder.
+        ground_truth: Box files whose rows are all used.
+        predictions: Box files in which `last` is a score.
+        min_score: The least score of a predicted box that is used.
+        every: Use only the seconds that divide by this.
+        num_classes: The number of actions.
+        skip_missing: Leave out the films that the frame lists lack, which are otherwise an error.
+
+    Returns:
+        A dataset with the whole `video`, uint8 (T, H, W, 3), and the number of its `keyframe`.
+        For N people it has `boxes` in pixels and `ori_boxes` from 0 to 1, both float32 (N, 4), a
+        multi-hot `label`, float32 (N, num_classes), and `metadata`, int64 (N, 2), whose rows are
+        the film's number and the second.
     """
     query = _Query(
         _locations(frame_lists),

@@ -35,6 +35,7 @@ from anyloader.storage.index import DependOn, Index, Strings, cached_index
 _USUAL = re.compile(r'([^\s"]+) [0-9]+ [0-9]+ ([^\s"]+) "([0-9,]*)"')
 _LABELS = re.compile(r"(?:[0-9]{1,9}(?: *, *[0-9]{1,9})*)?")
 _HEADER = re.compile(r'"?original_vide?o_id', re.IGNORECASE)
+_MOST_JSON_BYTES = 1 << 27  # Several times the largest file of Something-Something.
 
 
 class FrameList(Source):
@@ -143,14 +144,25 @@ def _record(line: Line) -> tuple[str, ...] | None:
 def frame_list(
     path: Location, root: Location | None = None, *, fps: float = 30, num_classes: int | None = None
 ) -> Dataset:
-    """`video` and `name` for each video of a frame list, whose paths start from `root`.
+    """Videos that are stored as one image for each frame, as SlowFast's frame lists name them.
 
-    With `num_classes`, `label` is a multi-hot row of the labels of all its frames.
+    Args:
+        path: A file with a line for each frame, in the order of display: the video's name and
+            number, the frame's number, the image's path, and labels as `""` or `"1,2"`.
+        root: Where the paths start. By default it is the list's folder.
+        fps: The number of frames in a second.
+        num_classes: If given, samples have a `label`.
+
+    Returns:
+        A dataset with `video`, uint8 (T, H, W, 3), of which only the chosen frames are read, and
+        its `name`. `label` is float32 (num_classes,), with a 1 for each label of any frame.
     """
     return Dataset(FrameList(path, root, fps, num_classes))
 
 
 class SomethingSomething(Source):
+    """The source of `something_something`."""
+
     def __init__(
         self, annotations: str, labels: str, frames: FrameList, skip_missing: bool
     ) -> None:
@@ -215,10 +227,12 @@ def _class_numbers(location: str) -> dict[str, int]:
 
 def _read_json(location: str, kind: type) -> Any:
     with open_file(location) as file:
-        try:
-            value = json.load(file)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{location} is not valid JSON ({error}). Write it again.") from None
+        if len(data := file.read(_MOST_JSON_BYTES + 1)) > _MOST_JSON_BYTES:
+            raise ValueError(f"{location} is over the limit of {_MOST_JSON_BYTES:,} bytes.")
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{location} is not valid JSON ({error}). Write it again.") from None
     if not isinstance(value, kind) or not value:
         raise ValueError(f"{location} must hold a {kind.__name__} of entries, not {value!r:.80}.")
     return value
@@ -232,7 +246,18 @@ def something_something(
     *,
     skip_missing: bool = False,
 ) -> Dataset:
-    """`video` and `label` for each {id, template} of `annotations`, numbered by `labels`."""
+    """One split of Something-Something v2, from its frames.
+
+    Args:
+        annotations: The split's JSON file, a list of records with an `id` and a `template`.
+        labels: The JSON file that gives each template its class number.
+        frame_list: The frame list that has a video for each `id`.
+        root: Where the frames' paths start. By default it is the frame list's folder.
+        skip_missing: Leave out the videos that the frame list lacks, which are otherwise an error.
+
+    Returns:
+        A dataset with `video`, uint8 (T, H, W, 3), and `label`, int64.
+    """
     frames = FrameList(frame_list, root, fps=30)
     source = SomethingSomething(resolve(annotations), resolve(labels), frames, skip_missing)
     return Dataset(source)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from anyloader.core.errors import check_choice, suggest
 
-_UNIT = r"(?:_?(?:time|timestamp|s|secs?|seconds))*"
+_UNIT = r"(?:_?(?:time|timestamp|s|secs?|seconds)){0,2}"
 _WHAT = r"(?:(?:time|timestamp|t|clip|segment)_)?"
 # For each role, patterns for the names of its column. An earlier pattern wins.
 _NAMES: dict[str, tuple[str, ...]] = {

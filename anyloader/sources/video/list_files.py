@@ -35,6 +35,7 @@ _RECORD = re.compile(
     rf'^\S+[\s{DELIMITERS}]+[0-9]+$|\S\.[A-Za-z]\w{{0,4}}"?(?:$|[\s{DELIMITERS}]+\S)'
 )
 _SEVERAL_NUMBERS = re.compile(r"[\[(]?[-+.0-9]+(?:[\s,;|]+[-+.0-9]+)+[\])]?|-?[0-9]*\.[0-9]+")
+_LAST_WORD = re.compile(rf"(?<![\s{DELIMITERS}])[\s{DELIMITERS}]++[^\s{DELIMITERS}]*+$")
 _ALWAYS_TABLES = (".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".gz")
 
 
@@ -166,7 +167,7 @@ def _is_header(
 
 def _names_a_file(line: Line, root: str) -> bool:
     """Whether a line, or all of it but its last word, is the path of a file."""
-    paths = {line.text, re.sub(rf"[\s{DELIMITERS}]+[^\s{DELIMITERS}]*$", "", line.text)}
+    paths = {line.text, _LAST_WORD.sub("", line.text)}
     return not is_remote(root) and any(
         exists(under(root, unquoted(path))) for path in paths if not is_remote(path)
     )
