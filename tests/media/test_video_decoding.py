@@ -273,6 +273,12 @@ def test_limits_are_refused_before_decoding(made, monkeypatch):
             al.open_video(made(name))
 
 
+def test_a_small_file_of_very_many_packets_is_not_held_in_memory(made, monkeypatch):
+    monkeypatch.setattr(video_decoder, "_MOST_KEPT", 10)
+    check_selections(made("open.mp4"), decode_plainly(made("open.mp4")))
+    assert al.open_video(made("open.mp4")).source.file._decoder._kept is None
+
+
 def test_a_file_that_is_written_again_is_read_again(tmp_path):
     for count in (5, 9):
         assert len(al.open_video(write_video(tmp_path / "a.mp4", count)).render()) == count

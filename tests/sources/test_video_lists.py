@@ -99,6 +99,8 @@ def test_splits_agree_on_class_numbers(tmp_path):
         ("path,label,split\na.mp4,1\n", "line 2.* 3 cells"),
         ("a.mp4\ta man cooks\nb.mp4\ta dog runs\n", "may be a caption"),
         ("path,start,end\na.mp4,0,1\na.mp4,3,2\n", r"line 3: its start \(3\)"),
+        ("a.mp4 run\nb.mp4 Run.\n", "line 2: 'Run.' is almost the same as 'run'"),
+        ('path,start,end\na.mp4,"1,200",1300\n', "line 2: '1,200' is not a time"),
         ("path,start,end\na.mp4,soon,1\n", "line 2: 'soon' is not a time"),
         ("a.mp4 1\n".encode("utf-16"), "line 1 .* UTF-8"),
         ("a.mp4 1\né.mp4 2\n".encode("latin-1"), "line 2 .* UTF-8"),
@@ -262,6 +264,19 @@ def test_fuzzed_files_give_a_dataset_or_name_themselves(tmp_path):
             except ValueError as error:
                 assert "fuzzed.csv" in str(error), data
         assert opened
+
+
+def test_files_past_the_limits_are_refused(tmp_path, monkeypatch):
+    frames = write_frame_list(tmp_path / "frames.csv", {"a": 1})
+    (long := tmp_path / "long.csv").write_text("a " * 10_000)
+    monkeypatch.setattr("anyloader.sources.video.frame_list._MOST_JSON_BYTES", 1000)
+    for read in (
+        lambda: al.frame_list(long),
+        lambda: al.ava(frames, ground_truth=long),
+        lambda: al.something_something(long, long, frames),
+    ):
+        with pytest.raises(ValueError, match=r"long.csv.* over the limit"):
+            read()
 
 
 def test_random_lists_are_read_back_exactly(tmp_path):

@@ -31,9 +31,8 @@ _NAMES: dict[str, tuple[str, ...]] = {
 _KINETICS = ("youtube_id", "time_start", "time_end")
 # The roles that can give a stretch, and how many of their units make a second.
 _STRETCHES = (("start", "end", 1), ("start_ms", "end_ms", 1000), ("start_frame", "end_frame", None))
-_TIME = re.compile(
-    r"(?:(?:(\d{1,4}):)?(\d{1,4}):)?(\d{1,12}(?:\.\d*)?|\.\d+|\d(?:\.\d+)?e[-+]\d\d?)"
-)
+_TIME = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,4}):)?((?:\d{1,12}\.?|\.\d)\d*(?:e[-+]?\d\d?)?)", re.I)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")  # The comma may as well be a decimal one.
 
 
 class Roles(NamedTuple):
@@ -68,7 +67,7 @@ class Roles(NamedTuple):
 def _time(text: str, default: float) -> float:
     if not text:
         return default
-    if not (match := _TIME.fullmatch(text.replace(",", "."))):
+    if _THOUSANDS.fullmatch(text) or not (match := _TIME.fullmatch(text.replace(",", "."))):
         raise ValueError(f"{text!r:.40} is not a time such as 61.5 or 00:01:01.5")
     hours, minutes, seconds = map(float, match.groups("0"))
     return 3600 * hours + 60 * minutes + seconds

@@ -92,7 +92,12 @@ class ListFile:
         )
         return cast(Table, data.source)
 
+    def locate_name(self, place: int) -> str:
+        """Where the class name at this place of the note `names` first comes."""
+        return self.locate(int(np.argmax(self.index.arrays["labels"] == place)))
+
     def locate(self, row: int) -> str:
+        """The file and line of a row."""
         if self._table is not None:
             return self._table.locate(row)
         return f"{self.location}, line {self.index.arrays['lines'][row]}"

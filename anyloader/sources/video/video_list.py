@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -184,6 +185,18 @@ def _refuse_captions(file: ListFile) -> None:
         )
 
 
+def _refuse_respellings(file: ListFile) -> None:
+    """Names that differ only as `Run` and `run.` do are most likely one class, typed twice."""
+    seen: dict[str, str] = {}
+    for place, name in enumerate(map(same_form, file.index.notes["names"])):
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+        if (first := seen.setdefault(plain, name)) != name:
+            raise ValueError(
+                f"{file.locate_name(place)}: {name!r} is almost the same as {first!r}. Spell them "
+                "alike, or pass classes=[...] if they are two classes."
+            )
+
+
 def _training_lists(
     location: str, root: str, separator: str | None, roles: Mapping[str, str | None]
 ) -> Iterator[Training]:
@@ -246,12 +259,13 @@ def video_list(
         first = None if first_label is None else check_integer("first_label", first_label)
         labels = _from_numbers(file, names, first)
     elif any(own):
-        trainings = [] if names else list(_training_lists(location, start, separator, roles))
-        if not (names or file.roles or any(set(own) <= set(each.classes) for each in trainings)):
-            _refuse_captions(file)
-        names, numbers = number_classes(
-            own, names, trainings, lambda place: file.locate(int(np.argmax(labels == place)))
-        )
+        trainings = []
+        if names is None:
+            trainings = list(_training_lists(location, start, separator, roles))
+            if not (file.roles or any(set(own) <= set(each.classes) for each in trainings)):
+                _refuse_captions(file)
+            _refuse_respellings(file)
+        names, numbers = number_classes(own, names, trainings, file.locate_name)
         labels = numbers[labels]
     wanted = file.others if columns is None else [columns] if isinstance(columns, str) else columns
     others = file.read_table(wanted, types, fill) if wanted else None
