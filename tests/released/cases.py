@@ -129,7 +129,10 @@ SOURCES = {
     "folder_of_numbers": lambda: cropped(al.image_folder("numbered")),
     "folder_without_classes": lambda: cropped(al.image_folder("flat")),
     "folder_beside_train": lambda: cropped(al.image_folder("splits/val")),
-    "folder_with_odd_names": lambda: cropped(al.image_folder("odd")),
+    # The release sorted these names as they are spelled, and not in one Unicode form.
+    "folder_with_odd_names": lambda: cropped(
+        al.image_folder("odd", ["Zebra", "a b", "cafe\u0301s", "caf\u00e9"])
+    ),
     "folder_with_given_classes": lambda: cropped(al.image_folder("photos", ["cat", "bee", "ant"])),
     "arrays": lambda: al.from_arrays({"x": np.arange(11) / 2, "a": {"name": list("abcdefghijk")}}),
     "arrays_long": lambda: numbers(100_000),

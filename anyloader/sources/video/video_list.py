@@ -16,7 +16,13 @@ from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
 from anyloader.media.video.file import frames_between, open_video, stretch_of
 from anyloader.sources.class_folders import ClassFolders, Media
-from anyloader.sources.classes import Training, checked_classes, in_class_order, number_classes
+from anyloader.sources.classes import (
+    Training,
+    checked_classes,
+    in_class_order,
+    number_classes,
+    training_of,
+)
 from anyloader.sources.file_names import VIDEO_EXTENSIONS, same_form
 from anyloader.sources.splits import training_beside
 from anyloader.sources.tables.table import Table
@@ -177,7 +183,11 @@ def _refuse_captions(file: ListFile) -> None:
     """With no header to say so, text is a label only if it is used as class names are."""
     names, rows = file.index.notes["names"], len(file.index.arrays["labels"])
     is_wordy = 2 * sum(len(name.split()) > 2 for name in names) > len(names)
-    if 2 * len(names) > rows and (is_wordy or len(names) > _MOST_NAMES_USED_ONCE):
+    if (
+        not file.roles
+        and 2 * len(names) > rows
+        and (is_wordy or len(names) > _MOST_NAMES_USED_ONCE)
+    ):
         raise ValueError(
             f"{file.location}: the text after each path, such as {names[0]!r:.80}, seldom repeats, "
             "so it may be a caption and not a class name. Say which with a first line, "
@@ -259,13 +269,11 @@ def video_list(
         first = None if first_label is None else check_integer("first_label", first_label)
         labels = _from_numbers(file, names, first)
     elif any(own):
-        trainings = []
-        if names is None:
-            trainings = list(_training_lists(location, start, separator, roles))
-            if not (file.roles or any(set(own) <= set(each.classes) for each in trainings)):
-                _refuse_captions(file)
-            _refuse_respellings(file)
+        trainings = [] if names else list(_training_lists(location, start, separator, roles))
         names, numbers = number_classes(own, names, trainings, file.locate_name)
+        if classes is None and not training_of(own, trainings):
+            _refuse_captions(file)
+            _refuse_respellings(file)
         labels = numbers[labels]
     wanted = file.others if columns is None else [columns] if isinstance(columns, str) else columns
     others = file.read_table(wanted, types, fill) if wanted else None
