@@ -20,8 +20,9 @@ def labels(batch: Any) -> dict[str, Any]:
     """The fields of a batch that say which samples its rows are."""
     if not isinstance(batch, Mapping) or "index" not in batch:
         raise TypeError(
-            'gather takes a (batch, outputs) pair for each step, and reads batch["index"]. With '
-            'as_tuple or a collate_fn, pass {"index": index, "valid": valid} as the batch.'
+            'gather takes a (batch, outputs) pair for each step, and reads batch["index"]. Leave '
+            "out with_index=False. With as_tuple or a collate_fn, pass "
+            '{"index": index, "valid": valid} as the batch.'
         )
     return {name: batch[name] for name in ("index", "valid") if name in batch}
 

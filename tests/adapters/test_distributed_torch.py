@@ -102,6 +102,7 @@ def test_distributed_evaluation_gives_the_one_process_metric(ranks, name, count)
         ("epoch", "epoch", (0, 1)),
         ("last_batch", "last_batch", ("'short'", "'drop'")),
         ("position", "position", (0, 8)),
+        ("lines", "seed", (6, 5)),
         ("ahead", "epoch", (5, 4)),
     ],
 )
@@ -127,6 +128,13 @@ def test_accelerate_shards_once_and_resumes_and_knows_where_epochs_end(ranks):
     for each in found:
         assert each["same"] and each["gathered"] == [*range(21), *range(21), *range(17)]
         assert each["synced"] == [False, True, False, True, True] * EPOCHS
+
+
+def test_a_prepared_scheduler_gives_the_stock_loaders_rates_or_is_refused(ranks):
+    for each in ranks:
+        stock, ours = each["accelerate"]["rates"]
+        assert ours == stock == pytest.approx([0.8, 0.6, 0.4, 0.2, 0])
+        assert "len(loader) * 2" in each["accelerate"]["sized early"]
 
 
 def test_fabric_keeps_a_restored_position_and_goes_on_to_the_next_epoch(ranks):

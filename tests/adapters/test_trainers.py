@@ -1,21 +1,21 @@
-"""The torch loader in one process: torch's arguments and attributes, Lightning and Accelerate."""
+"""The torch loader in one process: torch's arguments and attributes, and Lightning."""
 
 import gc
 import os
 import pickle
-from types import SimpleNamespace
+import re
 
 import lightning as L
 import numpy as np
 import psutil
 import pytest
 import torch
-from accelerate import Accelerator, DataLoaderConfiguration
-from accelerate.state import AcceleratorState, GradientState
 
 import anyloader as al
 from anyloader.adapters.torch import DataLoader, gather, keep
-from tests.helpers import indices, numbers
+from anyloader.adapters.trainers.internals import UnknownTrainerError
+from anyloader.adapters.trainers.lightning import Hooks
+from tests.helpers import ROOT, indices, numbers, run_script
 from tests.jobs.common import samples
 from tests.jobs.lightning_parts import Model, saving, trainer
 
@@ -160,7 +160,7 @@ def test_predict_and_overfit_keep_the_loaders_settings(in_hook):
         def write_on_epoch_end(self, trainer, module, predictions, batch_indices):
             self.indices = batch_indices
 
-    class Hooks(L.LightningDataModule):
+    class Module(L.LightningDataModule):
         def train_dataloader(self):
             loader = DataLoader(samples(10), 4, True, seed=3, drop_last=True, num_workers=0)
             assert len(loader) == 2
@@ -168,7 +168,7 @@ def test_predict_and_overfit_keep_the_loaders_settings(in_hook):
 
         predict_dataloader = train_dataloader
 
-    given, writer = Hooks() if in_hook else Hooks().train_dataloader(), Writer("epoch")
+    given, writer = Module() if in_hook else Module().train_dataloader(), Writer("epoch")
     predicted = trainer(callbacks=[writer]).predict(Model(), given)
     assert predicted == writer.indices[0] == indices(make(10, kind=al.Loader, seed=3))
     assert fit(given, overfit_batches=1, max_epochs=3) == [[0, 1, 2, 3]] * 3
@@ -180,30 +180,76 @@ def test_lightnings_seeding_of_workers_is_left_out(monkeypatch):
     assert loader.worker_init_fn is None
 
 
-@pytest.fixture
-def accelerator():
-    yield Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(split_batches=True))
-    AcceleratorState._reset_state(True), GradientState._reset_state()
+@pytest.mark.parametrize("num_epochs", [1, None])
+def test_lightning_resumes_after_a_model_has_asked_for_the_number_of_steps(tmp_path, num_epochs):
+    """That makes Lightning set the loader up before it has read the checkpoint."""
+
+    class Asking(Model):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 9
+            return super().configure_optimizers()
+
+    fit(
+        make(num_epochs=num_epochs),
+        max_steps=9,
+        callbacks=[saving(tmp_path, every_n_train_steps=4)],
+    )
+    loader, model = make(num_epochs=num_epochs), Asking()
+    trainer(max_steps=9).fit(model, loader, ckpt_path=tmp_path / "step=4.ckpt")
+    assert indices(model.seen) == epochs(3)[4:]
 
 
-def test_accelerate_chooses_the_device_unless_one_was_given(accelerator, monkeypatch):
-    monkeypatch.setattr(Accelerator, "device", torch.device("meta"))
-    unsaid, said = accelerator.prepare(make(), make(device="cpu"))
-    left = accelerator.prepare(make(), device_placement=[False])
-    devices = [next(iter(each))["image"].device.type for each in (unsaid, said, left)]
-    assert devices == ["meta", "cpu", "cpu"]
-    with pytest.raises(TypeError, match="load_state"):
-        accelerator.skip_first_batches(unsaid, 1)
+def test_a_run_that_stopped_after_one_batch_of_an_epoch_goes_on_with_the_second(tmp_path):
+    stopped = trainer(max_steps=4)
+    stopped.fit(Model(), make())
+    stopped.save_checkpoint(tmp_path / "after.ckpt")
+    assert fit(make(), tmp_path / "after.ckpt", max_epochs=2) == epochs(2)[4:]
 
 
-def test_accelerates_mesh_and_split_batches_decide_the_rows(accelerator, monkeypatch):
-    mesh = SimpleNamespace(mesh_dim_names=("dp_shard", "tp"), shape=(2, 2))
-    for name, value in {"torch_device_mesh": mesh, "process_index": 3, "num_processes": 4}.items():
-        monkeypatch.setattr(Accelerator, name, value)
-    assert indices(accelerator.prepare(make())) == [rows[2:] for rows in epochs(1)]
-    len(measured := make())
-    with pytest.warns(UserWarning, match="multiply by accelerator.num_processes"):
-        accelerator.prepare(measured)
+def test_both_of_lightnings_packages_add_the_callback():
+    import pytorch_lightning
+
+    for package in (L.pytorch, pytorch_lightning):
+        made = package.Trainer(accelerator="cpu", logger=False)
+        (found,) = [each for each in made.callbacks if isinstance(each, Hooks)]
+        assert isinstance(pickle.loads(pickle.dumps(found)), package.Callback)
+
+
+def test_the_callback_imports_no_loader():
+    run_script("""
+        import sys
+        import anyloader.adapters.trainers.lightning
+        assert not {"numpy", "torch", "anyloader.loader"} & sys.modules.keys()
+    """)
+
+
+def test_a_trainer_without_the_callback_is_refused():
+    bare = trainer(max_epochs=1)
+    bare.callbacks = [each for each in bare.callbacks if not isinstance(each, Hooks)]
+    with pytest.raises(RuntimeError, match="LoaderCallback"):
+        bare.fit(Model(), make())
+
+
+@pytest.mark.parametrize("change", ["version", "private name"])
+def test_an_unknown_lightning_is_refused_only_with_our_loader(tmp_path, monkeypatch, change):
+    def run(loader):
+        made = trainer(max_epochs=1, callbacks=[saving(tmp_path)])
+        if change == "private name":
+            del made.fit_loop._combined_loader_states_to_load
+        made.fit(model := Model(), loader)
+        return indices(model.seen)
+
+    if change == "version":
+        monkeypatch.setattr(L, "__version__", "3.0.0")
+    with pytest.raises(UnknownTrainerError, match="cannot drive lightning"):
+        run(make())
+    assert run(torch.utils.data.DataLoader(list(make()), batch_size=None)) == epochs(1)
+
+
+def test_nothing_reads_call_frames():
+    files = [*(ROOT / "anyloader/adapters").rglob("*.py"), ROOT / "anyloader/loader/agreement.py"]
+    for file in files:
+        assert not re.search(r"_getframe|f_back|_stack\(|inspect\.stack", file.read_text()), file
 
 
 def test_gather_sorts_and_leaves_out_bad_samples_and_filler():

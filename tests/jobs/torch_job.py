@@ -75,6 +75,12 @@ def disagreements(rank):
         "last_batch": error(drop_last=bool(rank)),
         "position": error(consumed_samples=8 * rank),
     }
+    # Each rank makes its loader at a line of its own.
+    found["lines"] = (
+        error(seed=5)
+        if rank
+        else error_of(lambda: train(Local(numbers(64), 4, shuffle=True, seed=6)))
+    )
     agreement.PATIENCE_SECONDS = 0.05
     loader = Local(numbers(64), 4, shuffle=True)
     if rank == 0:  # Alone, it peeks, and it walks through a loader that the other does not make.
@@ -91,6 +97,21 @@ def disagreements(rank):
         found["ahead"] = found.get("ahead") or message
         dist.all_reduce(failed)
     return found
+
+
+def rates(accelerator, kind, is_sized_first=None):
+    """The learning rates of an epoch, with a scheduler that is sized before or after `prepare`."""
+    accelerator.free_memory()
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1.0)
+    loader = kind(numbers(40), batch_size=4)
+    if is_sized_first or kind is not Local:
+        steps = len(loader)
+    else:
+        loader = accelerator.prepare(loader)
+        steps = len(loader) * accelerator.num_processes
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+    optimizer, loader, scheduler = accelerator.prepare(optimizer, loader, scheduler)
+    return [optimizer.step() or scheduler.step() or scheduler.get_last_lr()[0] for _ in loader]
 
 
 def accelerate(folder):
@@ -114,6 +135,8 @@ def accelerate(folder):
         evaluation = accelerator.prepare(Local(numbers(count), 4, last_batch=rule))
         gathered += [accelerator.gather_for_metrics(batch)["x"] for batch in evaluation]
     return {
+        "rates": [rates(accelerator, kind) for kind in (torch.utils.data.DataLoader, Local)],
+        "sized early": error_of(lambda: rates(accelerator, Local, is_sized_first=True)),
         "same": loader is made,
         "batches": batches,
         "synced": synced,

@@ -24,6 +24,7 @@ class ClientPeers:
     def __init__(self, members: Sequence[int]) -> None:
         self._client: Any = distributed.global_state.client
         self.name, self.count = f"process {jax.process_index()}", len(members)
+        self.leads = jax.process_index() == min(members)
         self._prefix = f"anyloader/{digest(members)}/"
 
     def first(self, key: str, value: str) -> str:

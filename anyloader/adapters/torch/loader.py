@@ -1,24 +1,24 @@
 """The torch loader: where its rows go, and the attributes that torch's own loader has."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Unpack, cast
+from typing import Any, NamedTuple, Unpack, cast
 
 from anyloader.core.errors import needs_extra
 
 with needs_extra("torch"):
     import torch
 
-from anyloader.adapters.torch import trainers
 from anyloader.adapters.torch.processes import GroupPeers, has_store, is_distributed
 from anyloader.adapters.torch.samplers import BatchSampler, Sampler
 from anyloader.adapters.torch.transfer import CudaTransfer, to_device
+from anyloader.adapters.trainers import accelerate, internals, lightning
+from anyloader.adapters.trainers.link import Link, Linked
 from anyloader.core.trees import map_leaves
 from anyloader.dataset.defaults import Keywords
 from anyloader.loader.loader import Batches, Loader
-from anyloader.loader.options import Options
 from anyloader.loader.progress import save_state
 from anyloader.loader.workers import handle
 from anyloader.sampler.batching import Ranks
@@ -38,7 +38,16 @@ _INSTEAD = {
 _ADJUSTABLE = ("collate_fn", "num_workers", "prefetch_factor", "timeout")
 
 
-class DataLoader(Loader, torch.utils.data.DataLoader):
+class _Original(NamedTuple):
+    """The loader that Lightning is copying, on its way to the copy's constructor."""
+
+    loader: "DataLoader"
+
+    def get_start_method(self) -> str:
+        return "spawn"
+
+
+class DataLoader(Loader, Linked, torch.utils.data.DataLoader):
     """`al.Loader`'s batches as tensors.
 
     `rank` and `world_size` default to those of `process_group`, of the trainer or of the whole
@@ -49,14 +58,11 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
     batches always come in order.
     """
 
-    multiprocessing_context = None
-    # What trainers read and leave behind. See trainers.py.
-    use_stateful_dataloader, end_of_dataloader, remainder = True, False, 0
-    _trainer_ranks: Ranks | None = None
-    _gradient_state: Any = None
-    _step_is_uneven = False
-    _index_log: Any = None
-    _was_measured = False
+    # Accelerate saves the state of a loader that says so, and scripts read where a pass stands.
+    use_stateful_dataloader, end_of_dataloader = True, False
+    _index_log: Any = None  # Where Lightning's prediction writers look for each batch's indices.
+    _measured_with: int | None = None  # The global batch size when `len` was last read.
+    _may_have_new_trainer = _was_given_an_epoch = False
 
     def __init__(
         self,
@@ -79,7 +85,9 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
         in_order: bool = True,
         **options: Unpack[Keywords],
     ) -> None:
-        if trainers.rebuilt_by_lightning(self, batch_sampler):
+        internals.forget_arguments(self)
+        if isinstance(multiprocessing_context, _Original):
+            self._become_copy(multiprocessing_context.loader, batch_sampler)
             return
         for name, value in zip(_INSTEAD, (sampler, batch_sampler, generator), strict=True):
             if value is not None:
@@ -102,15 +110,13 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
         self._DataLoader__initialized = True  # From here torch refuses a new batch_size.
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        batches = Batches(self)
-        stream = batches if self._index_log is None else trainers.logging_indices(self, batches)
-        if self._gradient_state is not None:
-            stream = trainers.telling_accelerate(self, batches, stream)
+        stream = self._trainer().watch(self, Batches(self))
         return stream if self.persistent_workers else self._closing(stream)
 
     def __len__(self) -> int:
-        self._was_measured = True
-        return super().__len__()
+        length = super().__len__()
+        self._measured_with = self._bind().sampler.schedule.setting.batching.size
+        return length
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -118,16 +124,8 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
             self._change(**{name: value})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_cuda"}
-
-    def state_dict(self) -> dict[str, Any]:
-        if trainers.lightning_holds_a_batch():
-            return save_state(self._progress.before, self._bind().identity)
-        return super().state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        trainers.align_lightning(self)
+        state = super().__getstate__()
+        return {name: value for name, value in state.items() if name not in ("_cuda", "_link")}
 
     # Torch's attributes. The samplers are made on demand: kept, they would form a cycle with the
     # loader, and its workers would outlive it.
@@ -143,29 +141,74 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
 
     @property
     def batch_sampler(self) -> Any:  # type: ignore[override]
-        trainers.refuse_skipping()
         if self._index_log is not None:
             return self._index_log
         return BatchSampler(self.sampler, self.batch_size, self.drop_last)
 
+    # Trainers read the next three while they set a loader up. None of them may raise an
+    # AttributeError, which a trainer would take to mean that the attribute is missing.
+
     @property
-    def worker_init_fn(self) -> Any:
-        if trainers.join_lightning(self):  # It reads this as it finishes setting a loader up.
-            raise AttributeError("Samples are seeded by the loader, so workers need no seeding.")
+    def worker_init_fn(self) -> Callable[[int], Any] | None:
+        """What each worker calls as it starts, with its number."""
+        self._may_have_new_trainer = True
         return self.options.worker_init_fn
 
     @worker_init_fn.setter
-    def worker_init_fn(self, function: Any) -> None:
-        self._change(worker_init_fn=function)
+    def worker_init_fn(self, function: Callable[[int], Any] | None) -> None:
+        if not lightning.is_worker_seeding(function):  # The loader seeds each sample itself.
+            self._change(worker_init_fn=function)
+
+    @property
+    def multiprocessing_context(self) -> Any:  # type: ignore[override]
+        """None, since workers are always fresh processes.
+
+        A trainer that builds another loader from this one passes this attribute on to it.
+        """
+        if lightning.running_trainer() is not None:
+            return _Original(self)
+        if internals.accelerate_is_running():
+            raise TypeError(
+                "Accelerate would replace this loader with a stock one, which repeats its "
+                "augmentations and may shard the data twice. Pass it to accelerator.prepare(), "
+                "and leave out skip_first_batches: save_state() saves a prepared loader's "
+                "position, and after load_state() the loader itself goes on from there."
+            )
+        return None
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """Or `prepare` would swap this for a stock loader, and shard that again."""
-        trainers.join_accelerate(self)
+        """True, or `prepare` would swap this for a stock loader and shard that again."""
+        self._may_have_new_trainer = True
         return True
 
     @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, _: bool) -> None: ...
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        """`prepare` sets this when it has finished."""
+        self._may_have_new_trainer = False
+        accelerate.join_its_accelerator(self)
+
+    def _trainer(self) -> Link:
+        """The link to the trainer, which is looked for anew after each sign of one."""
+        if self._may_have_new_trainer:
+            self._may_have_new_trainer = False
+            try:
+                if (accelerator := accelerate.accelerator_of(self)) is not None:
+                    accelerate.join(self, accelerator)
+                else:
+                    self._link = lightning.link_for(self) or self._link
+            except BaseException:
+                self._may_have_new_trainer = True  # Trainers swallow some errors from `len`.
+                raise
+        return self._link
+
+    def _set_epoch_by_sampler(self, epoch: int) -> None:
+        self._may_have_new_trainer |= not self._was_given_an_epoch
+        self._was_given_an_epoch = True
+        self._trainer().set_epoch(self, epoch)
+
+    def _state_one_batch_ago(self) -> dict[str, Any]:
+        return save_state(self._progress.before, self._bind().identity)
 
     def _change(self, **changes: Any) -> None:
         """Replace some options, and show them all as attributes, which Fabric's wrapper copies."""
@@ -179,10 +222,17 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
             timeout=options.timeout,
         )
 
-    def _copy(self, other: "DataLoader", options: Options) -> None:
-        """Become a new loader like `other`, with these options."""
-        vars(self).update((n, v) for n, v in other.__getstate__().items() if n[:4] != "__pl")
-        self.options = options
+    def _become_copy(self, other: "DataLoader", batch_sampler: Any) -> None:
+        """Become the copy of `other` that Lightning makes to overfit or to predict."""
+        vars(self).update(other.__getstate__())
+        internals.forget_arguments(self)
+        if isinstance(batch_sampler.sampler, torch.utils.data.SequentialSampler):
+            self.options = replace(other.options, shuffle=False)
+        else:
+            rule = None if other.drop_last else other.options.last_batch
+            self.options = replace(other.options, drop_last=False, last_batch=rule)
+            self._index_log = batch_sampler
+        self._may_have_new_trainer = True
         self._start_afresh()
         self._change()
 
@@ -198,10 +248,11 @@ class DataLoader(Loader, torch.utils.data.DataLoader):
             self.close()
 
     def _placement(self) -> Ranks:
+        link = self._trainer()
         if self._ranks or not self.options.shard:
             return cast(Ranks, super()._placement())
-        if self._trainer_ranks and self.process_group is None:
-            return self._trainer_ranks
+        if link.ranks and self.process_group is None:
+            return Ranks(*link.ranks)
         if not is_distributed():
             return Ranks(0, 1)
         if (rank := torch.distributed.get_rank(self.process_group)) < 0:

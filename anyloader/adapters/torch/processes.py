@@ -27,6 +27,7 @@ class GroupPeers:
         self._group = cast(Any, group or dist.group.WORLD)
         self._store = self._group.get_group_store()
         self.name, self.count = f"rank {dist.get_rank()}", self._group.size()
+        self.leads = self._group.rank() == 0
         self.store_ended: tuple[type[Exception], ...] = (dist.DistNetworkError,)
         # torchrun's store outlives a restart, and sibling groups may share one.
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from anyloader.adapters.torch import trainers as torch_trainers
 from anyloader.sampler.plan import Cursor
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ class Sampler(torch.utils.data.DistributedSampler):
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
-        torch_trainers.set_epoch(self._loader, epoch)
+        self._loader._set_epoch_by_sampler(epoch)
 
     def batches(self) -> Iterator[list[int]]:
         sampler = self._loader._bind().sampler
