@@ -24,6 +24,7 @@ class CommonKeywords(TypedDict, total=False):
     drop_last: bool
     order: Order | None
     shard: bool
+    with_index: bool
     on_error: OnError
     max_failure_rate: float
     num_workers: int | None

@@ -1,23 +1,38 @@
-"""One loader's machinery, once it is known where the rows go: sampler, builder and workers."""
+"""A loader's sampler, batch maker and workers, made once it is known which rows it loads."""
 
-import os
-import pickle
 import warnings
+from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from anyloader.batch.failures import Failure
 from anyloader.batch.maker import BatchMaker, MadeBatch
+from anyloader.core.errors import PipelineError
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.order import bind
+from anyloader.loader.locks import Lock
 from anyloader.loader.options import Options
 from anyloader.loader.workers.handle import SlotMemory
 from anyloader.loader.workers.memory import aligned_empty
 from anyloader.loader.workers.pool import Pool
-from anyloader.loader.workers.process import Job
 from anyloader.loader.workers.resources import default_prefetch_bytes, default_workers
+from anyloader.loader.workers.snapshot import Job, Unsendable
 from anyloader.sampler.batching import Batching, Placement, Ranks, Rows
 from anyloader.sampler.orders import Setting
 from anyloader.sampler.plan import Cursor, Sampler
+
+# Users' code runs with the global generators seeded, so two threads must not run it at once.
+_global_generators = Lock()
+
+
+class Sent(NamedTuple):
+    """A batch on its way to the device, or the error to raise when it is due."""
+
+    at: Cursor
+    batch: Any
+    failures: list[Failure]
+    seconds: dict[str, float]
+    error: Exception | None = None
 
 
 def choose_workers(data: Dataset, options: Options, neighbours: int = 1) -> int:
@@ -28,6 +43,14 @@ def choose_workers(data: Dataset, options: Options, neighbours: int = 1) -> int:
 
 
 class Engine:
+    """Makes this process's rows of any step, in workers or here.
+
+    Attributes:
+        workers: The number of worker processes.
+        prefetch_bytes: The most that the batches made ahead may take.
+        ahead: The batch that was sent to the device before its turn, if there is one.
+    """
+
     def __init__(
         self,
         data: Dataset,
@@ -37,8 +60,9 @@ class Engine:
         neighbours: int,
     ) -> None:
         self.data, self.options, self.placement = data, options, placement
-        self.owner = os.getpid()
-        self.workers, self._neighbours = choose_workers(data, options, neighbours), neighbours
+        self.workers = choose_workers(data, options, neighbours)
+        given = options.prefetch_bytes
+        self.prefetch_bytes = default_prefetch_bytes(neighbours) if given is None else given
         size = options.global_batch_size or (options.batch_size or 0) * placement.processes
         batching = Batching(size, options.last_batch_rule, placement.least, placement.multiple)
         shuffle = bool(options.shuffle)
@@ -50,11 +74,13 @@ class Engine:
                 "num_epochs=None and stop after some steps, or give the mix a steps_per_epoch."
             )
         joined = not isinstance(placement, Ranks)
-        self.builder = BatchMaker(
+        self.maker = BatchMaker(
             data, options.collate_fn, options.on_error, options.with_valid, defer_normalize, joined
         )
         self.pool: Pool | None = None
+        self.ahead: Sent | None = None
         self.has_started = False
+        self._serving: tuple[object, int] | None = None
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -67,11 +93,33 @@ class Engine:
         at, step = self.sampler.seek(cursor)
         return at, self.placement.rows(step.width), self.sampler.after(at, step)
 
+    def serve(self, reader: object, epoch: int) -> None:
+        """Note which iterator the next batch is for, and of which epoch it is.
+
+        When either changes, the workers get what the script has changed in the pipeline and in
+        its modules. Batches that were made ahead under the old values are then dropped.
+        """
+        if self._serving == (reader, epoch):
+            return
+        self._check_lengths()
+        if not (self.pool and self.pool.is_open):
+            self.ahead = None
+        else:
+            try:
+                if self.pool.refresh():
+                    self.ahead = None
+            except Unsendable as error:
+                self._do_without_workers(error)
+        self._serving = reader, epoch
+
     def build_here(self, at: Cursor) -> MadeBatch:
+        """The step at `at`, made in this process."""
         plan = self.sampler.plan(*at)
         rows = self.placement.rows(len(plan.indices))
         self.sampler.schedule.read_ahead(*at, rows)
-        return self.builder.build(plan, rows, aligned_empty)
+        runs_user_code = self.data.runs_user_code or self.options.collate_fn is not None
+        with _global_generators if runs_user_code else nullcontext():
+            return self.maker.build(plan, rows, aligned_empty)
 
     def fetch(self, at: Cursor) -> tuple[MadeBatch, SlotMemory | None]:
         """The step at `at`, from the workers if there are any."""
@@ -87,26 +135,38 @@ class Engine:
     def close(self) -> None:
         if self.pool:
             self.pool.close()
-        self.pool, self.has_started = None, False
+        self.pool, self.ahead, self.has_started = None, None, False
+
+    def _check_lengths(self) -> None:
+        """The order was laid out for the samples that there were at the start."""
+        for each in self.data.walk():
+            if not each.parts and (now := len(each.source)) != len(each):
+                raise PipelineError(
+                    f"{each.source!r} had {len(each):,} samples when it was wrapped, and now has "
+                    f"{now:,}. Make a new loader from it, and call set_epoch() to keep the count."
+                )
 
     def _start_pool(self) -> None:
         options = self.options
-        if (budget := options.prefetch_bytes) is None:
-            budget = default_prefetch_bytes(self._neighbours)
         try:
             self.pool = Pool(
-                Job(self.sampler, self.builder, options.worker_init_fn),
+                Job(self.sampler, self.maker, options.order, options.worker_init_fn),
                 self.workers,
                 prefetch_factor=options.prefetch_factor or 2,
-                prefetch_bytes=budget,
+                prefetch_bytes=self.prefetch_bytes,
                 timeout=options.timeout,
             )
-        except (pickle.PickleError, TypeError, ValueError, NotImplementedError) as error:
-            problem = (
-                f"The pipeline cannot be sent to worker processes ({error}). Open files and "
-                "connections on first use, and not in __init__."
-            )
-            if options.num_workers is not None:
-                raise TypeError(f"{problem} Or pass num_workers=0.") from error
-            warnings.warn(f"{problem} Loading in this process, which is slower.", stacklevel=2)
-            self.workers = 0
+        except Unsendable as error:
+            self._do_without_workers(error)
+
+    def _do_without_workers(self, error: Unsendable) -> None:
+        """Load in this process from now on, or raise if the user has asked for workers."""
+        self.pool = self.ahead = None
+        problem = (
+            f"The pipeline cannot be sent to worker processes ({error}). Open files and "
+            "connections on first use, not in __init__, and leave them out in __getstate__."
+        )
+        if self.options.num_workers is not None:
+            raise TypeError(f"{problem} Or pass num_workers=0.") from error.__cause__
+        warnings.warn(f"{problem} Loading in this process, which is slower.", stacklevel=2)
+        self.workers = 0

@@ -1,9 +1,8 @@
 """The NumPy loader. The adapters subclass it to choose each process's rows and their device."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar, Unpack, overload
+from typing import Any, Generic, Protocol, Self, TypeVar, Unpack, overload
 
 from anyloader.batch.failures import Failure, FailureLog
 from anyloader.batch.maker import MadeBatch
@@ -12,14 +11,15 @@ from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.defaults import CommonKeywords, override
 from anyloader.dataset.wrap import wrap
 from anyloader.loader.agreement import Agreement, Peers
-from anyloader.loader.engine import Engine, choose_workers
+from anyloader.loader.batches import Batches, stray_stop
+from anyloader.loader.engine import Engine, Sent, choose_workers
+from anyloader.loader.locks import Lock
 from anyloader.loader.options import Options
 from anyloader.loader.progress import Pass, Progress, State, first_epoch, read_state, save_state
 from anyloader.loader.stats import Meter, Stats
 from anyloader.loader.workers import handle
 from anyloader.loader.workers.resources import default_workers
 from anyloader.sampler.batching import Placement, Ranks
-from anyloader.sampler.orders import Step
 from anyloader.sampler.plan import Cursor
 from anyloader.transforms.base import require_field
 
@@ -37,16 +37,6 @@ class MapStyle(Protocol):
 class _Keywords(CommonKeywords, total=False):
     rank: int | None
     world_size: int | None
-
-
-class _Sent(NamedTuple):
-    """A batch on its way to the device, or the error to raise when it is due."""
-
-    at: Cursor
-    batch: Any
-    failures: list[Failure]
-    seconds: dict[str, float]
-    error: Exception | None = None
 
 
 class Loader(Generic[Batch]):
@@ -85,6 +75,8 @@ class Loader(Generic[Batch]):
             result is the batch.
         as_tuple: Field names. Each batch is then a tuple of those fields, as in
             `for images, labels in loader`.
+        with_index: False leaves `index` out of the batches, and out of the samples that
+            `collate_fn` gets, as `model(**batch)` needs.
         on_error: What happens to a sample that cannot be loaded. "raise", the default, raises when
             its batch is due. "replace" puts another sample in its row. "mask" keeps the row, and
             sets `valid` to false there.
@@ -96,7 +88,8 @@ class Loader(Generic[Batch]):
         prefetch_bytes: The most memory that the batches made ahead may take together. The default
             is an eighth of this process's share of the memory.
         timeout: The seconds that a worker may spend on one sample, 600 by default. 0 is no limit.
-        worker_init_fn: Called in each worker with its number, before it loads any sample.
+        worker_init_fn: Called in each worker with its number, before it loads any sample, and
+            again whenever the workers get a changed dataset.
 
     Attributes:
         data: The dataset.
@@ -104,7 +97,6 @@ class Loader(Generic[Batch]):
     """
 
     _engine: Engine | None
-    _ahead: _Sent | None
 
     @overload
     def __init__(
@@ -211,15 +203,18 @@ class Loader(Generic[Batch]):
         Epochs advance without this call, so it is needed only to jump. If `load_state_dict` has
         just restored a position inside `epoch`, that position is kept.
         """
-        self._progress.set_epoch(epoch)
+        with self._lock:
+            self._progress.set_epoch(epoch)
 
     def state_dict(self) -> State:
         """The position after the last batch that was handed over, as a dict of JSON values.
 
-        It is the same on every rank, and does not count batches that were only prefetched.
+        It is the same on every rank, and does not count batches that were only prefetched. Nor
+        does it count a peek, which is an iterator that was dropped after its first batch.
         """
-        identity = self._bind().identity
-        return save_state(self._progress.mark, identity)
+        with self._lock:
+            identity = self._bind().identity
+            return save_state(self._progress.mark, identity)
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Make the next loop continue from a saved position.
@@ -231,8 +226,9 @@ class Loader(Generic[Batch]):
         Raises:
             ValueError: The state is damaged, or was saved with another dataset, seed or order.
         """
-        engine = self._bind()
-        self._progress.restore(read_state(state, engine.identity, engine.sampler))
+        with self._lock:
+            engine = self._bind()
+            self._progress.restore(read_state(state, engine.identity, engine.sampler))
 
     def batch_at(self, step: int, epoch: int | None = None) -> Batch:
         """Make any one batch, in this process and without moving the loader.
@@ -251,7 +247,11 @@ class Loader(Generic[Batch]):
         epoch, step = schedule.locate(epoch, check_integer("step", step))
         at = Cursor(epoch, schedule.position(epoch, step))
         width = engine.sampler.seek(at)[1].width
-        return self._finish(self._dispatch(at, width, engine.build_here(at), None).batch)
+        with self._lock:
+            try:
+                return self._finish(self._dispatch(at, width, engine.build_here(at), None).batch)
+            except StopIteration as error:
+                raise stray_stop(error) from error
 
     def stats(self, reset: bool = False) -> Stats:
         """The speed so far, the time spent waiting, and the time of each stage. Print the result.
@@ -274,9 +274,9 @@ class Loader(Generic[Batch]):
 
     def close(self) -> None:
         """Stop the workers. Batches stay good, and iterating again starts new workers."""
-        self._ahead = None
-        if self._engine:
-            self._engine.close()
+        with self._lock:
+            if self._engine:
+                self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -285,7 +285,7 @@ class Loader(Generic[Batch]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_engine": None, "_ahead": None}
+        return {**self.__dict__, "_engine": None}
 
     # The adapters override the methods from here to `_receive`.
 
@@ -334,24 +334,25 @@ class Loader(Generic[Batch]):
         self._progress = Progress(self.options.num_epochs)
         self._to_skip = self.options.consumed_samples
         self._log = FailureLog(len(self.data), self.options.max_failure_rate)
-        self._engine = self._ahead = None
+        self._engine = None
+        self._lock = Lock()
         self._agreement = Agreement()
         self._meter = Meter()
 
     def _bind(self) -> Engine:
-        """The engine, which is made anew if the process, the options or the placement changed."""
-        placement, engine = self._placement(), self._engine
-        is_own = engine and engine.owner == os.getpid() and engine.options is self.options
-        if not engine or not is_own or engine.placement != placement:
-            self.close()
-            defers, neighbours = self._normalizes_on_device(), self._neighbours()
-            self._engine = engine = Engine(self.data, self.options, placement, defers, neighbours)
-            # Bypass the torch loader's `__setattr__`, which would record it as the user's setting.
-            vars(self)["num_workers"] = engine.workers
-        if self._to_skip:
-            self._progress.start_at(engine.sampler.skip(self._to_skip))
-            self._to_skip = 0
-        return engine
+        """The engine, which is made anew if the options or the placement changed."""
+        with self._lock:
+            placement, engine = self._placement(), self._engine
+            if not engine or engine.options is not self.options or engine.placement != placement:
+                self.close()
+                defers, neighbours = self._normalizes_on_device(), self._neighbours()
+                engine = Engine(self.data, self.options, placement, defers, neighbours)
+                # Bypass the torch loader's `__setattr__`, which takes it for the user's choice.
+                vars(self).update(_engine=engine, num_workers=engine.workers)
+            if self._to_skip:
+                self._progress.start_at(engine.sampler.skip(self._to_skip))
+                self._to_skip = 0
+            return engine
 
     def _compare(self, engine: Engine, current: Pass, is_last: bool) -> None:
         if (peers := self._peers()) is None:
@@ -366,24 +367,31 @@ class Loader(Generic[Batch]):
 
     def _dispatch(
         self, at: Cursor, width: int, built: MadeBatch, memory: handle.SlotMemory | None
-    ) -> _Sent:
+    ) -> Sent:
         batch = built.batch
         if (names := self.options.as_tuple) is not None:  # Other fields need not go to the device.
             batch = {name: require_field(batch, name, "as_tuple") for name in names}
-        return _Sent(at, self._send(batch, width, memory), built.failures, built.seconds)
+        return Sent(at, self._send(batch, width, memory), built.failures, built.seconds)
 
     def _finish(self, sent: Any) -> Any:
         batch, names = self._receive(sent), self.options.as_tuple
         return batch if names is None else tuple(batch[name] for name in names)
 
     def _deliver(
-        self, engine: Engine, at: Cursor, width: int, following: Cursor, last: float | None
+        self,
+        engine: Engine,
+        current: Pass,
+        at: Cursor,
+        width: int,
+        following: Cursor,
+        last: float | None,
     ) -> Any:
-        """The batch at `at`. `last` is when this pass handed over the one before."""
+        """The batch at `at`. `last` is when the `current` pass handed over the one before."""
         asked = time.perf_counter()
         if not engine.has_started:
             self._meter.expect_start(engine.workers)
-        sent, self._ahead = self._ahead, None
+        engine.serve(current.token, at.epoch)
+        sent, engine.ahead = engine.ahead, None
         if sent is None or sent.at != at:
             sent = self._dispatch(at, width, *engine.fetch(at))
         if sent.error:
@@ -400,69 +408,6 @@ class Loader(Generic[Batch]):
         at, step = engine.sampler.seek(cursor)
         if engine.is_ready(at):
             try:
-                self._ahead = self._dispatch(at, step.width, *engine.fetch(at))
+                engine.ahead = self._dispatch(at, step.width, *engine.fetch(at))
             except Exception as error:
-                self._ahead = _Sent(at, None, [], {}, error)
-
-
-class Batches:
-    """One pass over a loader. It takes its epoch at its first `next`, not when it is made."""
-
-    latest: tuple[Cursor, Step]  # The step that was last handed over.
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-        self._bound: tuple[Engine, Pass] | None = None
-        self._handed_over: float | None = None
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        loader = self._loader
-        engine, current = self._bound or self._begin()
-        at, step = engine.sampler.seek(current.mark.cursor)
-        if current.stop and at.epoch >= current.stop:
-            raise StopIteration
-        following = engine.sampler.after(at, step)
-        # Compare at steps 0, 1, 2, 4, 8 and so on: that is cheap, and still hears late processes.
-        if not current.batches & (current.batches - 1) and engine.placement.processes > 1:
-            loader._compare(engine, current, engine.sampler.at_end(following))
-        batch = loader._deliver(engine, at, step.width, following, self._handed_over)
-        loader._progress.advance(current, following, engine.sampler)
-        self.latest, self._handed_over = (at, step), time.perf_counter()
-        return batch
-
-    @property
-    def is_over(self) -> bool:
-        """Whether the last batch has been handed over."""
-        return self._bound is not None and self._bound[1].is_over(self._bound[0].sampler)
-
-    def latest_indices(self) -> list[int]:
-        """The dataset indices of this process's rows of the `latest` step."""
-        engine, (at, step) = self._loader._bind(), self.latest
-        return engine.sampler.plan(*at).indices[engine.placement.rows(step.width)].tolist()
-
-    def get_state(self) -> State:
-        """Where this pass stands, in the form of the loader's `state_dict`."""
-        engine = self._loader._bind()
-        progress = self._loader._progress
-        mark = self._bound[1].mark if self._bound else progress.upcoming(engine.sampler)
-        return save_state(mark, engine.identity)
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        """Move this pass to `state`. If that is the end of a pass, it has nothing more to give."""
-        self._begin(state)
-
-    def _begin(self, state: Mapping[str, Any] | None = None) -> tuple[Engine, Pass]:
-        engine, progress = self._loader._bind(), self._loader._progress
-        start = None if state is None else read_state(state, engine.identity, engine.sampler)
-        schedule, cursor = (
-            engine.sampler.schedule,
-            (start or progress.upcoming(engine.sampler)).cursor,
-        )
-        schedule.check(*cursor)
-        if cursor.position and progress.num_epochs != 1:
-            schedule.check(cursor.epoch + 1, 0)
-        self._bound = engine, progress.begin(engine.sampler, start)
-        return self._bound
+                engine.ahead = Sent(at, None, [], {}, error)

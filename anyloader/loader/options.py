@@ -27,6 +27,7 @@ class Options:
     shard: bool = True
     collate_fn: Callable[[list[Any]], Any] | None = None
     as_tuple: Sequence[str] | None = None
+    with_index: bool = True
     on_error: OnError = "raise"
     max_failure_rate: float = 0.05
     num_workers: int | None = None
@@ -58,6 +59,8 @@ class Options:
             )
         if isinstance(self.as_tuple, str):
             raise TypeError(f"as_tuple takes a sequence of names, such as ({self.as_tuple!r},).")
+        if self.as_tuple and not self.with_index and "index" in self.as_tuple:
+            raise ValueError('as_tuple names "index", which with_index=False leaves out.')
         if self.as_tuple and self.with_valid and "valid" not in self.as_tuple:
             raise ValueError(
                 'With last_batch="pad" or on_error="mask", some rows are not samples. Add "valid" '

@@ -1,6 +1,7 @@
 """Where a loader stands: how one pass follows another, and the state that saves it."""
 
 import warnings
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -28,98 +29,162 @@ def first_epoch(mark: Mark, num_epochs: int) -> int:
 
 
 class Pass:
-    """One iteration over a loader: where it began, where it is and which epoch it stops at."""
+    """One iterator's way through the run: where it began, where it is and where it stops."""
 
-    def __init__(self, start: Mark, num_epochs: int | None) -> None:
+    def __init__(self, start: Mark, num_epochs: int | None, jumps: int = 0) -> None:
         self.start = self.mark = start
-        self.batches = 0
-        self.is_peek = False  # So far it has given only the first batch of a longer epoch.
+        self.before = start  # Where it stood one batch earlier.
         self.stop = num_epochs and first_epoch(start, num_epochs) + num_epochs
+        self.batches = 0
+        self.is_loop = False  # Until then it is a peek.
+        self.token = object()  # Stands for this pass without keeping it alive.
+        self.jumps = jumps  # Those of its `Progress` when it began.
+        self.moves = -1  # Those of its `Progress` at its last batch.
 
     def is_over(self, sampler: Sampler) -> bool:
         return self.stop == self.mark.cursor.epoch + 1 and sampler.at_end(self.mark.cursor)
 
 
 class Progress:
-    """Decides where each pass starts. Only the newest pass moves the saved position."""
+    """Decides where each pass starts, and which position is saved.
+
+    A pass is a peek, and changes nothing, until it is asked for two batches in a row. From then on
+    it is a loop: it has used up its epoch, and each of its batches moves the saved position.
+
+    A loop's first step looks like a peek. So the saved position also counts the one batch of an
+    iterator that is still held, unless a loop is under way.
+    """
 
     def __init__(self, num_epochs: int | None) -> None:
         self.num_epochs = num_epochs
-        self.mark = Mark(Cursor(0, 0))
-        self.before = self.mark  # Where it stood one batch earlier.
         self.named_epoch = 0  # The last one given to `set_epoch`.
-        self._newest: Pass | None = None
-        self._requested: Mark | None = None  # By `set_epoch`.
+        self._mark = self._before = Mark(Cursor(0, 0))
+        self._unused_epoch = 0  # The first that no loop has reached.
+        self._target: Mark | None = None  # Where a jump has put the next loop.
+        self._target_is_exact = False
         self._restored: Mark | None = None
-        self._peeks = 0
+        self._moves = 0  # How often a loop has moved the position.
+        self._jumps = 0  # How often `set_epoch` or a restore has.
+        self._peeks = 0  # Since either of those.
+        # These hold at most the loop that moved last, and the passes at their first step.
+        self._under_way: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._starting: weakref.WeakSet[Pass] = weakref.WeakSet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no iterators."""
+        return vars(self) | {"_under_way": weakref.WeakSet(), "_starting": weakref.WeakSet()}
+
+    @property
+    def mark(self) -> Mark:
+        """The position to save."""
+        first = self._at_first_step()
+        return first.mark if first else self._mark
+
+    @property
+    def before(self) -> Mark:
+        """Where `mark` stood one batch earlier."""
+        first = self._at_first_step()
+        return first.before if first else self._before
+
+    def start_of(self, epoch: int) -> Mark:
+        return Mark(Cursor(epoch, 0), epoch % (self.num_epochs or 1))
 
     def set_epoch(self, epoch: int, span: int = 1) -> None:
-        """A position restored in one of the `span` epochs from `epoch` on is kept."""
+        """Jump to `epoch`. A position restored in one of the `span` epochs from there is kept."""
         self.named_epoch = epoch = check_integer("epoch", epoch)
         restored = self._restored
         keep = restored if restored and 0 <= restored.cursor.epoch - epoch < span else None
-        self.mark = self._requested = keep or self._start_of(epoch)
+        self._jump(keep or self.start_of(epoch), exact=True)
 
     def restore(self, mark: Mark) -> None:
-        self.mark = self._restored = mark
-        self._requested = self._newest = None
+        """Jump to `mark`. If a pass ends there, the next loop is the pass after it."""
+        self._restored = mark
+        self._jump(mark, exact=False)
 
     def start_at(self, cursor: Cursor) -> None:
         """As if `cursor` had been restored before anything else, `set_epoch` included."""
-        requested = self._requested
+        requested = self._target if self._target_is_exact else None
         self.restore(Mark(cursor))
         if requested:
             self.set_epoch(requested.cursor.epoch)
 
     def upcoming(self, sampler: Sampler) -> Mark:
         """Where a pass that began now would start."""
-        if self._requested:
-            return self._requested
-        if self._newest is None:
-            cursor = self.mark.cursor
-            return self._start_of(cursor.epoch + 1) if self._over(sampler) else self.mark
-        if self._peeked or not (self._newest.batches or sampler.at_end(self.mark.cursor)):
-            return self._newest.start
-        return self._start_of(self._newest.mark.cursor.epoch + 1)
+        if (target := self._target) is None:
+            return self.start_of(self._unused_epoch)
+        if not self._target_is_exact and Pass(target, self.num_epochs).is_over(sampler):
+            return self.start_of(target.cursor.epoch + 1)
+        return target
 
     def begin(self, sampler: Sampler, start: Mark | None = None) -> Pass:
-        """Start the next pass, or one at exactly `start`."""
-        peeked = not start and not self._requested and self._peeked
-        self._peeks = self._peeks + 1 if peeked else 0
-        if self._peeks == 2:
+        """Start the next pass, or jump to `start` and begin one exactly there."""
+        if start:
+            self.restore(start)
+        if self._peeks - len(self._starting) == 2:
             warnings.warn(
                 "Only the first batch was taken from this loader, twice in a row. Such a peek "
                 "does not advance the epoch, so next(iter(loader)) repeats one batch. To walk "
                 "through the data, make the iterator once: it = iter(loader); next(it).",
-                stacklevel=4,
+                stacklevel=5,
             )
-        self.mark = start or self.upcoming(sampler)
-        self._newest = Pass(self.mark, self.num_epochs)
-        self._requested = None
-        if self._over(sampler):  # An empty pass uses up a position restored at its end.
-            self._restored = None
-        return self._newest
+        return Pass(start or self.upcoming(sampler), self.num_epochs, self._jumps)
 
-    def advance(self, current: Pass, cursor: Cursor, sampler: Sampler) -> None:
-        """Count a batch that `current` handed over."""
-        before, current.mark = current.mark, Mark(cursor, current.mark.phase)
+    def ask(self, current: Pass) -> None:
+        """Note that `current` is asked for a batch, whether or not it has another."""
+        if not current.is_loop and current.moves == self._moves:
+            self._make_loop(current)
+
+    def advance(self, current: Pass, cursor: Cursor) -> None:
+        """Count a batch that `current` has handed over."""
+        current.before, current.mark = current.mark, Mark(cursor, current.mark.phase)
         current.batches += 1
-        current.is_peek = current.batches == 1 and not sampler.at_end(cursor)
-        if current is self._newest:
-            self.before, self.mark = before, current.mark
-            if not current.is_peek:
-                self._restored = None
+        current.moves = self._moves
+        if current.is_loop:
+            self._move(current)
+        elif current.batches == 1 and current.jumps == self._jumps:
+            self._starting.add(current)
+            self._peeks += 1
 
-    def _start_of(self, epoch: int) -> Mark:
-        return Mark(Cursor(epoch, 0), epoch % (self.num_epochs or 1))
+    def end(self, current: Pass) -> None:
+        """Note that `current` has no more batches."""
+        if not current.is_loop and not current.batches:  # It was restored at its very end.
+            self._make_loop(current)
+        self._under_way.discard(current)
+        self._peeks = 0
 
-    def _over(self, sampler: Sampler) -> bool:
-        """Whether the saved position is the very end of a pass."""
-        return Pass(self.mark, self.num_epochs).is_over(sampler)
+    def confirm(self) -> None:
+        """Make the pass at its first step a loop. For trainers, which know that it is no peek."""
+        if first := self._at_first_step():
+            self._make_loop(first)
 
-    @property
-    def _peeked(self) -> bool:
-        return self._newest is not None and self._newest.is_peek
+    def _at_first_step(self) -> Pass | None:
+        # All of them began at the same place, so any will do.
+        return None if self._under_way else next(iter(self._starting), None)
+
+    def _jump(self, target: Mark, exact: bool) -> None:
+        self._mark = self._before = self._target = target
+        self._target_is_exact = exact
+        self._jumps += 1
+        self._peeks = 0
+        self._under_way.clear()
+        self._starting.clear()
+
+    def _make_loop(self, current: Pass) -> None:
+        current.is_loop = True
+        if self._target and current.jumps == self._jumps:
+            self._target = self._restored = None
+            self._unused_epoch = 0
+        self._move(current)
+
+    def _move(self, loop: Pass) -> None:
+        self._before, self._mark = loop.before, loop.mark
+        self._unused_epoch = max(self._unused_epoch, loop.mark.cursor.epoch + 1)
+        self._moves += 1
+        self._peeks = 0
+        self._starting.clear()
+        if loop not in self._under_way:
+            self._under_way.clear()
+            self._under_way.add(loop)
 
 
 def save_state(mark: Mark, identity: Mapping[str, Any]) -> State:

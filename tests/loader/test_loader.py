@@ -1,13 +1,16 @@
 """The loader's own interface, and the path on which batches go to a device one step early."""
 
 import inspect
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
 
 import anyloader as al
 from anyloader.loader.options import Options
-from tests.helpers import indices, numbers
+from tests.helpers import indices, join, numbers
 
 
 class SendsAhead(al.Loader):
@@ -59,3 +62,60 @@ def test_help_describes_every_argument():
     described = inspect.getdoc(al.Loader)
     for name in ["data", "rank", "world_size", *Options.__annotations__]:
         assert f"\n    {name}: " in described
+
+
+def test_a_batch_that_was_sent_ahead_is_dropped_when_the_pipeline_changes():
+    scale = [1]
+    data = numbers(4).map(lambda sample: {"x": sample["x"] * scale[0]})
+    with SendsAhead(data, 2, num_workers=1) as loader:
+        for scale[0] in (1, 10, 100):
+            assert join(list(loader))["x"].tolist() == [scale[0] * x for x in range(4)]
+
+
+class Stopping:
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return {"x": next(x for x in range(8) if x == index != 5)}
+
+
+def stop(*_):
+    raise StopIteration
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        (data, {**options, "num_workers": workers})
+        for data, options in [
+            (Stopping(), {}),
+            (numbers(8).map(stop), {}),
+            (numbers(8).map(stop, field="x"), {}),
+            (numbers(8), {"collate_fn": stop}),
+        ]
+        for workers in (0, 1)
+    ]
+    + [(numbers(8), {"worker_init_fn": lambda _: next(iter(())), "num_workers": 1})],
+)
+def test_a_stop_iteration_in_users_code_is_an_error(data, options):
+    with al.Loader(data, 4, **options) as loader:
+        with pytest.raises(RuntimeError, match="raised StopIteration"):
+            list(loader)
+
+
+def test_a_stop_iteration_names_its_sample_and_follows_on_error():
+    with pytest.raises(RuntimeError, match="sample 5"):
+        list(map(al.Loader(Stopping(), 4).batch_at, range(2)))
+    rows = join(list(al.Loader(Stopping(), 4, on_error="mask", num_workers=0)))
+    assert rows["index"][~rows["valid"]].tolist() == [5]
+
+
+def test_loaders_in_several_threads_keep_their_own_draws():
+    data = numbers(40).map(lambda _: time.sleep(0.0002) or {"x": random.random()})
+
+    def run(seed):
+        return join(list(al.Loader(data, 4, seed=seed, num_workers=0)))["x"].tolist()
+
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(run, range(3))) == [run(seed) for seed in range(3)]

@@ -1,4 +1,8 @@
+import copy
 import json
+import random
+import threading
+import time
 from itertools import islice
 
 import numpy as np
@@ -48,28 +52,159 @@ def test_a_peek_does_not_count_but_repeated_peeks_warn():
         assert indices([next(iter(loader))]) == epoch(1)[:1]
 
 
-def test_the_only_batch_of_an_epoch_is_no_peek():
+def test_a_peek_leaves_even_the_only_remaining_batch():
     loader = make(batch_size=10)
-    assert [indices([next(iter(loader))]) for _ in range(2)] == [
-        epoch(e, batch_size=10) for e in (0, 1)
-    ]
-
-
-def test_a_pass_binds_at_its_first_next_and_old_ones_leave_the_state_alone():
+    for number in range(2):
+        assert indices([next(iter(loader))]) == indices(loader) == epoch(number, batch_size=10)
     loader = make()
-    old = iter(loader)
-    loader.set_epoch(5)
-    assert indices(islice(old, 2)) == epoch(5)[:2]
+    loader.load_state_dict(state := {**loader.state_dict(), "position": 8})
     next(iter(loader))
-    state = loader.state_dict()
-    assert indices(old) == epoch(5)[2:]
-    assert loader.state_dict() == state
+    assert loader.state_dict() == state and indices(loader) == epoch(0)[2:]
+
+
+def test_a_pass_binds_at_its_first_next():
+    loader = make()
+    batches = iter(loader)
+    loader.set_epoch(5)
+    assert indices(batches) == epoch(5)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("num_epochs", [1, 2])
+def test_peeks_at_every_step_change_neither_batches_nor_states(keep, num_epochs, recwarn):
+    def run(loader, peek):
+        seen = []
+        for _ in range(3):
+            peek(loader, False)
+            seen.append(loader.state_dict())
+            for batch in loader:
+                held = peek(loader, keep)
+                seen.append((batch["index"].tolist(), loader.state_dict()))
+                del held
+        return seen
+
+    def peek(loader, keep):
+        next(batches := iter(loader))
+        return batches if keep else None
+
+    expected = run(make(num_epochs=num_epochs), lambda *_: None)
+    assert run(make(num_epochs=num_epochs), peek) == expected
+    assert not recwarn.list
+
+
+def test_an_iterator_kept_for_showing_samples_never_moves_the_loader():
+    loader = make(size=40)
+    shown = iter(loader)
+    for number in range(3):
+        next(shown)
+        assert indices(loader) == epoch(number, size=40)
+    next(shown)
+    assert (loader.state_dict()["epoch"], loader.state_dict()["position"]) == (2, 40)
+
+
+def test_a_trainer_can_confirm_that_one_batch_was_a_loop():
+    loader = make()
+    for _ in loader:
+        loader._progress.confirm()
+        break
+    assert loader.state_dict()["position"] == 4 and indices(loader) == epoch(1)
+
+
+def test_a_copy_of_a_loader_in_a_loop_starts_the_next_epoch():
+    batches = iter(loader := make())
+    next(batches), next(batches)
+    assert indices(copy.deepcopy(loader)) == epoch(1)
+
+
+class Reader:
+    """The model's iterator. Its place is an epoch and a number of steps."""
+
+    at, asked, is_loop, ended = None, 0, False, False
+
+
+class Model:
+    """The rule: an iterator changes nothing until it is asked for two batches in a row."""
+
+    def __init__(self, steps, saved=(0, 0)):
+        self.steps, self.saved, self.loop, self.peeks = steps, saved, None, []
+        self.start = (saved[0] + 1, 0) if saved[1] == steps else saved
+
+    def next(self, it):
+        epoch, step = it.at or self.start
+        it.at, it.ended = (epoch, min(step + 1, self.steps)), step == self.steps
+        it.asked += 1
+        if it in self.peeks or (it.is_loop and not it.ended):
+            it.is_loop, self.loop, self.saved, self.peeks = True, it, it.at, []
+            self.start = max(self.start, (epoch + 1, 0))
+        elif not it.ended:
+            self.peeks.append(it)
+        return None if it.ended else (epoch, step)
+
+    def state(self, held):
+        """What may be a loop's first step is saved, unless another loop is under way."""
+        first = [it.at for it in self.peeks if it in held and it.asked == 1]
+        return first[0] if first and (self.loop not in held or self.loop.ended) else self.saved
+
+
+@pytest.mark.filterwarnings("ignore:Only the first batch")
+@pytest.mark.parametrize(("steps", "workers"), [(1, 0), (2, 0), (5, 0), (4, 1)])
+def test_any_mix_of_loops_peeks_and_restores_follows_the_model(steps, workers):
+    reference = make(2 * steps, 2)
+    with make(2 * steps, 2, num_workers=workers) as loader:
+        first = loader.state_dict()
+        for seed in range(4 if workers else 60):
+            rng, model, held, saves = random.Random(seed), Model(steps), [], [first]
+            loader.load_state_dict(first)
+            for _ in range(40):
+                action = rng.choice(["new", "new", "go on", "go on", "drop", "restore"])
+                if action == "new" or (action == "go on" and held):
+                    if action == "new":
+                        held.append((iter(loader), Reader()))
+                    which = -1 if action == "new" else rng.randrange(len(held))
+                    for _ in range(rng.choice([1, 1, 2, 3, steps + 1])):
+                        batch, due = next(held[which][0], None), model.next(held[which][1])
+                        if due is None:
+                            assert batch is None, seed
+                            break
+                        expected = reference.batch_at(due[1], due[0])
+                        assert indices([batch]) == indices([expected]), seed
+                    if due is None or (action == "new" and rng.random() < 0.5):
+                        del held[which]
+                elif action == "drop" and held:
+                    del held[rng.randrange(len(held))]
+                elif action == "restore" and rng.random() < 0.4:
+                    held.clear()
+                    loader.load_state_dict(state := rng.choice(saves))
+                    model = Model(steps, (state["epoch"], state["position"] // 2))
+                saves.append(state := loader.state_dict())
+                found = state["epoch"], state["position"] // 2
+                assert found == model.state([it for _, it in held]), seed
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_threads_that_share_an_iterator_get_each_batch_once(workers):
+    data = numbers(120).map(lambda sample: time.sleep(0.0002) or sample)
+    with al.Loader(data, 4, True, num_workers=workers) as loader:
+        batches, seen, positions = iter(loader), [], []
+
+        def take():
+            for batch in batches:
+                seen.extend(batch["index"].tolist())
+                positions.append(loader.state_dict()["position"])
+
+        threads = [threading.Thread(target=take) for _ in range(3)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert sorted(seen) == list(range(120)) and max(positions) == 120
 
 
 def test_set_epoch_replays_a_finished_epoch_and_keeps_a_restored_position():
     loader = make()
-    list(islice(loader, 1))
+    next(batches := iter(loader))
     state = loader.state_dict()
+    del batches
     for _ in range(2):
         loader.set_epoch(0)
         assert indices(loader) == epoch(0)

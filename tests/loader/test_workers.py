@@ -86,7 +86,7 @@ def test_memory_mapped_arrays_are_not_copied_to_workers(tmp_path):
     data = al.from_arrays({"x": np.load(tmp_path / "x.npy", mmap_mode="r")[10:]})
     with al.Loader(data, 2, num_workers=1) as loader:
         assert next(iter(loader))["x"][:, 1].tolist() == [20_001, 22_001]
-        assert loader._engine.pool._job.size < 1_000_000
+        assert loader._engine.pool._snapshot._job_file.arena.size < 1_000_000
 
 
 def test_a_pipeline_that_cannot_be_pickled():
@@ -152,3 +152,40 @@ def test_batches_do_not_live_in_dev_shm():
         paths = [each.path for each in processes(loader)[0].memory_maps()]
     assert any("memfd:anyloader" in path for path in paths)
     assert not any(path.startswith("/dev/shm") for path in paths)
+
+
+@pytest.mark.parametrize("when", ["before the start", "before a worker is replaced"])
+@pytest.mark.parametrize("how", ["replaced", "deleted"])
+def test_workers_read_the_mapped_file_that_the_trainer_opened(tmp_path, when, how):
+    def change():
+        np.save(tmp_path / "new.npy", np.full((8, 2000), 2))
+        os.replace(tmp_path / "new.npy", path) if how == "replaced" else path.unlink()
+
+    np.save(path := tmp_path / "x.npy", np.full((8, 2000), 1))
+    data = al.from_arrays({"x": np.load(path, mmap_mode="r")})
+    with al.Loader(data, 2, num_workers=1) as loader:
+        if when != "before the start":
+            list(loader)
+            processes(loader)[0].kill()
+        change()
+        assert [batch["x"].max() for batch in loader] == [1] * 4
+        assert loader._engine.pool._snapshot._job_file.arena.used < 50_000
+
+
+def test_a_forked_child_keeps_its_batches_and_can_load_on_its_own():
+    code = """
+        import os, numpy as np, anyloader as al
+        data = al.from_arrays({"i": np.arange(40)}).map(lambda s: {"x": np.full(20_000, s["i"])})
+        reading, writing = os.pipe()
+        batches = iter(al.Loader(data, 2, num_workers=1))
+        kept = [next(batches) for _ in range(5)]
+        if not (child := os.fork()):
+            os.read(reading, 1)
+            print([int(batch["x"].max()) for batch in (*kept, next(batches))], flush=True)
+            os._exit(0)
+        del kept
+        assert [batch["x"].max() for batch in batches] == list(range(11, 40, 2))
+        os.write(writing, b"x")
+        os.waitpid(child, 0)
+    """
+    assert run_script(code) == "[1, 3, 5, 7, 9, 11]\n"

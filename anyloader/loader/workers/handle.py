@@ -1,46 +1,37 @@
 """The trainer's handle on one worker process, and on the slots that it writes batches to."""
 
-import mmap
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+import weakref
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from anyloader.batch.rows import NO_SAMPLE
 from anyloader.loader.workers import transport
-from anyloader.loader.workers.memory import anonymous_file
+from anyloader.loader.workers.memory import SharedMapping, anonymous_file
+from anyloader.loader.workers.snapshot import WORKER_ENVIRONMENT
 from anyloader.loader.workers.transport import CELLS, HEARTBEAT, SAMPLE
 
 _START = """
 import sys
-descriptors, sys.path[:] = map(int, sys.argv[1:4]), sys.argv[4:]
-del sys.argv[1:]
+numbers, sys.path[:] = [*map(int, sys.argv[1:4])], sys.argv[4:]
 from anyloader.loader.workers.process import main
-main(*descriptors)
+main(*numbers)
 """
 
-# The pool is the parallelism, and accelerators are the trainer's.
-_ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "OPENCV_FOR_THREADS_NUM": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    "CUDA_VISIBLE_DEVICES": "",
-    "JAX_PLATFORMS": "cpu",
-}
 # By default glibc gives each image's buffers back to the kernel, and faults them in again.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 # Allowed on top of the timeout, for importing the pipeline.
 _START_UP_SECONDS = 60
 
 
-class SlotMemory(mmap.mmap):
+class SlotMemory(SharedMapping):
     """The trainer's view of a slot. An adapter may tie resources to it through `attached`."""
 
     attached: Any = None
@@ -49,23 +40,38 @@ class SlotMemory(mmap.mmap):
         self.attached = None  # Released first, while the memory is still mapped.
 
 
+_channels: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_channels() -> None:
+    """Workers end when the trainer's side closes, which a forked child must not put off."""
+    for channel in _channels:
+        channel.close()
+
+
+os.register_at_fork(after_in_child=_close_channels)
+
+
 class Worker:
-    def __init__(self, number: int, job_descriptor: int, job: transport.Extents) -> None:
+    """One worker process. The trainer keeps a single descriptor open for it."""
+
+    def __init__(self, number: int) -> None:
         self.number = number
         self.channel, theirs = socket.socketpair()
         self.channel.settimeout(None)  # Whatever socket.setdefaulttimeout says.
         theirs.settimeout(None)
+        _channels.add(self.channel)
         cells = anonymous_file()
         try:
             os.ftruncate(cells, 8 * CELLS)
-            self.cells: Any = memoryview(mmap.mmap(cells, 0)).cast("q")
+            self.cells: Any = memoryview(SharedMapping(cells)).cast("q")
             self.cells[SAMPLE] = NO_SAMPLE
-            descriptors = (theirs.fileno(), job_descriptor, cells)
+            descriptors = (theirs.fileno(), cells)
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, *map(str, descriptors), *map(str, sys.path)],
+                [sys.executable, "-c", _START, *map(str, (number, *descriptors, *sys.path))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                env=_ALLOCATOR | os.environ | _ENVIRONMENT,
+                env=_ALLOCATOR | os.environ | WORKER_ENVIRONMENT,
                 process_group=0,  # Ctrl-C is for the trainer to handle.
             )
         finally:
@@ -73,28 +79,23 @@ class Worker:
             os.close(cells)
         self.queue: deque[Any] = deque()  # Tasks sent and not answered, oldest first.
         self.mappings: dict[int, SlotMemory] = {}
-        # Finalizers append to this, from any thread. The newest is reused first: it is warmest.
-        self.free_slots: deque[int] = deque()
-        self._slots = 0
         self._pulse = (-1, 0.0)
-        self.send((number, job))
 
-    def take_slot(self) -> int:
-        if self.free_slots:
-            return self.free_slots.pop()
-        self._slots += 1
-        return self._slots
+    @property
+    def is_alive(self) -> bool:
+        return self.channel.fileno() >= 0
 
-    def send(self, message: Any) -> None:
-        with suppress(ConnectionError):  # A death is noticed, and dealt with, when reading.
-            transport.send(self.channel, message)
+    def send(self, message: Any, descriptors: Sequence[int] = ()) -> None:
+        if self.is_alive:
+            with suppress(ConnectionError):  # A death is noticed, and dealt with, when reading.
+                transport.send(self.channel, message, descriptors)
 
     def receive(self) -> transport.Reply:
         """The answer to the oldest task. Raises EOFError if the process has died."""
         reply, descriptors = transport.receive(self.channel)
         for descriptor in descriptors:
             try:
-                self.mappings[self.queue[0].slot] = SlotMemory(descriptor, 0)
+                self.mappings[self.queue[0].slot.number] = SlotMemory(descriptor)
             finally:
                 os.close(descriptor)
         return reply
@@ -118,7 +119,6 @@ class Worker:
 
     def reap(self) -> str:
         """After `kill`: wait for the process, and say how it ended."""
-        self.mappings.clear()
         try:
             code = self.process.wait(5)
         except subprocess.TimeoutExpired:  # Stuck in the kernel, as on a dead network mount.

@@ -1,14 +1,22 @@
 """Shared memory that has no name, so it dies with the run and never depends on /dev/shm."""
 
+import ctypes
 import math
 import mmap
 import os
 import tempfile
+import weakref
+from typing import Any
 
 import numpy as np
 
 _ALIGNMENT = 64  # At which JAX uses a host buffer without copying it.
 _ALIGN_FROM_BYTES = 1 << 14
+_MAP_FIXED = 0x10
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.mmap.restype = ctypes.c_ssize_t
 
 
 def anonymous_file() -> int:
@@ -23,6 +31,20 @@ def address(buffer: np.ndarray) -> int:
     return buffer.__array_interface__["data"][0]
 
 
+class SharedMapping(mmap.mmap):
+    """A writable mapping of a whole file that, unlike Python's own, keeps no descriptor open."""
+
+    def __new__(cls, descriptor: int) -> Any:
+        size = os.fstat(descriptor).st_size
+        # Python reserves the addresses and later unmaps them. The file is mapped over them.
+        mapping = super().__new__(cls, -1, size)
+        start = address(np.frombuffer(mapping, np.uint8))
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        if _libc.mmap(start, size, access, flags, descriptor, 0) == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return mapping
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """`np.empty`, with a large array placed where JAX can use it without a copy."""
     size = math.prod(shape) * dtype.itemsize
@@ -32,32 +54,47 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -address(memory) % _ALIGNMENT)
 
 
+class OverLimit(BaseException):
+    """An arena was asked for more than its limit. Handlers of samples' errors must not catch it."""
+
+
 class Arena:
-    """The writer's side of a shared file: hands out arrays in it, and grows as needed."""
+    """The writer's side of a shared file: hands out arrays in it, and grows as needed.
+
+    Attributes:
+        size: The length of the file.
+        used: The bytes that have been handed out since `clear`.
+        needed: The same, with those of a request that was over the limit.
+    """
 
     def __init__(self) -> None:
         self.descriptor = anonymous_file()
-        self.size = 0
-        self._used = 0
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self.size = self.used = self.needed = 0
+        self._limit: int | None = None
         # Growing maps the file anew. Arrays from the older mappings stay good until `clear`.
         self._mappings: list[np.ndarray] = []
 
-    def clear(self) -> None:
-        self._used = 0
+    def clear(self, limit: int | None = None) -> None:
+        """Start again at the file's beginning, and hand out at most `limit` bytes."""
+        self.used, self.needed, self._limit = 0, 0, limit
         del self._mappings[:-1]
 
-    def close(self) -> None:
+    def unmap(self) -> None:
+        """Keep only the file, once all has been written."""
         self._mappings.clear()
-        os.close(self.descriptor)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        start = self._used
-        self._used += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        if self._used > self.size or not self._mappings:
+        start = self.used
+        self.needed = start + -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        if self._limit is not None and self.needed > self._limit:
+            raise OverLimit
+        self.used = self.needed
+        if self.used > self.size or not self._mappings:
             # Pages that are never written cost nothing, and the slack saves growing again.
-            self.size = self._used + self._used // 16 + (1 << 18)
+            self.size = self.used + self.used // 16 + (1 << 18)
             os.ftruncate(self.descriptor, self.size)
-            self._mappings.append(np.frombuffer(mmap.mmap(self.descriptor, self.size), np.uint8))
+            self._mappings.append(np.frombuffer(SharedMapping(self.descriptor), np.uint8))
         return np.ndarray(shape, dtype, self._mappings[-1], start)
 
     def place(self, buffer: memoryview) -> tuple[int, int]:
@@ -66,6 +103,6 @@ class Arena:
         for mapping in self._mappings:
             if 0 <= (offset := address(data) - address(mapping)) <= len(mapping) - len(data):
                 return offset, len(data)
-        start = self._used
+        start = self.used
         self.empty(data.shape, data.dtype)[:] = data
         return start, len(data)

@@ -1,6 +1,6 @@
-"""The life of a worker process: load the pipeline, then build tasks until the trainer is gone."""
+"""The life of a worker process: load the pipeline, then make batches until the trainer is gone."""
 
-import mmap
+import gc
 import os
 import select
 import signal
@@ -8,59 +8,53 @@ import socket
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from anyloader.batch.maker import BatchMaker
 from anyloader.batch.rows import NO_SAMPLE
 from anyloader.core.errors import bad_sample
-from anyloader.loader.workers import transport
-from anyloader.loader.workers.memory import Arena
+from anyloader.loader.workers import pickling, transport
+from anyloader.loader.workers.memory import Arena, OverLimit, SharedMapping
+from anyloader.loader.workers.snapshot import Job, Load, Receiver
 from anyloader.loader.workers.transport import (
     CANCELLED_BELOW,
     HEARTBEAT,
     SAMPLE,
+    Forget,
     Raised,
     Reply,
     Task,
 )
-from anyloader.sampler.plan import Sampler
-
-
-@dataclass(frozen=True)
-class Job:
-    """What every worker of a loader is given, once."""
-
-    sampler: Sampler
-    builder: BatchMaker
-    worker_init_fn: Callable[[int], Any] | None
 
 
 class _Cancelled(BaseException):
     """The trainer no longer wants this batch."""
 
 
-def main(channel_descriptor: int, job_descriptor: int, cells_descriptor: int) -> None:
+def main(number: int, channel_descriptor: int, cells_descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     channel = socket.socket(fileno=channel_descriptor)
     channel.set_inheritable(False)  # A child that held it open would hide this process's death.
     threading.Thread(target=_exit_with_trainer, args=(channel,), daemon=True).start()
-    cells = memoryview(mmap.mmap(cells_descriptor, 0)).cast("q")
+    cells = memoryview(SharedMapping(cells_descriptor)).cast("q")
     arenas: defaultdict[int, Arena] = defaultdict(Arena)
+    receiver = Receiver()
+    job: Job | Raised | None = None
     try:
-        (number, extents), _ = transport.receive(channel)
-        job = _load_job(job_descriptor, extents, number)
         while True:
-            task, _ = transport.receive(channel)
-            arena = arenas[task.slot]
-            size = arena.size
-            reply = _run(job, task, arena, cells)
-            sys.stdout.flush()
-            # After a cancelled task too, so that the trainer's mapping never falls behind.
-            transport.send(channel, reply, [arena.descriptor] if arena.size != size else [])
+            message, descriptors = transport.receive(channel)
+            if isinstance(message, Load):
+                cells[HEARTBEAT] = 0  # Loading gets the extra time that starting up does.
+                if job is not None:
+                    job = None
+                    gc.collect()  # Closes the old dataset's files. LMDB cannot open one twice.
+                    gc.freeze()  # What is left is mostly modules, which need no second look.
+                job = _load(receiver, message, descriptors, number)
+            elif isinstance(message, Forget):
+                arenas.pop(message.slot, None)
+            else:
+                assert job is not None
+                _answer(channel, job, message, arenas[message.slot], cells)
     except (EOFError, ConnectionError):
         os._exit(0)
 
@@ -73,40 +67,56 @@ def _exit_with_trainer(channel: socket.socket) -> None:
     os._exit(0)
 
 
-def _load_job(descriptor: int, extents: transport.Extents, number: int) -> Job | Raised:
+def _load(
+    receiver: Receiver, message: Load, descriptors: Sequence[int], number: int
+) -> Job | Raised:
     try:
-        # Copy on write: workers share the pipeline's arrays, and still cannot affect each other.
-        memory = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY), np.uint8)
-        job = transport.load(memory, extents)
+        job = receiver.take(message, descriptors)
         if job.worker_init_fn:
             job.worker_init_fn(number)
     except Exception as error:
         error.add_note("While a worker was starting. With num_workers=0, none is needed.")
         return Raised(error)
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
     return job
 
 
-def _run(job: Job | Raised, task: Task, arena: Arena, cells: Any) -> Reply:
+def _answer(
+    channel: socket.socket, job: Job | Raised, task: Task, arena: Arena, cells: Any
+) -> None:
+    size = arena.size
+    arena.clear(task.allowance)
+    try:
+        extents = _make(job, task, arena, cells)
+    except (_Cancelled, OverLimit):
+        extents = None
+    sys.stdout.flush()
+    # After a cancelled task too, so that the trainer's mapping never falls behind.
+    grown = [arena.descriptor] if arena.size != size else []
+    transport.send(channel, Reply(extents, arena.used, arena.needed), grown)
+
+
+def _make(job: Job | Raised, task: Task, arena: Arena, cells: Any) -> pickling.Extents:
+    """Pickle the task's batch into `arena`, or else the error that came in its place."""
+    if isinstance(job, Raised):
+        return pickling.dump(job, arena)
+
     def heartbeat(index: int) -> None:
         if task.number < cells[CANCELLED_BELOW]:
             raise _Cancelled
         cells[SAMPLE] = index
         cells[HEARTBEAT] += 1
         if index in task.deadly:
-            assert isinstance(job, Job)
-            raise bad_sample(job.builder.data.describe(index), "it keeps killing worker processes")
+            raise bad_sample(job.maker.data.describe(index), "it keeps killing worker processes")
 
-    arena.clear()
-    if isinstance(job, Raised):
-        return Reply(transport.dump(job, arena))
     try:
         heartbeat(NO_SAMPLE)
         job.sampler.schedule.read_ahead(*task.at, task.rows)
-        built = job.builder.build(job.sampler.plan(*task.at), task.rows, arena.empty, heartbeat)
-        return Reply(transport.dump(built, arena))
-    except _Cancelled:
-        return Reply(None)
+        made = job.maker.build(job.sampler.plan(*task.at), task.rows, arena.empty, heartbeat)
+        return pickling.dump(made, arena)
     except Exception as error:
-        return Reply(transport.dump(Raised(error), arena))
+        return pickling.dump(Raised(error), arena)
     finally:
         cells[SAMPLE] = NO_SAMPLE
