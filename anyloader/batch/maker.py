@@ -63,6 +63,7 @@ class BatchMaker:
         with_valid: Whether batches get the field `valid`.
         defer_normalize: Whether to leave a trailing `Normalize` to the device.
         joined: Whether all processes' rows become one array, as in JAX.
+        with_index: Whether batches, and the samples for `collate_fn`, get the field `index`.
     """
 
     def __init__(
@@ -73,8 +74,10 @@ class BatchMaker:
         with_valid: bool = False,
         defer_normalize: bool = False,
         joined: bool = False,
+        with_index: bool = True,
     ) -> None:
         self.data, self.on_error, self.with_valid, self.joined = data, on_error, with_valid, joined
+        self.with_index = with_index
         parts = () if data.view is None else data.view.step_parts(data, collate_fn is not None)
         self._ways = [
             _choose_way(part.data, part.collate_fn or collate_fn, defer_normalize)
@@ -244,7 +247,8 @@ class _Making:
                     f"The loader writes the field {name!r} itself. Give yours another name: "
                     f'data.rename({name}="my_{name}").'
                 )
-        fields["index"] = self.filler.index[places]
+        if self._maker.with_index:
+            fields["index"] = self.filler.index[places]
         if self._maker.with_valid:
             fields["valid"] = self.filler.valid[places]
         return fields

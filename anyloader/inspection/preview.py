@@ -28,7 +28,7 @@ def preview(
         data = data.as_one_process()
     data = wrap(data)
     options = override(override({"batch_size": _USUAL_BATCH_SIZE}, data.defaults), options)
-    options |= {"num_workers": 0, "as_tuple": None, "collate_fn": None}
+    options |= {"num_workers": 0, "as_tuple": None, "collate_fn": None, "with_index": True}
     try:
         batch = Loader(data, **options).batch_at(step, epoch)
         if not isinstance(batch, Mapping) or "index" not in batch:

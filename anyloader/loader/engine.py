@@ -75,7 +75,13 @@ class Engine:
             )
         joined = not isinstance(placement, Ranks)
         self.maker = BatchMaker(
-            data, options.collate_fn, options.on_error, options.with_valid, defer_normalize, joined
+            data,
+            options.collate_fn,
+            options.on_error,
+            options.with_valid,
+            defer_normalize,
+            joined,
+            options.with_index,
         )
         self.pool: Pool | None = None
         self.ahead: Sent | None = None

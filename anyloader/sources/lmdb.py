@@ -9,6 +9,7 @@ import numpy as np
 
 from anyloader.core.digest import digest
 from anyloader.core.errors import bad_sample, needs_extra
+from anyloader.core.held_file import HeldFile
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
@@ -23,14 +24,15 @@ _IDENTITY_RECORDS = 8
 class _Handle:
     """A read-only environment. LMDB allows a process one for each file, and none across a fork."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, file: HeldFile) -> None:
+        path = file.path
         with needs_extra("lmdb"):
             import lmdb as library
         self.owner = os.getpid()
         self.errors = library.Error
         try:
             self.environment = library.open(
-                path, subdir=False, readonly=True, lock=False, readahead=False
+                file.name(), subdir=False, readonly=True, lock=False, readahead=False
             )
         except library.Error as error:
             raise ValueError(
@@ -39,7 +41,7 @@ class _Handle:
             ) from None
         # LMDB maps the file, so reading past its end would kill the process.
         pages = self.environment.info()["last_pgno"] + 1
-        if os.path.getsize(path) < pages * self.environment.stat()["psize"]:
+        if os.path.getsize(file.name()) < pages * self.environment.stat()["psize"]:
             self.environment.close()
             raise ValueError(f"{path} is cut short. Copy or write it again.")
 
@@ -48,21 +50,21 @@ _handles: weakref.WeakValueDictionary[tuple[int, int], _Handle] = weakref.WeakVa
 _handles_lock = threading.Lock()
 
 
-def _shared_handle(path: str) -> _Handle:
-    status = os.stat(path)
+def _shared_handle(file: HeldFile) -> _Handle:
+    status = os.stat(file.name())
     key = status.st_dev, status.st_ino
     with _handles_lock:
         handle = _handles.get(key)
         if handle is None or handle.owner != os.getpid():
             if handle is not None:
                 handle.environment.close()
-            handle = _handles[key] = _Handle(path)
+            handle = _handles[key] = _Handle(file)
         return handle
 
 
 class Lmdb(Source):
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path, self._file = path, HeldFile(path)
         self._handle: _Handle | None = None
         self._size = self._open().environment.stat()["entries"]
         if not self._size or self._read(0) is None or self._read(self._size - 1) is None:
@@ -106,7 +108,7 @@ class Lmdb(Source):
 
     def _open(self) -> _Handle:
         if self._handle is None or self._handle.owner != os.getpid():
-            self._handle = _shared_handle(self.path)
+            self._handle = _shared_handle(self._file)
         return self._handle
 
     def _read(self, index: int) -> bytes | None:

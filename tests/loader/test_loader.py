@@ -6,11 +6,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import numpy as np
 import pytest
 
 import anyloader as al
+from anyloader import transforms as T
+from anyloader.adapters.frameworks import loader_class
 from anyloader.loader.options import Options
-from tests.helpers import indices, join, numbers
+from tests.helpers import assert_same, augmented, indices, join, numbers
 
 
 class SendsAhead(al.Loader):
@@ -119,3 +122,24 @@ def test_loaders_in_several_threads_keep_their_own_draws():
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(run, range(3))) == [run(seed) for seed in range(3)]
+
+
+@pytest.mark.parametrize("kind", ["numpy", "torch", "jax"])
+def test_with_index_false_leaves_only_the_index_out(folder, kind):
+    make, options = loader_class(kind), {"global_batch_size": 8, "num_workers": 0}
+    data = augmented(al.image_folder(folder)).map(T.MixUp(num_classes=3)).subset(range(12))
+    expected = list(al.Loader(data, last_batch="pad", **options))
+    found = list(make(data, last_batch="pad", with_index=False, **options))
+    assert_same(found, [{n: v for n, v in batch.items() if n != "index"} for batch in expected])
+    options["with_index"] = False
+    ((x,),) = make(numbers(8), as_tuple=["x"], **options)
+    assert np.asarray(x).tolist() == list(range(8))
+    for source in (numbers(8), [{"x": 0}] * 8):
+        (batch,) = make(source, collate_fn=lambda samples: {"names": list(samples[0])}, **options)
+        assert batch == {"names": ["x"]}
+    with pytest.raises(ValueError, match="with_index=False"):
+        make(numbers(8), as_tuple=["x", "index"], **options)
+
+
+def test_a_loader_without_an_index_can_be_previewed():
+    assert len(al.preview(al.Loader(numbers(8), 4, with_index=False)).cards) == 4

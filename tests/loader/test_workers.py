@@ -1,10 +1,12 @@
 import gc
 import os
+import pickle
 import signal
 import threading
 import time
 from itertools import islice
 
+import lmdb
 import numpy as np
 import psutil
 import pytest
@@ -189,3 +191,15 @@ def test_a_forked_child_keeps_its_batches_and_can_load_on_its_own():
         os.waitpid(child, 0)
     """
     assert run_script(code) == "[1, 3, 5, 7, 9, 11]\n"
+
+
+def test_workers_read_the_lmdb_file_that_the_trainer_opened(tmp_path):
+    for number in (1, 2):
+        with lmdb.open(str(tmp_path / "new"), subdir=False, lock=False) as file:
+            with file.begin(write=True) as writing:
+                writing.put(b"0", pickle.dumps((number, np.zeros((2, 2, 3), np.uint8), ["a"])))
+        os.replace(tmp_path / "new", tmp_path / "data")
+        if number == 1:
+            data = al.lmdb(tmp_path / "data")
+    with al.Loader(data, 1, num_workers=1) as loader:
+        assert next(iter(loader))["image_id"].tolist() == [1]

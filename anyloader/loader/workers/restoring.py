@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anyloader.core.trees import PLAIN_TYPES
 from anyloader.loader.workers import pickling
 from anyloader.loader.workers.settings import Flags, Route, variables
 
@@ -118,14 +119,14 @@ class Restorer:
                 _write(each.module, each.setting.route, value)
 
     def _undo_imports(self) -> None:
-        changed = [
-            each
-            for each in self._replaced.values()
-            if _digest(_read(each.module, each.setting.route)) != each.digest
-        ]
-        for each in changed:
+        changed: dict[tuple[str, Route], _Replaced] = {}
+        for (module, route), each in self._replaced.items():
+            is_entry = (module, route[:-1]) in changed  # Of a config that comes entry by entry.
+            if is_entry or _digest(_read(module, route)) != each.digest:
+                changed[module, route] = each
+        for each in changed.values():
             self._loaded.pop(each.setting.identity, None)
-        for each in changed:
+        for each in changed.values():
             self._set(each.module, each.setting)
 
     def _restore(self, module: str) -> None:
@@ -147,7 +148,8 @@ class Restorer:
             return
         own = _read(module, route)
         # As after `from config import cfg`, where `config.cfg` has been replaced already.
-        is_alias = identity in self._loaded and own is self._loaded[identity][0]
+        known = self._loaded.get(identity)
+        is_alias = known and own is known[0] and type(own) not in PLAIN_TYPES
         if not is_alias and _digest(own) == setting.digest:
             return
         try:
