@@ -18,6 +18,7 @@ from anyloader.media.formats.webp import open_webp
 from anyloader.media.image_cache import ImageCache
 from anyloader.media.jpeg import decode as jpeg
 from anyloader.media.jpeg import header as jpeg_header
+from anyloader.media.jpeg.damage import find_damage
 from anyloader.media.pixels import Box, Decoded, Pixels, PixelSource
 from anyloader.media.rgb import UnknownRangeError, in_srgb, to_rgb
 from anyloader.storage import read_file
@@ -136,7 +137,7 @@ class EncodedImage(PixelSource):
     def verify(self) -> None:
         """Decode all of it, and also refuse damage that a decoder would paint over."""
         is_jpeg = self.data[:2] == b"\xff\xd8"
-        if damage := (jpeg.find_damage(self.data, self._header) if is_jpeg else None):
+        if damage := (find_damage(self.data, self._header) if is_jpeg else None):
             raise bad_sample(self.origin, f"the JPEG is damaged ({damage})")
         if damage is None or self._header is None:
             self.read(Box(0, 0, *self.shape[:2]))

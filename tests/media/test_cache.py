@@ -8,10 +8,9 @@ import pytest
 import anyloader as al
 from anyloader.media import image_cache
 from anyloader.media.image import open_image
-from anyloader.media.jpeg.header import read_header
-from anyloader.media.jpeg.scan import Scan
 from anyloader.storage import files
 from tests.helpers import assert_same, augmented, encode, picture
+from tests.media.jpeg_files import is_tiled
 
 
 @pytest.fixture
@@ -52,7 +51,7 @@ def test_a_cache_changes_no_batch_and_survives_damage(photos, tmp_path, open_):
     cached, expected = data.cache(folder).subset(range(13)), run(data)
     assert_same(run(cached), expected)
     image = cached.load(0, 0)["image"].source.data
-    assert Scan.of(image, read_header(image)).is_tiled and len(entries(folder)) >= 12
+    assert is_tiled(image) and len(entries(folder)) >= 12
     for number, path in enumerate(entries(folder)):
         content = path.read_bytes()
         path.write_bytes(content[:5000] if number % 2 else content[:5000] + b"?" + content[5001:])
@@ -94,7 +93,7 @@ def test_a_full_or_unusable_disk_costs_only_time(photos, tmp_path, monkeypatch, 
 def test_the_cache_serves_only_the_version_that_it_was_made_from(photos, tmp_path, monkeypatch):
     cache, path = image_cache.ImageCache(tmp_path / "cache", 10**6), photos / "00.jpg"
     first, second = cache.of_file(str(path)), cache.of_bytes((photos / "01.jpg").read_bytes())
-    assert Scan.of(first, read_header(first)).is_tiled
+    assert is_tiled(first)
     with monkeypatch.context() as patch:
         patch.setattr(image_cache, "_recoded", None)
         assert cache.of_file(str(path)) == first

@@ -20,10 +20,9 @@ from PIL import Image
 import anyloader as al
 from anyloader import transforms as T
 from anyloader.cli import main
-from anyloader.media.jpeg.header import read_header
-from anyloader.media.jpeg.scan import Scan
 from anyloader.testing import assert_parity
 from tests.helpers import assert_same, augmented, encode, numbers, picture, start_script
+from tests.media.jpeg_files import is_tiled
 from tests.media.test_images import oriented, pillow
 from tests.video_helpers import numbers_in, write_frame_list, write_video
 
@@ -68,8 +67,7 @@ def test_a_pack_gives_the_sources_batches_and_state(photos, tmp_path, monkeypatc
     assert list(packed[0]) == list(data[0]) and packed.classes == data.classes
     assert al.Loader(packed, 5).state_dict() == al.Loader(data, 5).state_dict()
     images = [packed.load(i, 0)["image"].source.data for i in range(len(packed))]
-    scans = [Scan.of(each, header) for each in images if (header := read_header(each))]
-    assert sum(bool(scan and scan.is_tiled) for scan in scans) >= 14
+    assert sum(map(is_tiled, images)) >= 14
     assert size(tmp_path) <= 1.05 * size(photos)
 
 
