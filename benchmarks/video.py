@@ -65,6 +65,28 @@ def testing(title: str, folder: Path, job: video_peers.Job, options: Any) -> Non
     harness.compare(title, ours, peers, options)
 
 
+def sources(title: str, folder: Path, job: video_peers.Job, options: Any) -> None:
+    """A folder of class folders, and a table with a stretch and a caption, against a plain list."""
+    names = [Path(file).name for file in job.files]
+    for number, name in enumerate(names):
+        (link := folder / f"classes/{number % 2}/{name}").parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(folder / name)
+    rows = "".join(f"{name},0,0,10,A caption for {name}\n" for name in names)
+    (folder / "table.csv").write_text(f"path,label,start,end,caption\n{rows}")
+    pipeline = kinetics(folder, rate=job.rate).train.pipeline
+
+    def reading(name: str) -> harness.Contender:
+        return harness.through(
+            "NumPy",
+            lambda: al.video_list(folder / name).map(pipeline),
+            batch_size=job.batch_size,
+            num_workers=job.workers,
+        )
+
+    ours = {"folder": reading("classes"), "table": reading("table.csv")}
+    harness.compare(title, ours, {"plain list": reading("train.csv")}, options)
+
+
 def main() -> None:
     parser = harness.arguments(__doc__)
     parser.add_argument("photos", help="an image folder to make the clips from")
@@ -77,6 +99,7 @@ def main() -> None:
             jobs = {f"train 8x{r}, {size}": (training, r, batch_size) for r in (32, 8)}
             if height == 256:
                 jobs[f"test 8x8, 10 views, 3 crops, {size}"] = testing, 8, 8
+                jobs[f"sources 8x8, {size}"] = sources, 8, batch_size
             if not (titles := [title for title in jobs if re.search(options.jobs, title)]):
                 continue
             folder = Path(temporary, size)

@@ -234,10 +234,10 @@ class Pixels:
         """Do the pending work, into a new array or the contiguous `out`."""
         from anyloader.media.kernels import resize as kernels
 
+        stage = stopwatch.enter(stopwatch.RESIZE)
+        frames = self._frames()  # First, since a source refuses a size that is over its limit.
         if out is None:
             out = np.empty(self.shape, self.dtype)
-        stage = stopwatch.enter(stopwatch.RESIZE)
-        frames = self._frames()
         if frames.dtype != _UINT8:
             out[...] = (np.moveaxis(frames, -1, 0) if self.planar else frames).reshape(out.shape)
         elif self.planar:

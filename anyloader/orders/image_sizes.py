@@ -74,5 +74,5 @@ def _read_headers(source: ImageFolder, sizes: np.ndarray, depend_on: DependOn) -
             with open_file(path) as file:
                 header = read_header(file.read(_HEADER_BYTES))
             if header:
-                turned = source.exif and header.orientation > 4
+                turned = source.decoding.exif and header.orientation > 4
                 sizes[row] = header[1::-1] if turned else header[:2]

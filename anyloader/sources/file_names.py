@@ -1,5 +1,6 @@
 """What a file's name says about it."""
 
+import os
 import unicodedata
 
 IMAGE_EXTENSIONS = (
@@ -21,3 +22,11 @@ def is_hidden(name: str) -> bool:
 def same_form(name: str) -> str:
     """One spelling for names that differ only in Unicode form, as after a copy from a Mac."""
     return unicodedata.normalize("NFC", name)
+
+
+def as_on_disk(root: str, path: str) -> str:
+    """A path from a local `root`, in the Unicode form in which the file exists, if in any."""
+    if path.isascii():
+        return path
+    forms = path, same_form(path), unicodedata.normalize("NFD", path)
+    return next((form for form in forms if os.path.exists(os.path.join(root, form))), path)

@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Sequence
+from typing import Unpack
 
 import numpy as np
 
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
+from anyloader.media.decoding import Decoding, ImageOptions
 from anyloader.media.image import open_image_file
 from anyloader.media.image_cache import ImageCache
 from anyloader.sources.class_folders import ClassFolders, Media
@@ -35,8 +37,8 @@ _IMAGES = Media(
 class ImageFolder(Source):
     """The source of `image_folder`."""
 
-    def __init__(self, folders: ClassFolders, exif: bool) -> None:
-        self.root, self.files, self.exif = folders.root, folders.files, exif
+    def __init__(self, folders: ClassFolders, decoding: Decoding) -> None:
+        self.root, self.files, self.decoding = folders.root, folders.files, decoding
         self.labels, self.classes, self._digest = folders.labels, folders.classes, folders.digest
 
     def __len__(self) -> int:
@@ -49,7 +51,7 @@ class ImageFolder(Source):
         return self.read_cached(index, None)
 
     def read_cached(self, index: int, cache: ImageCache | None) -> Sample:
-        image = open_image_file(self.locate(index), self.exif, cache)
+        image = open_image_file(self.locate(index), self.decoding, cache)
         return (
             {"image": image}
             if self.labels is None
@@ -70,8 +72,8 @@ def image_folder(
     root: str | os.PathLike[str],
     classes: Sequence[str] | None = None,
     *,
-    exif: bool = True,
     ignore: str | Sequence[str] = (),
+    **decoding: Unpack[ImageOptions],
 ) -> Dataset:
     """The images of a folder that has a subfolder for each class.
 
@@ -79,9 +81,9 @@ def image_folder(
         root: A local folder. A folder inside it that only wraps the data is passed through.
         classes: The name of each label, in order. By default these are the classes of the
             training split beside `root`, so that splits agree, or else its own, sorted.
-        exif: Whether to turn each image upright, as its orientation tag says.
         ignore: Glob patterns for files and folders to leave out. `"*.cr2"` matches at any depth,
             and `"/*.jpg"` only in `root` itself.
+        **decoding: `exif`, `background`, `color` and `value_range`, as `open_image` describes them.
 
     Returns:
         A dataset with `image`, uint8 (H, W, 3), and `label`, int64. If there are no class
@@ -94,4 +96,4 @@ def image_folder(
     root = local_path(root, "image_folder")
     if not os.path.isdir(root):
         raise FileNotFoundError(f"{root} is not a folder.")
-    return Dataset(ImageFolder(ClassFolders(root, _IMAGES, classes, ignore), exif))
+    return Dataset(ImageFolder(ClassFolders(root, _IMAGES, classes, ignore), Decoding.of(decoding)))

@@ -145,3 +145,9 @@ def test_a_folder_of_class_folders(opened, tmp_path):
     assert fields(al.video_list(tmp_path / "set/val/bee")) == [{}]
     with pytest.raises(ValueError, match="holds the splits"):
         al.video_list(tmp_path / "set")
+
+
+def test_unicode_forms_are_one_name(opened):
+    text = "caf\xe9.mp4 th\xe9\ncafe\u0301.mp4 the\u0301\n"
+    data = opened(text, ["cafe\u0301.mp4"])
+    assert (data.classes, fields(data)) == (["th\xe9"], [{"label": 0}] * 2)

@@ -8,6 +8,7 @@ from collections.abc import Generator
 from typing import NamedTuple
 
 from anyloader.core.limits import MAX_LINE
+from anyloader.sources.file_names import as_on_disk
 from anyloader.storage import is_remote, join, open_file, parent, resolve
 
 Location = str | os.PathLike[str]
@@ -69,4 +70,8 @@ def root_for(location: str, root: Location | None) -> str:
 
 
 def under(root: str, path: str) -> str:
-    return resolve(path) if is_remote(path) else join(root, path.replace("\\", "/"))
+    """The location of a path in a list, which may have been written on Windows or a Mac."""
+    if is_remote(path):
+        return resolve(path)
+    path = path.replace("\\", "/")
+    return join(root, path if is_remote(root) else as_on_disk(root, path))
