@@ -74,6 +74,14 @@ def test_damage_in_a_png_is_noticed_whichever_crop_is_drawn():
         open_image(bytes(data), "test").crop(Box(0, 0, 1, 1)).render()
 
 
+def test_check_finds_damage_that_came_before_the_chunks_checksum():
+    data = encode(picture(40, 30), "PNG", compress_level=0)
+    stream = bytearray(data[41:-16])
+    stream[-9] ^= 1
+    with pytest.raises(al.BadSampleError, match="checksum"):
+        EncodedImage(data[:33] + chunk(b"IDAT", bytes(stream)) + data[-12:], "test").verify()
+
+
 def test_a_png_whose_writer_got_a_chunks_checksum_wrong_opens_as_in_pillow():
     data = bytearray(encode(picture(40, 30), "PNG"))
     data[-13] ^= 1
@@ -141,6 +149,13 @@ def test_crops_of_any_webp_equal_pillows(is_callable, monkeypatch):
         }
         data = encode(pixels, "WEBP", exif=oriented(rng.randint(1, 8)), **options)
         assert_crops_match(data, pillow(data), crops=8)
+
+
+def test_a_webp_whose_alpha_is_damaged_is_a_bad_sample():
+    data = bytearray(encode(np.dstack([picture(30, 40), picture(30, 40, 1)[..., 0]]), "WEBP"))
+    data[data.index(b"ALPH") + 8] = 255
+    with pytest.raises(al.BadSampleError, match="damaged"):
+        open_image(bytes(data), "test").render()
 
 
 def test_an_animation_gives_its_first_frame():

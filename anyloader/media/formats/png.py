@@ -126,24 +126,27 @@ class Png(ImageReader):
         return (width * self.channels * self._bits + 15) >> 3
 
     def _inflated(self, count: int) -> np.ndarray:
-        """The first `count` bytes of the filtered rows."""
-        data, stream, is_intact = memoryview(self._data), [], True
+        """At least the first `count` bytes of the filtered rows.
+
+        The chunks' checksums vouch for a stream that is not read to its end, where its own lies.
+        Some writers get those wrong, so if one fails, all is read and the stream's own decides.
+        """
+        data, parts, is_intact = memoryview(self._data), [], True
         for start, stop in self._parts:
-            stream.append(data[start:stop])
+            parts.append(data[start:stop])
             is_intact &= self._is_intact(start, stop)
-        joined = stream[0] if len(stream) == 1 else memoryview(b"".join(stream))
+        whole = self.height * self._pitch(self.width)
+        # Interlacing adds a few bytes for each row.
+        limit = count if is_intact and count < whole else whole + 8 * self.height + 16
+        inflater = isal_zlib.decompressobj()
         try:
-            if is_intact:
-                rows = isal_zlib.decompressobj(-15).decompress(joined[2:], count)
-            else:  # Some writers get those checksums wrong. The one at the stream's end decides.
-                inflater = isal_zlib.decompressobj()
-                rows = inflater.decompress(joined, self.height * (self._pitch(self.width) + 8) + 16)
-                if not inflater.eof:
-                    raise damaged("its pixels fail their checksum")
+            rows = inflater.decompress(b"".join(parts), limit)
         except igzip_lib.IsalError as error:
             raise damaged(error) from None
         if len(rows) < count:
             raise damaged("it ends before its last row")
+        if not is_intact and not inflater.eof:
+            raise damaged("its pixels fail their checksum")
         return np.frombuffer(rows, np.uint8)
 
     def _unfiltered(self, rows: np.ndarray, at: int, pitch: int, box: Box) -> np.ndarray:

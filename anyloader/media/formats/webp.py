@@ -16,7 +16,6 @@ from anyloader.media.formats.others import open_other
 from anyloader.media.pixels import Box
 
 _ABI = 0x0209  # The version of the structures below. libwebp refuses one that it does not match.
-_OUT_OF_MEMORY = 1
 _MODES = {3: 0, 4: 1}  # By the number of channels: libwebp's RGB and RGBA.
 _METADATA_FLAGS = 0x0C  # Of the VP8X chunk: there is EXIF or XMP data.
 _CHROMA_REACH = 2  # Upsampled chroma is blended with its neighbour, up to this many pixels away.
@@ -83,10 +82,8 @@ class Webp(ImageReader):
         output.mode, output.is_external_memory = _MODES[self.channels], True
         output.pixels, output.size = pixels.ctypes.data, pixels.size
         output.stride = width * self.channels
-        status = _library().WebPDecode(self._data, len(self._data), config)
-        if status == _OUT_OF_MEMORY:
-            raise MemoryError("There is not enough memory to decode a WebP image.")
-        if status:
+        # Its status for a lack of memory is no MemoryError, because damaged alpha gives that too.
+        if status := _library().WebPDecode(self._data, len(self._data), config):
             raise damaged(f"libwebp's error {status}")
         return Box(box.top - top, box.left - left, box.height, box.width).cut(pixels)
 
