@@ -22,13 +22,13 @@ WORKERS = (1, 8)
 BATCHES, BATCH_SIZE = 32, 16
 
 
-def start(folder: str, workers: int) -> tuple[float, float]:
-    """Seconds from this process's start to its first batch, and the CPU seconds of all batches."""
+def start(folder: str, workers: int, launched: float) -> tuple[float, float]:
+    """Seconds from the time `launched` to the first batch, and the CPU seconds of all batches."""
     data = main_job(al.image_folder(folder))
     with al.Loader(data, BATCH_SIZE, True, num_workers=workers, num_epochs=None) as loader:
         batches, trainer = iter(loader), psutil.Process()
         next(batches)
-        first = time.time() - trainer.create_time()
+        first = time.time() - launched
         for _ in islice(batches, BATCHES - 1):
             pass
         processes = [trainer, *trainer.children(recursive=True)]
@@ -45,7 +45,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as kernels:
             os.environ["NUMBA_CACHE_DIR"] = kernels
             for state in ("None", "All"):
-                timed = harness.isolated(partial(start, options.folder, workers))
+                timed = harness.isolated(partial(start, options.folder, workers, time.time()))
                 runs.setdefault((state, workers), []).append(timed)
     medians = {key: list(map(statistics.median, zip(*runs[key], strict=True))) for key in runs}
     print(f"{harness.machine()}, median of {options.rounds}\n")
