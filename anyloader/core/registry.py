@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack, get_args, get_origin
 
 from anyloader.core.errors import suggest
 
@@ -69,10 +69,15 @@ def check_keys(given: Any, known: Iterable[str] | None, where: str) -> dict[str,
 
 def parameters(function: Callable[..., Any]) -> list[str] | None:
     """The keyword arguments that `function` takes, or None if it takes any."""
-    found = inspect.signature(function).parameters.values()
-    if any(each.kind == each.VAR_KEYWORD for each in found):
-        return None
-    return [each.name for each in found if each.kind != each.VAR_POSITIONAL]
+    names: list[str] = []
+    for each in inspect.signature(function).parameters.values():
+        if each.kind == each.VAR_KEYWORD:
+            if get_origin(each.annotation) is not Unpack:
+                return None
+            names += get_args(each.annotation)[0].__annotations__  # The keys of a TypedDict.
+        elif each.kind != each.VAR_POSITIONAL:
+            names.append(each.name)
+    return names
 
 
 def call_with(function: Callable[..., Any], arguments: Any, where: str) -> Any:
