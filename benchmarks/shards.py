@@ -112,7 +112,7 @@ def on_new_host(function: Callable[[], Any], limit: int | None = None) -> Any:
 
     def run() -> Any:
         os.environ["ANYLOADER_CACHE"] = cache
-        os.environ["ANYLOADER_REMOTE_CACHE"] = "" if limit is None else str(limit)
+        os.environ["ANYLOADER_CACHE_SIZE"] = "" if limit is None else str(limit)
         return function()
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:

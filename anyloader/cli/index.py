@@ -25,7 +25,7 @@ from anyloader.storage import Stamp
 from anyloader.storage.index import Index, write_index
 from anyloader.storage.locations import bare
 from anyloader.storage.retries import with_retries
-from anyloader.storage.schemes import store_of
+from anyloader.storage.schemes import StoreSettings, store_of
 
 # Less than this is scanned before other processes would have started.
 _WORTH_PROCESSES = 64 << 20
@@ -107,13 +107,15 @@ def _scan(
         yield from map(scan, locations, stamps)
         return
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, _exit_with_parent) as pool:
+    with ProcessPoolExecutor(workers, context, _start_worker, (StoreSettings(),)) as pool:
         yield from pool.map(
             scan, locations, stamps, chunksize=1 + len(locations) // (256 * workers)
         )
 
 
-def _exit_with_parent() -> None:
+def _start_worker(settings: StoreSettings) -> None:
+    """Unpickling `settings` has applied them. The worker also ends when its parent does."""
+
     def wait() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
@@ -127,4 +129,4 @@ def _write(output: str, index: Index) -> None:
         return
     with TemporaryDirectory() as folder:
         write_index(path := Path(folder, INDEX_NAME), index)
-        with_retries(output, lambda: store_of(output).fs.put_file(str(path), str(output)))
+        with_retries(output, lambda: store_of(output).upload(str(path), output))

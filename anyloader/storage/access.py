@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 from anyloader.core.errors import bad_sample
 from anyloader.storage import local, remote
+from anyloader.storage.files import is_settled
 from anyloader.storage.locations import (
     Locations,
     Range,
@@ -17,13 +18,14 @@ from anyloader.storage.locations import (
     resolve,
 )
 from anyloader.storage.retries import retrying
+from anyloader.storage.series import check_series
 
 
 def expand(given: Locations, suffixes: tuple[str, ...] = ()) -> list[str]:
     """The files that paths, URLs, braces, globs and folders name.
 
     A folder gives those with `suffixes`. Lists and braces keep their order, and what a glob or
-    a folder gives is sorted.
+    a folder gives is sorted, and refused if one of a numbered series of files is missing.
     """
     if not isinstance(given, str | os.PathLike):
         return [location for each in given for location in expand(each, suffixes)]
@@ -32,7 +34,8 @@ def expand(given: Locations, suffixes: tuple[str, ...] = ()) -> list[str]:
         if not (found := (remote if is_remote(each) else local).find(each, suffixes)):
             kinds = f" that ends in {' or '.join(suffixes)}" if os.path.isdir(each) else ""
             raise FileNotFoundError(f"{each} names no file{kinds}.")
-        locations += sorted(found)
+        check_series(each, found := sorted(found))
+        locations += found
     return locations
 
 
@@ -73,14 +76,17 @@ def read_file(location: str) -> bytes:
     except FileNotFoundError:
         raise bad_sample(location, "there is no such file") from None
     local.check_size(location, version.size)
-    return remote.RemoteFile(location, version).read(0, version.size)
+    file = remote.RemoteFile(location, version)
+    if not is_settled(version.date):  # No later read could use its blocks.
+        return retrying(file.download, 0, version.size)
+    return file.read(0, version.size)
 
 
 def read_range(location: str, offset: int, size: int, version: object) -> bytes:
     """One record of a larger file, which stays open or cached for the next.
 
     `version` is any hashable that changes with the file. The best is its `stamp` when indexed,
-    which saves a remote file a request, and makes sure that no other version of it is read.
+    which makes sure that no other version of it is read, and saves a remote file a request.
     """
     local.check_size(location, size)
     if is_remote(location):

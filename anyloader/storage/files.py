@@ -3,14 +3,18 @@
 import errno
 import fcntl
 import os
+import random
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 # A file changed twice within one tick of its filesystem's clock can keep its date.
 TICK_SECONDS = 2.0
+# Without `flock`, a lock is broken once its holder has given no sign of life for this long.
+LEASE_SECONDS = 20.0
 _NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL}
 
 
@@ -53,21 +57,50 @@ def lock(descriptor: int, operation: int = fcntl.LOCK_EX) -> bool:
 
 @contextmanager
 def file_lock(path: Path) -> Iterator[None]:
-    """Wait for an exclusive lock, which the kernel drops if this process dies.
-
-    On a filesystem without locks this does not wait, so several processes may do the same work.
-    """
+    """Wait for an exclusive lock, which is free again if this process dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
-        with open(path, "ab") as file:
-            lock(file.fileno())
+        with open(path, "ab") as file, ExitStack() as stack:
+            if not lock(file.fileno()):
+                stack.enter_context(_lease(path.with_name(f"{path.name}.lease")))
             try:  # The last holder removed its file, so we may have locked one without a name.
                 if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
                     continue
-            except FileNotFoundError:
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ESTALE):
+                    raise
                 continue
             try:
                 yield
             finally:
                 path.unlink(missing_ok=True)
             return
+
+
+@contextmanager
+def _lease(path: Path) -> Iterator[None]:
+    """A lock for filesystems without `flock`: a file whose date its holder keeps changing."""
+    seen, since = None, time.monotonic()
+    while True:
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            break
+        with suppress(FileNotFoundError), open(path) as file:  # Opening makes NFS ask the server.
+            if (date := os.fstat(file.fileno()).st_mtime_ns) != seen:
+                seen, since = date, time.monotonic()
+            elif time.monotonic() - since > LEASE_SECONDS:  # Its holder was killed.
+                path.unlink()
+        time.sleep(random.SystemRandom().uniform(0.01, 0.05))
+    released = threading.Event()
+
+    def renew() -> None:
+        while not released.wait(LEASE_SECONDS / 10):
+            with suppress(OSError):
+                os.utime(path)
+
+    threading.Thread(target=renew, name="anyloader lease", daemon=True).start()
+    try:
+        yield
+    finally:
+        released.set()
+        path.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,15 +17,15 @@ from anyloader import storage
 from anyloader.core.digest import digest
 from anyloader.storage import Stamp
 from anyloader.storage.files import atomic_write, cache_dir, file_lock, is_settled
+from anyloader.storage.mapping import MappedFile, remove_unless_mapped
 
 _MAGIC = b"anyloader index 1\n"
+_LINE = re.compile(rb".*+\n")
 _ALIGNMENT = 64
 # Indexes that are built faster than this are not worth a file.
 _WORTH_SECONDS = 0.02
 # A new index gets a new name: the workers of a job that is running open the old one by its own.
 _VERSIONS_KEPT = 4
-# Checking every byte of a larger index would make opening it slow.
-_VERIFIED_BYTES = 64 << 20
 _MAX_HEAD_BYTES = 256 << 20
 
 logger = logging.getLogger("anyloader")
@@ -109,7 +110,7 @@ def cached_index(
                 folder / f"{time.time_ns()}.index", Index(index.arrays | watched, index.notes)
             )
             for old in sorted(folder.glob("*.index"))[:-_VERSIONS_KEPT]:
-                old.unlink()
+                remove_unless_mapped(old)
         except OSError as error:
             logger.warning("The index was not cached (%s). Set ANYLOADER_CACHE.", error)
         return _read_if_fresh(folder, stamps) or index
@@ -117,7 +118,7 @@ def cached_index(
 
 def _read_if_fresh(folder: Path, known: Mapping[str, Stamp]) -> Index | None:
     try:
-        index = read_index(max(folder.glob("*.index")))
+        index = read_index(max(folder.glob("*.index")), cached=True)
         watched = list(Strings(index, "watched"))
         unknown = [name for name in watched if name not in known]
         now = {**known, **dict(zip(unknown, storage.stamps(unknown), strict=True))}
@@ -144,17 +145,21 @@ def write_index(path: Path, index: Index) -> None:
         file.writelines(pieces)
 
 
-def read_index(path: Path, *, shown: str | None = None, verify: bool = False) -> Index:
+def read_index(path: Path, *, shown: str | None = None, cached: bool = False) -> Index:
     """Map an index into memory. A damaged one raises ValueError, which calls it `shown`.
 
-    The arrays of a large index are checked only with `verify`.
+    Every byte is checked. For a `cached` one, that is remembered (see `MappedFile.passes`).
     """
     called = shown or path
-    with open(path, "rb") as file:
-        if file.read(len(_MAGIC)) != _MAGIC:
-            raise ValueError(f"{called} is not an index that this version of anyloader can read.")
-        line = file.readline(_MAX_HEAD_BYTES)
-        whole = np.memmap(file, mode="r")
+    whole = np.asarray(mapped := MappedFile(path, pin=cached))
+    if whole[: len(_MAGIC)].tobytes() != _MAGIC:
+        raise ValueError(f"{called} is not an index that this version of anyloader can read.")
+    found = _LINE.match(whole.data, len(_MAGIC), _MAX_HEAD_BYTES)
+    line = found[0] if found else b""
+
+    def is_whole(file: np.ndarray) -> bool:
+        return zlib.crc32(file[start:].data) == head["crc"]
+
     try:
         text, _, checksum = line.rpartition(b" ")
         if checksum != b"%08x\n" % zlib.crc32(text):
@@ -162,8 +167,7 @@ def read_index(path: Path, *, shown: str | None = None, verify: bool = False) ->
         head, start = json.loads(text), _aligned(len(_MAGIC) + len(line))
         if len(whole) != start + head["size"]:
             raise ValueError("its size is wrong")
-        checked = verify or head["size"] <= _VERIFIED_BYTES
-        if checked and zlib.crc32(whole[start:].data) != head["crc"]:
+        if not (mapped.passes(is_whole) if cached else is_whole(whole)):
             raise ValueError("the checksum of its arrays is wrong")
         arrays = {
             name: np.ndarray(shape, _plain_dtype(dtype), whole, start + offset)

@@ -2,11 +2,12 @@
 
 import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 from anyloader.core.errors import bad_sample
 from anyloader.storage.locations import Stamp
+from anyloader.storage.retries import changed
 
 MAX_RECORD_BYTES = 1 << 30
 # Well under the usual limit of 1,024 for a process.
@@ -17,8 +18,7 @@ _UNREADABLE = (FileNotFoundError, IsADirectoryError, NotADirectoryError, Permiss
 def find(path: str, suffixes: tuple[str, ...]) -> list[str]:
     """The files that one absolute path or glob names. A folder gives those with `suffixes`."""
     if os.path.isdir(path):
-        everything = glob.glob(os.path.join(glob.escape(path), "**"), recursive=True)
-        return [e for e in everything if e.lower().endswith(suffixes) and not os.path.isdir(e)]
+        return [each for each in _files_under(path, ()) if each.lower().endswith(suffixes)]
     if os.path.exists(path):
         return [path]
     matches = glob.glob(path, recursive=True)
@@ -28,10 +28,37 @@ def find(path: str, suffixes: tuple[str, ...]) -> list[str]:
     ]
 
 
+def _files_under(folder: str, above: tuple[str, ...]) -> Iterator[str]:
+    """Unlike `glob`, this raises for a folder that it cannot list, and follows no loop."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    for entry in list(os.scandir(folder)):
+        if not entry.name.startswith(".") and entry.name != "lost+found":
+            yield from _files_under(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
+
+
+class _FileStamp(Stamp):
+    """A stamp that also knows the inode, which is too unsteady to key a cache by."""
+
+    inode: int
+
+
 def stamp(path: str) -> Stamp:
     status = os.stat(path)
     # The change time also catches a copy that kept the older file's size and date.
-    return Stamp(status.st_mtime_ns, status.st_ctime_ns, status.st_size)
+    found = _FileStamp(status.st_mtime_ns, status.st_ctime_ns, status.st_size)
+    found.inode = status.st_ino
+    return found
+
+
+def check_unchanged(path: str, status: os.stat_result, version: Stamp) -> None:
+    """Refuse a file that was written or replaced. A new owner, mode or link does no harm."""
+    if (status.st_mtime_ns, status.st_size) != (version.date, version.size) or (
+        status.st_ctime_ns != version.version
+        and isinstance(version, _FileStamp)
+        and status.st_ino != version.inode
+    ):
+        raise changed(path)
 
 
 def read_file(path: str) -> bytes:
@@ -52,9 +79,14 @@ def read_file(path: str) -> bytes:
 def read_range(path: str, offset: int, size: int, version: object) -> bytes:
     try:
         file = _kept_open(path, version)
-        return os.pread(file.descriptor, size, offset)
+        data = os.pread(file.descriptor, size, offset)
     except _UNREADABLE as error:
+        if isinstance(version, Stamp) and isinstance(error, FileNotFoundError):
+            raise changed(path) from None
         raise bad_sample(path, error.strerror) from None
+    if isinstance(version, Stamp):
+        check_unchanged(path, os.fstat(file.descriptor), version)
+    return data
 
 
 def check_size(location: str, size: int) -> None:

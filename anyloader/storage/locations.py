@@ -1,10 +1,10 @@
 """Paths and URLs. A URL's credentials are kept apart from the string that stands for it."""
 
 import hashlib
+import math
 import os
 import re
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any, NamedTuple
 
 from braceexpand import braceexpand
@@ -19,18 +19,29 @@ _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 _WEB = re.compile(r"(https?://)([^/]*@)?([^?#]*)(\?[^#]*)?", re.IGNORECASE)
 # A key in a URL may hold a slash, so this looks for the colon of "key:secret@".
 _STORE = re.compile(r"([^/]*//)([^/:@]*:[^@]*@)?(.*)()", re.DOTALL)
-# Parameters that say who asks, and not for what. They change while the file stays the same.
-_SIGNING = re.compile(
-    r"(x-amz-.*|x-goog-.*|.*(token|signature|accesskeyid|accessid|api_?key)|expires|policy"
-    r"|key-pair-id|sig|s[eprtv]|spr|sk[a-z]{1,3})=",
-    re.IGNORECASE,
-)
+_V4 = "algorithm|credential|date|expires|signedheaders|signature|security-token"
+# The known ways to sign a URL: the parameters that mark each, and all that belong to it. These
+# say who asks, and not for what. Any other parameter may be part of the file's name.
+_SIGNING = [
+    ({"x-amz-signature"}, rf"x-amz-({_V4})"),
+    ({"x-goog-signature"}, rf"x-goog-({_V4})"),
+    ({"signature", "awsaccesskeyid"}, "signature|awsaccesskeyid|expires|x-amz-security-token"),
+    ({"signature", "googleaccessid"}, "signature|googleaccessid|expires"),
+    ({"signature", "key-pair-id"}, "signature|key-pair-id|expires|policy"),  # CloudFront.
+    ({"sig", "sv"}, "sig|s[eiprstv]|spr|srt|sip|sdd|sk[estv]|sk[ot]id"),  # Azure.
+]
+_INNER_BRACES = re.compile(r"\{([^{}]*)\}")
+_RANGE = re.compile(r"(-?\d+|[a-zA-Z])\.\.(-?\d+|[a-zA-Z])(?:\.\.-?(\d+))?")
 
 _whole_urls: dict[str, str] = {}
 
 
 class Stamp(NamedTuple):
-    """Numbers that change when a file or folder does."""
+    """Numbers that change when a file or folder does.
+
+    A remote file whose store tells no version is dated at the moment of asking. So no two of its
+    stamps are equal, and nothing that was cached for one is used for another.
+    """
 
     date: int  # In ns.
     version: int
@@ -65,11 +76,19 @@ def resolve(given: str | os.PathLike[str]) -> str:
             f"{scheme}{path} has a key inside the URL, which only HTTP takes. Give it in the "
             "environment, as with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         )
-    # Any parameter may be a secret, so those that may name the file show only as a hash.
-    naming = "&".join(each for each in query[1:].split("&") if not _SIGNING.match(each))
-    mark = f"#{hashlib.sha256(naming.encode()).hexdigest()[:12]}" if naming else ""
+    # Any parameter may be a secret, so those that may name the file show only as a hash. So does
+    # the user, to whom a server may give other files than to another.
+    naming = _without_signature(query[1:]) + (f"#{user.partition(':')[0]}" if user else "")
+    mark = f"#{hashlib.sha256(naming.encode()).hexdigest()[:16]}" if naming else ""
     _whole_urls[shown := f"{scheme}{path}{mark}"] = text
     return _Url(shown)
+
+
+def _without_signature(query: str) -> str:
+    parameters = [(each.partition("=")[0].lower(), each) for each in query.split("&")]
+    names = {name for name, _ in parameters}
+    signing = "|".join(pattern for marks, pattern in _SIGNING if marks <= names)
+    return "&".join(each for name, each in parameters if not re.fullmatch(signing, name))
 
 
 def each_of(given: Locations) -> Iterable[str | os.PathLike[str]]:
@@ -117,13 +136,30 @@ def expand_braces(given: str | os.PathLike[str]) -> list[str]:
     text = reveal(os.fspath(given))
     if "{" not in text or (not is_remote(text) and os.path.exists(resolve(text))):
         return [resolve(text)]
+    if _count_names(text) > MAX_FILES:
+        raise ValueError(f"{resolve(text)} names more than the limit of {MAX_FILES:,} files.")
     try:
-        found = list(islice(braceexpand(text, escape=False), MAX_FILES + 1))
+        found = list(braceexpand(text, escape=False))
     except ValueError:
         raise ValueError(f"The braces in {resolve(text)} do not pair up.") from None
-    if len(found) > MAX_FILES:
-        raise ValueError(f"{resolve(text)} names more than the limit of {MAX_FILES:,} files.")
     return [resolve(each) for each in found]
+
+
+def _count_names(pattern: str) -> int:
+    """How many names braces stand for. `braceexpand` would make them all before the first."""
+
+    def product(text: str) -> int:
+        return math.prod(map(int, text.split("\0")[1::2]))
+
+    def counted(braces: re.Match[str]) -> str:
+        if not (ends := _RANGE.fullmatch(braces[1])):
+            return f"\0{sum(map(product, braces[1].split(',')))}\0"
+        first, last = (ord(end) if end.isalpha() else int(end) for end in ends.group(1, 2))
+        return f"\0{abs(last - first) // (int(ends[3] or 1) or 1) + 1}\0"
+
+    while _INNER_BRACES.search(pattern):
+        pattern = _INNER_BRACES.sub(counted, pattern)
+    return product(pattern)
 
 
 def _split(url: str) -> tuple[str, ...]:

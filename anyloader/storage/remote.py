@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 from functools import lru_cache
 from typing import Any
 
+from anyloader.core.digest import digest
 from anyloader.core.errors import PipelineError
-from anyloader.core.randomness import make_key
 from anyloader.storage.disk_cache import disk_cache
 from anyloader.storage.locations import Range, Stamp, bare, parent
 from anyloader.storage.retries import AccessError, attempt, changed, retrying, with_retries
@@ -79,12 +79,12 @@ class RemoteFile:
 
     def __init__(self, location: str, stamp: Stamp) -> None:
         self.location, self.stamp, self.size = location, stamp, stamp.size
-        self._name = f"blocks/{make_key(location, stamp.version, stamp.size):016x}"
+        self.name = f"blocks/{digest(str(location), *stamp)}"
 
     def read(self, offset: int, size: int) -> bytes:
         """A range, or as much of it as lies inside the file."""
         size = max(min(size, self.size - offset), 0)
-        if waiting := _waiting.pop((self.location, offset, size), None):
+        if waiting := _waiting.pop((self.name, offset, size), None):
             return _collect(waiting, self.download, offset, size)
         if (data := self._cached(offset, size)) is not None:
             return data
@@ -107,7 +107,7 @@ class RemoteFile:
         return data
 
     def block_name(self, number: int) -> str:
-        return f"{self._name}-{number}"
+        return f"{self.name}-{number}"
 
     def download(self, offset: int, size: int) -> bytes:
         """One attempt at a range, past the cache."""
@@ -130,7 +130,7 @@ class RemoteFile:
         """Keep all of the file as it passes, and return the range."""
         cache, data = disk_cache(), bytearray()
         store: Any = store_of(self.location)
-        with cache.claim(self._name):
+        with cache.claim(self.name):
             if (cached := self._cached(offset, size)) is not None:
                 return cached
             with closing(store.stream(self.location, BLOCK, self.stamp)) as blocks:
@@ -216,7 +216,7 @@ def _download_ranges(ranges: Iterable[tuple[RemoteFile, int, int]]) -> None:
     for file, offset, size in ranges:
         if (room := room - size) < 0:
             break
-        key = file.location, offset, size
+        key = file.name, offset, size
         started = _waiting.pop(key, None)
         _waiting[key] = started or _threads.submit(file.download, offset, size)
     excess = sum(size for _, _, size in list(_waiting)) - _WAITING_BYTES

@@ -22,6 +22,8 @@ RETRY_SECONDS = 35
 _T = TypeVar("_T")
 _GAVE_UP = "It was tried again for half a minute."
 _URL = re.compile(r"\w+://\S+")
+# In the name of an error, or in the code that S3 gives with status 400.
+_NO_CREDENTIALS = re.compile("Credential|ExpiredToken|InvalidToken|TokenRefresh")
 _jitter = random.Random()  # Not the global one, which users' transforms draw from.
 
 logger = logging.getLogger("anyloader")
@@ -85,13 +87,17 @@ def _translate(location: str, error: Exception) -> Exception:
     name = type(error).__name__
     if status == 404 or (not status and isinstance(error, FileNotFoundError)):
         return FileNotFoundError(f"{location} names no file.")
-    if status in (401, 403) or isinstance(error, PermissionError) or "Credential" in name:
+    code = next(filter(None, map(_code, chain)), "")
+    if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # So says gcsfs.
+        status = 403
+    refused = isinstance(error, PermissionError) or _NO_CREDENTIALS.search(f"{name} {code}")
+    if status in (401, 403) or refused:
         return AccessError(
-            f"{location}: access was refused ({status or name}). Check that the credentials are "
-            "set, have not expired, and allow reading it."
+            f"{location}: access was refused ({code or status or name}). Check that the "
+            "credentials are set, have not expired, and allow reading it."
         )
     if status:  # A store's own words may quote the key or the signature.
-        if status in (408, 429) or status >= 500:
+        if status in (408, 429) or status >= 500 or code == "RequestTimeout":
             return ConnectionError(f"{location}: the server answered {status}.")
         return PipelineError(f"{location}: the server answered {status}. Check the URL.")
     if any(isinstance(each, ssl.SSLCertVerificationError) for each in chain):
@@ -113,8 +119,18 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _status(error: Any) -> int | None:
-    """The HTTP status in an error of aiohttp, gcsfs or botocore."""
-    status = getattr(error, "status", None) or getattr(error, "code", None)
-    if isinstance(response := getattr(error, "response", None), dict):
+    """The HTTP status in an error of aiohttp, gcsfs, botocore or huggingface_hub."""
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    else:
+        status = getattr(response, "status_code", None)
+    status = status or getattr(error, "status", None) or getattr(error, "code", None)
     return status if isinstance(status, int) and status >= 400 else None
+
+
+def _code(error: Any) -> str:
+    """The word by which S3 names a fault, in an error of botocore."""
+    response = getattr(error, "response", None)
+    code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+    return code if isinstance(code, str) and code.isalpha() else ""

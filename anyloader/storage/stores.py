@@ -1,5 +1,6 @@
 """Single requests to object stores, through fsspec. Callers add the retries and the cache."""
 
+import errno
 import glob
 import inspect
 import re
@@ -11,23 +12,34 @@ from typing import Any
 
 from anyloader.core.errors import PipelineError, needs_extra
 from anyloader.core.randomness import make_key
+from anyloader.storage.files import is_settled
 from anyloader.storage.locations import Stamp, resolve
 from anyloader.storage.retries import changed
 
 _VERSIONS = ("generation", "ETag", "etag", "blob_id", "md5Hash")
 _DATES = ("LastModified", "mtime", "last_modified", "created")
 _TRUSTED_SECONDS = 30
+# Where these are said to be encoded with gzip, the encoded bytes are the file.
+GZIP_FILES = (".gz", ".tgz")
 
 
 class WholeFileOnly(PipelineError):
     """The server ignores requests for a range."""
 
 
-def make_stamp(date: datetime | float | None, version: object, size: int) -> Stamp:
+def make_stamp(date: datetime | float | None, tag: object, size: int) -> Stamp:
     """Dates are cut to seconds, and tags lose their quotes: listings differ from headers there."""
-    seconds = int(date.timestamp() if isinstance(date, datetime) else date or 0)
-    tag = str(version or date).removeprefix("W/").strip('"')
-    return Stamp(seconds * 10**9, make_key(tag) >> 1, size)
+    date_ns = int(date.timestamp() if isinstance(date, datetime) else date or 0) * 10**9
+    if not tag and not (date and is_settled(date_ns)):  # Nothing would show the next change.
+        date_ns = time.time_ns()
+    return Stamp(date_ns, make_key(str(tag or date).removeprefix("W/").strip('"')) >> 1, size)
+
+
+def _stored_compressed(location: str) -> PipelineError:
+    return PipelineError(
+        f"{location} is stored with Content-Encoding: gzip, so its parts cannot be read one by "
+        "one. Upload it again without that encoding, or read it by its https:// URL."
+    )
 
 
 class Store:
@@ -68,17 +80,26 @@ class Store:
     def listing(self, folder: str) -> dict[str, Stamp]:
         """The stamps of a folder's files by their names, where one request gives many."""
         infos = self.fs.ls(folder, detail=True)
-        return {e["name"].rpartition("/")[2]: self._stamp(e) for e in infos if e["type"] == "file"}
+        plain = (e for e in infos if e["type"] == "file" and not e.get("contentEncoding"))
+        return {each["name"].rpartition("/")[2]: self._stamp(each) for each in plain}
 
     def read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
         """A range of the version that `stamp` stands for."""
-        data = self.fs.cat_file(location, start=offset, end=offset + size)
+        if self.fs.async_impl:
+            data = self.fs.cat_file(location, start=offset, end=offset + size)
+        else:  # Its `cat_file` would read ahead, and throw that away.
+            with self.fs.open(location, "rb", cache_type="none") as file:
+                file.seek(offset)
+                data = file.read(size)
         # The answer does not say which version it is from, so ask now and then.
         if self._checked.get((location, stamp), 0) < time.monotonic():
-            if self.stamp(location) != stamp:
+            if self.stamp(location)[1:] != stamp[1:]:
                 raise changed(location)
             self._checked[location, stamp] = time.monotonic() + _TRUSTED_SECONDS
         return data
+
+    def upload(self, path: str, location: str) -> None:
+        self.fs.put_file(path, str(location))
 
     def wait(self, function: Callable[..., Coroutine[Any, Any, Any]], *arguments: Any) -> Any:
         """Run a coroutine on fsspec's own thread."""
@@ -109,11 +130,24 @@ class GoogleCloud(Store):
 
         self.fs._request = request
 
+    def stamp(self, location: str) -> Stamp:
+        if (info := self.fs.info(location)).get("contentEncoding") == "gzip":
+            raise _stored_compressed(location)
+        return self._stamp(info)
+
 
 class S3(Store):
     def __init__(self, scheme: str) -> None:
         super().__init__(scheme, config_kwargs={"retries": {"total_max_attempts": 1}})
         self.fs.retries = 1
+
+    def stamp(self, location: str) -> Stamp:
+        try:
+            return super().stamp(location)
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # Status 400. Only a GET is told why, as for a token.
+                self.read(location, 0, 1, Stamp(0, 0, 0))
+            raise
 
     def read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
         return self.wait(self._read, location, offset, size, stamp)
@@ -128,6 +162,8 @@ class S3(Store):
         try:
             if make_stamp(answer["LastModified"], answer["ETag"], 0).version != stamp.version:
                 raise changed(location)
+            if answer.get("ContentEncoding") == "gzip" and not location.endswith(GZIP_FILES):
+                raise _stored_compressed(location)
             return await answer["Body"].read()
         finally:
             answer["Body"].close()

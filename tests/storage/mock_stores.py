@@ -1,7 +1,9 @@
 """Just enough of Google Cloud Storage, S3 and the Hugging Face Hub, on loopback."""
 
+import gzip
 import json
 import os
+from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from tests.servers import Handler
@@ -21,7 +23,8 @@ class StoreHandler(Handler):
     do_HEAD = do_POST = do_GET
 
     def answer(self, status, body="", **headers):
-        data = (body if isinstance(body, str) else json.dumps(body)).encode()
+        body = json.dumps(body) if isinstance(body, dict | list) else body
+        data = body.encode() if isinstance(body, str) else body
         self.send_response(status)
         for name, value in {"Content-Length": len(data), **headers}.items():
             self.send_header(name.replace("_", "-"), str(value))
@@ -94,3 +97,32 @@ class Hub(StoreHandler):
             self.send_file(found, cut=False)
         else:
             self.answer(403)
+
+
+class Proxy(StoreHandler):
+    """Answers from the folder itself, and only what is asked of it as a proxy."""
+
+    def route(self, path, query):
+        found = self.path.startswith("http://") and self.file(path[1:])
+        self.send_file(found, cut=False) if found else self.answer(404)
+
+
+class Encoding(StoreHandler):
+    """By `server.style`, compresses every file, with or without ranges, or tells no size."""
+
+    def route(self, path, query):
+        if not (found := self.file(path[1:])):
+            return self.answer(404)
+        data, headers = Path(found).read_bytes(), {"ETag": '"1"', "Content_Encoding": "gzip"}
+        if self.server.style == "unsized":
+            self.close_connection = True
+            return self.wfile.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n" + data)
+        data = data if path.endswith(".gz") else gzip.compress(data, mtime=0)
+        if self.server.style == "gzip" or "Range" not in self.headers:
+            return self.answer(200, data, **headers)
+        start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        if start >= len(data):
+            return self.answer(416)
+        part = data[start : last + 1]
+        where = f"bytes {start}-{start + len(part) - 1}/{len(data)}"
+        return self.answer(206, part, Content_Range=where, **headers)

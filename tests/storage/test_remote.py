@@ -17,6 +17,7 @@ from anyloader import storage
 from anyloader.core.errors import PipelineError
 from anyloader.orders.shard_local import ShardLocal
 from anyloader.storage import disk_cache, remote, retries
+from anyloader.storage.locations import reveal
 from tests.helpers import assert_same, augmented
 from tests.servers import KEYS, serve, serve_s3
 from tests.sources.test_shard_index import run_index
@@ -77,7 +78,7 @@ def total(folder):
 def test_urls_give_the_batches_of_the_files_and_are_downloaded_once(server, shards, expected, name):
     for _ in range(2):
         assert_same(epoch(f"{server.url}/{name}"), expected)
-    assert total(shards) <= sum(server.sent) <= total(shards) + 8 * 1024  # With the stamps.
+    assert total(shards) <= sum(server.sent) <= total(shards) + 8  # With the stamps.
 
 
 @pytest.mark.parametrize("limit", ["", "0"])
@@ -158,10 +159,10 @@ def test_credentials_reach_the_workers_and_new_ones_keep_the_cache(server, expec
 
     def check(request):
         allowed = request.headers["Authorization"] == "Basic bWU6cEBzcw=="
-        return None if allowed and request.path.endswith(f"?token=a%2F{token}") else 403
+        return None if allowed and request.path.endswith(f"&sig=a%2F{token}") else 403
 
     server.fault, token = check, 1
-    url = f"{server.url.replace('//', '//me:p%40ss@')}/{SHARDS}?token=a%2F"
+    url = f"{server.url.replace('//', '//me:p%40ss@')}/{SHARDS}?sv=1&sig=a%2F"
     data = al.webdataset(f"{url}1")
     monkeypatch.setenv("ANYLOADER_REMOTE_CACHE", "0")
     assert_same(epoch(data, num_workers=1), expected)
@@ -169,13 +170,40 @@ def test_credentials_reach_the_workers_and_new_ones_keep_the_cache(server, expec
     server.sent.clear()
     token = 2
     assert_same(epoch(f"{url}2"), expected)
-    assert server.sent == [1024] * 4
+    assert server.sent == [1] * 4
 
 
-def test_urls_that_differ_only_in_their_parameters_are_different_files():
-    first, second = (storage.resolve(f"http://127.0.0.1/get?id={n}") for n in (1, 2))
+@pytest.mark.parametrize(
+    "url",
+    [
+        *(f"http://127.0.0.1/get?{name}=@@" for name in ("id", "skip", "sku", "se", "pageToken")),
+        *(f"http://127.0.0.1/get?{name}=@@" for name in ("token", "sig", "expires", "x-amz-id")),
+        "http://127.0.0.1/get?sv=1&sig=a&skip=@@",
+        "http://127.0.0.1/get?X-Amz-Signature=a&versionId=@@",
+        "http://user@@:password@127.0.0.1/get",
+    ],
+)
+def test_urls_that_differ_only_in_their_parameters_are_different_files(url):
+    first, second = (storage.resolve(url.replace("@@", n)) for n in "12")
     assert first != second
-    assert pickle.loads(pickle.dumps(first)) == first
+    assert reveal(pickle.loads(pickle.dumps(first))) == url.replace("@@", "1")
+
+
+@pytest.mark.parametrize(
+    "signed",
+    [
+        "X-Amz-Date=@&X-Amz-Credential=@&X-Amz-Security-Token=@&X-Amz-Signature=@",
+        "X-Goog-Date=@&X-Goog-Signature=@",
+        "AWSAccessKeyId=@&Expires=@&Signature=@",
+        "Policy=@&Signature=@&Key-Pair-Id=@",
+        "sv=@&se=@&sp=r&skoid=@&sig=@",
+    ],
+)
+def test_a_renewed_signature_names_the_same_file(signed):
+    assert len({storage.resolve(f"http://127.0.0.1/a?{signed.replace('@', n)}") for n in "12"}) == 1
+
+
+def test_a_key_inside_a_stores_url_is_refused():
     with pytest.raises(ValueError, match=r"^s3://data/a.tar has a key inside the URL"):
         al.webdataset("s3://key:sec/ret@data/a.tar")
 

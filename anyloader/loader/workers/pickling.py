@@ -17,6 +17,7 @@ import xxhash
 
 from anyloader.core.held_file import HeldFile
 from anyloader.loader.workers.memory import Arena, address
+from anyloader.storage.mapping import reduce_view
 
 # Smaller arrays are copied, so that keeping a batch's labels does not keep its images.
 _SHARE_FROM_BYTES = 1 << 16
@@ -96,6 +97,8 @@ class PipelinePickler(Pickler):
     def _reduce_mapped(self, array: np.ndarray) -> Any:
         if array.nbytes < _SHARE_FROM_BYTES:
             return NotImplemented
+        if place := reduce_view(array):
+            return place
         root: Any = array
         while isinstance(root.base, np.ndarray):
             root = root.base

@@ -21,6 +21,7 @@ from anyloader.loader.workers.memory import Arena
 from anyloader.loader.workers.pickling import Extents, PipelinePickler, pickle_digest
 from anyloader.loader.workers.restoring import Restorer, Setting
 from anyloader.sampler.plan import Sampler
+from anyloader.storage.schemes import StoreSettings
 
 # The pool is the parallelism, and accelerators are the trainer's.
 WORKER_ENVIRONMENT = {
@@ -64,6 +65,7 @@ class _Process(NamedTuple):
     environment: dict[str, str]
     folder: str | None
     flags: settings.Flags
+    stores: StoreSettings = StoreSettings()  # Unpickling applies them.
 
 
 class _File:

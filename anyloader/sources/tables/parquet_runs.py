@@ -50,7 +50,8 @@ class InPlaceValues(Values):
             return None
         place, run = ValueExtent(*numbers.tolist()), self._run
         _check_unchanged(run)
-        stored = read_range(run.location, place.offset, place.size, run.stamp)
+        now = run.stamp if is_remote(run.location) else stamp(run.location)
+        stored = read_range(run.location, place.offset, place.size, now)
         with as_damage(run.location):
             return place.value(stored)
 

@@ -52,7 +52,7 @@ def load_index(stamps: Mapping[str, Stamp], rule: KeyRule, portable: str | None)
         shards |= zip(missing, scans, strict=True)
         return join_shards({location: shards[location] for location in stamps})
 
-    return cached_index(KIND, (digest("\0".join(stamps)), rule), build, stamps)
+    return cached_index("tars2", (digest("\0".join(stamps)), rule), build, stamps)
 
 
 def join_shards(shards: Mapping[str, Shard]) -> Index:
@@ -83,6 +83,7 @@ def join_shards(shards: Mapping[str, Shard]) -> Index:
         "starts": np.array(starts),
         "ignored": np.array([each.ignored for each in parts]),
         "tails": np.array([each.tail for each in parts]),
+        **Strings.pack("unnamed", (each.unnamed for each in parts)),
     }
     notes = {
         "layouts": list(zip(layouts, counts.tolist(), firsts.tolist(), strict=True)),
@@ -115,6 +116,7 @@ def _one_shard(index: Index, number: int) -> Shard:
         [tuple(index.notes["layouts"][each][0]) for each in used],
         int(arrays["ignored"][number]),
         int(arrays["tails"][number]),
+        Strings(index, "unnamed")[number] if "unnamed.ends" in arrays else "",  # It is optional.
     )
 
 
@@ -126,9 +128,9 @@ class Portable:
             with storage.open_file(location) as remote, tempfile.NamedTemporaryFile() as copy:
                 shutil.copyfileobj(remote, copy, 1 << 20)
                 copy.flush()
-                self._index = read_index(Path(copy.name), shown=location, verify=True)
+                self._index = read_index(Path(copy.name), shown=location)
         else:
-            self._index = read_index(Path(location), verify=True)
+            self._index = read_index(Path(location))
         if self._index.notes.get("kind") != KIND:
             raise ValueError(f"{location} is no index of tar shards that this version can read.")
         self.rule: KeyRule = self._index.notes["key"]

@@ -28,17 +28,21 @@ MAX_MEMBER_BYTES = (1 << 32) - 1
 MAX_LAYOUTS = 10_000
 
 _MAX_HEADER_BYTES = 1 << 20  # Of a long name or a PAX header.
+_MAX_PADDING = 4 << 20  # Zeros after the last member. Tar writes about 10 KiB.
 _MAX_EXTENSIONS = 1000
 # Skipping this many bytes between two members is cheaper than a second read.
 _GAP = 16384
 _NOT_FILES = (tarfile.DIRTYPE, tarfile.CHRTYPE, tarfile.BLKTYPE, tarfile.FIFOTYPE, b"V", b"D")
 _AGAIN = "Download or write this shard again, or leave it out."
 _METADATA = re.compile(r"__[^/]*__($|/)")
+_DOCUMENT = re.compile(r"(?i)readme|licen[cs]e|copying|notice|changelog|version|\w*sums|_success")
 _COMPRESSED = {
     b"\x1f\x8b": "gunzip",
     b"BZh": "bunzip2",
     b"\xfd7zXZ": "unxz",
     b"\x28\xb5\x2f\xfd": "unzstd",
+    b"\x1f\x9d": "uncompress",
+    b"PK\x03\x04": "unzip",
     b"\x04\x22\x4d\x18": "unlz4",
 }
 
@@ -54,13 +58,14 @@ class Shard(NamedTuple):
     layouts: list[tuple[str, ...]]
     ignored: int  # Files that are not data, such as macOS companions.
     tail: int  # The CRC-32 of the last TAIL_BYTES, to know a copy by.
+    unnamed: str  # The first file that may be data but has no extension, or "".
 
 
 def scan_shard(location: str, version: Stamp, rule: KeyRule) -> Shard:
     """Group the members by key. They need not be next to each other: `tar` does not sort."""
     groups: list[tuple[str, dict[str, Member]]] = []
     by_key: dict[str, dict[str, Member]] = {}
-    ignored = 0
+    ignored, unnamed = 0, ""
     with open_file(location, version) as file:
         end = file.seek(0, 2)
         for name, member in _files(file, end, location):
@@ -68,8 +73,10 @@ def scan_shard(location: str, version: Stamp, rule: KeyRule) -> Shard:
             stem, dot, extension = (
                 base.partition(".") if rule == "first_dot" else base.rpartition(".")
             )
-            if not dot or _is_clutter(name, folder, base):
+            if (is_clutter := _is_clutter(name, folder, base)) or not dot:
                 ignored += 1
+                if not (unnamed or is_clutter or _DOCUMENT.fullmatch(base)):
+                    unnamed = name
                 continue
             if isinstance(member, str):
                 raise ValueError(f"{location}, member {name!r}: {member}.")
@@ -85,11 +92,11 @@ def scan_shard(location: str, version: Stamp, rule: KeyRule) -> Shard:
                 by_key[key] = group
             group[extension] = member
         file.seek(max(end - TAIL_BYTES, 0))
-        return _tabulate(location, groups, ignored, zlib.crc32(file.read(TAIL_BYTES)))
+        return Shard(*_tabulate(location, groups), ignored, zlib.crc32(file.read()), unnamed)
 
 
 def _is_clutter(name: str, folder: str, base: str) -> bool:
-    if base[0] == "." or base == "Thumbs.db" or (name[0] == "_" and _METADATA.match(name)):
+    if base[:1] in ("", ".") or base == "Thumbs.db" or (name[0] == "_" and _METADATA.match(name)):
         return True
     # Only the nearest folder may be a dot folder: whole datasets lie below ~/.cache.
     last = folder[folder.rfind("/") + 1 :]
@@ -97,8 +104,8 @@ def _is_clutter(name: str, folder: str, base: str) -> bool:
 
 
 def _tabulate(
-    location: str, groups: list[tuple[str, dict[str, Member]]], ignored: int, tail: int
-) -> Shard:
+    location: str, groups: list[tuple[str, dict[str, Member]]]
+) -> tuple[np.ndarray, np.ndarray, Strings, list[tuple[str, ...]]]:
     layouts: dict[tuple[str, ...], int] = {}
     samples = []
     members: list[Member] = []
@@ -110,9 +117,7 @@ def _tabulate(
         samples.append((len(members), layout, _span(rows)))
         members += rows
     keys = Strings(Index(Strings.pack("keys", (key for key, _ in groups))), "keys")
-    return Shard(
-        np.array(samples, SAMPLE), np.array(members, MEMBER), keys, list(layouts), ignored, tail
-    )
+    return np.array(samples, SAMPLE), np.array(members, MEMBER), keys, list(layouts)
 
 
 def too_many_extensions(where: str) -> ValueError:
@@ -183,6 +188,8 @@ def _headers(file: BinaryIO, end: int, location: str) -> Iterator[tarfile.TarInf
                 yield info
         except PipelineError:
             raise
+        except OverflowError as error:
+            raise damaged(str(error)) from None
         except (tarfile.ReadError, ValueError, RecursionError):
             pass  # What lies at `position` is then no end marker.
         if position > end:
@@ -197,8 +204,11 @@ def _headers(file: BinaryIO, end: int, location: str) -> Iterator[tarfile.TarInf
             raise damaged(
                 "the tar is cut short, with no end marker," if cut else "a header is damaged"
             )
-        while block and not block.strip(b"\0"):
-            position, block = position + HEADER, file.read(HEADER)
+        zeros = HEADER
+        while (block := file.read(HEADER)) and not block.strip(b"\0"):
+            if (zeros := zeros + HEADER) > _MAX_PADDING:
+                raise damaged("there is a stretch of zeros, as an unfinished download leaves,")
+        position = position + zeros if block else end
 
 
 class _SmallReads:
@@ -209,7 +219,7 @@ class _SmallReads:
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _MAX_HEADER_BYTES:
-            raise tarfile.ReadError
+            raise OverflowError(f"a header is damaged or over the limit of {_MAX_HEADER_BYTES:,}")
         return self._read(size)
 
 
