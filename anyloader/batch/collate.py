@@ -1,13 +1,14 @@
 """The default collate: samples are written into the batch as they arrive."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from anyloader.core.errors import PipelineError
-from anyloader.core.trees import Allocate, Path, Ragged, Sample, field_name, leaves
+from anyloader.core.trees import Allocate, Path, Ragged, Record, Sample, field_name, leaves
 from anyloader.media.pixels import Pixels, lookup_table
 
 _NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
@@ -84,6 +85,8 @@ class Collator:
             return _RaggedCollector(self.rows)
         if _is_numeric_array(first):
             return _ArrayCollector(first, self)
+        if isinstance(first, Record):
+            return _RecordCollector(self)
         if isinstance(first, Mapping):
             return _TreeCollector(
                 first, {key: self._collector(value) for key, value in first.items()}
@@ -193,6 +196,41 @@ class _RaggedCollector:
                 mismatch.rows = first, row
                 raise mismatch
         return self._parts
+
+
+class _RecordCollector:
+    """JSON objects. A missing key counts as null, and what cannot be stacked stays a list."""
+
+    def __init__(self, collator: Collator) -> None:
+        self._collator = collator
+        self._records: list[Any] = [None] * collator.rows
+
+    def put(self, row: int, value: Any) -> None:
+        self._records[row] = value
+
+    def finish(self) -> Any:
+        return self._column(self._records)
+
+    def _column(self, values: list[Any]) -> Any:
+        given = [each for each in values if each is not None]
+        if given and all(isinstance(each, Mapping) for each in given):
+            keys = dict.fromkeys(key for each in given for key in each)
+            return {key: self._column([(each or {}).get(key) for each in values]) for key in keys}
+        types = set(map(type, values))
+        if len(types) > 1 and types <= {int, float, type(None)}:
+            # JAX makes float32 of it, which would round a large whole number, such as an id.
+            is_exact = all(type(each) is float or abs(each) <= 1 << 24 for each in given)
+            return np.array(values, np.float64) if is_exact else values
+        if not any(isinstance(each, np.ndarray | Pixels) for each in given):
+            collector: Collector = _ValueCollector(len(values))
+            faults: tuple[type[Exception], ...] = (Mismatch, PipelineError)
+        else:  # A transform put it there, so it is held to the usual rules.
+            collector, faults = self._collator._collector(given[0]), ()
+        with suppress(*faults):
+            for row, value in enumerate(values):
+                collector.put(row, value)
+            return collector.finish()
+        return values
 
 
 class _ValueCollector:

@@ -53,6 +53,13 @@ class Ragged(np.ndarray):
     """An array whose length differs between samples. The default collate makes a list of them."""
 
 
+class Record(dict[str, Any]):
+    """A JSON object whose keys differ between samples, and whose values may be null.
+
+    The default collate gives a batch every key that any of its samples has.
+    """
+
+
 def read_field(sample: Sample, name: str) -> Any:
     """`sample[name]`, where a dot reaches into a nested dict. Raises KeyError."""
     if name in sample:
@@ -65,7 +72,7 @@ def write_field(sample: Sample, name: str, value: Any) -> None:
     """Replace a field that `read_field` finds. Nested dicts are copied, not changed."""
     if name not in sample:
         name, rest = _split(sample, name)
-        write_field(inner := dict(sample[name]), rest, value)
+        write_field(inner := _copied(sample[name]), rest, value)
         value = inner
     sample[name] = value
 
@@ -76,8 +83,12 @@ def remove_field(sample: Sample, name: str) -> None:
         del sample[name]
         return
     parent, rest = _split(sample, name)
-    sample[parent] = dict(sample[parent])
+    sample[parent] = _copied(sample[parent])
     remove_field(sample[parent], rest)
+
+
+def _copied(nested: Mapping[str, Any]) -> Sample:
+    return Record(nested) if isinstance(nested, Record) else dict(nested)
 
 
 def _split(sample: Sample, name: str) -> tuple[str, str]:

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import anyloader as al
+from anyloader.cli import main
 from anyloader.core.errors import PipelineError
 from anyloader.sources.tar import index as tar_index
 from anyloader.sources.tar.shards import TarShards
@@ -330,3 +331,107 @@ def test_fuzzed_tars_give_an_error_or_what_tarfile_gives(tmp_path, format):
             files = [each for each in tar if each.isreg() and "." in each.name.split("/")[-1]]
             assert found == [tar.extractfile(each).read() for each in files], trial
     assert 60 < refused < 260
+
+
+@pytest.mark.parametrize("how", ["written", "replaced with its date", "removed"])
+def test_a_shard_that_changes_during_a_run_is_never_read(tmp_path, how):
+    path = write_tar(tmp_path / "a.tar", {"a.cls": "1"})
+    other = write_tar(tmp_path / "other", {"a.cls": "2"})
+    data = al.webdataset(path)
+    if how == "written":
+        assert labels(data) == [1]
+        path.write_bytes(other.read_bytes())
+    elif how == "removed":
+        path.unlink()
+    else:
+        while other.stat().st_ctime_ns == path.stat().st_ctime_ns:
+            other.chmod(0o644)
+        other.replace(path)
+    with pytest.raises(PipelineError, match=r"a\.tar was changed or removed"):
+        list(al.Loader(data, 1, num_workers=0, on_error="mask"))
+
+
+def test_a_new_mode_or_link_does_no_harm(tmp_path):
+    data = al.webdataset(path := write_tar(tmp_path / "a.tar", {"a.cls": "1"}))
+    path.chmod(0o444)
+    os.link(path, tmp_path / "backup")
+    assert labels(data) == [1]
+
+
+def test_a_missing_shard_is_refused_unless_the_others_are_named(tmp_path):
+    first, second, third = write_shards(tmp_path, [1, 1, 1], images=False)
+    second.unlink()
+    for shards in (tmp_path, f"{tmp_path}/*.tar"):
+        with pytest.raises(FileNotFoundError, match=r"lacks 001\.tar"):
+            al.webdataset(shards)
+    assert labels(al.webdataset([first, third])) == [0, 2]
+
+
+@pytest.mark.parametrize("name", ["001.tar.zstd", "001.TAR.GZ", "001.tbz2", "001.tar.part"])
+def test_a_compressed_or_unfinished_last_shard_is_not_passed_over(tmp_path, name):
+    (path,) = write_shards(tmp_path, [2], images=False)
+    (tmp_path / "000.tar.idx").write_text("An index of another library.")
+    assert labels(al.webdataset(tmp_path)) == [0, 1]
+    (tmp_path / name).write_bytes(path.read_bytes()[:1024] if "part" in name else b"\x1f\x8b")
+    with pytest.raises(ValueError, match=f"{name}.*(compressed|cut short)"):
+        al.webdataset(tmp_path)
+
+
+def test_a_download_that_left_zeros_is_refused(tmp_path):
+    path = write_tar(tmp_path / "a.tar", {"a.txt": "one", "b.txt": "two"})
+    os.truncate(path, 1024)
+    os.truncate(path, 5 << 20)
+    with pytest.raises(ValueError, match=r"zeros.*after the member 'a\.txt'"):
+        al.webdataset(path)
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize(("odd", "message"), [("b.note", "Few samples"), ("b_mask", "extension")])
+def test_no_member_is_left_out_unless_the_fields_are_named(tmp_path, odd, message, indexed):
+    path = write_tar(tmp_path / "a.tar", {"a.cls": "1", "b.cls": "2", odd: "", "c.cls": "3"})
+    if indexed:
+        assert main(["index", str(path)]) == 0
+    with pytest.raises(ValueError, match=rf"(?=.*'{odd}')(?=.*{message}).*fields=\['label'\]"):
+        al.webdataset(path)
+    assert labels(al.webdataset(path, ["label"])) == [1, 2, 3]
+
+
+def test_a_member_whose_name_another_has_taken_gets_its_own_field(tmp_path):
+    members = {"a.txt": "short", "a.text": "long", "a.cls": "1", "a.label": "2"}
+    sample = al.webdataset(write_tar(tmp_path / "a.tar", members))[0]
+    assert sample == {"text": "short", "label": 1, "label_": 2, "text_": "long"}
+
+
+def test_the_dates_of_an_incremental_tar_are_no_folder(tmp_path):
+    path = write_tar(tmp_path / "a.tar", {"a.txt": "one"}, tarfile.GNU_FORMAT)
+    data = bytearray(path.read_bytes())
+    data[345:369], data[148:156] = b"14712345670\0" * 2, b" " * 8
+    data[148:155] = b"%06o\0" % sum(data[:512])
+    path.write_bytes(data)
+    assert everything(TarShards([path])) == [("a", {"txt": b"one"})]
+
+
+def test_json_with_nulls_and_differing_keys_is_batched(tmp_path):
+    notes = [
+        {"key": "0", "score": None, "id": 2**53 + 1, "size": [1, 2], "exif": None, "w": 3},
+        {"key": "1", "score": 0.5, "id": None, "size": [1], "exif": {"iso": 100}, "hash": 2**70},
+        {"key": "2", "score": 1, "id": 7, "size": [], "exif": {"make": "X"}, "ok": True, "w": 4},
+    ]
+    members = {f"{n}.json": json.dumps(note | {"n": n}) for n, note in enumerate(notes)}
+    data = al.webdataset(write_tar(tmp_path / "a.tar", members))
+    expected = {
+        "key": ["0", "1", "2"],
+        "score": np.array([np.nan, 0.5, 1]),
+        "id": [2**53 + 1, None, 7],
+        "size": [[1, 2], [1], []],
+        "exif": {"iso": np.array([np.nan, 100, np.nan]), "make": [None, None, "X"]},
+        "w": np.array([3, np.nan, 4]),
+        "n": np.arange(3),
+        "hash": [None, 2**70, None],
+        "ok": [None, None, True],
+    }
+    assert [data[n]["json"]["id"] for n in range(3)] == expected["id"]
+    packed = al.pack(data, tmp_path / "pack", num_workers=0)
+    for each in (data, data.map(lambda s: s), data.map(str, field="json.key"), packed):
+        (batch,) = al.Loader(each, 3, num_workers=0)
+        assert repr(batch["json"]) == repr(expected)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from anyloader.core.kinds import Kind, implied_kind
+from anyloader.core.trees import Record
 from anyloader.sources.file_names import IMAGE_EXTENSIONS
 from anyloader.storage import MAX_RECORD_BYTES
 
@@ -31,9 +32,9 @@ def field_names(extensions: Sequence[str]) -> dict[str, str]:
     for field, choices in NAMED.items():
         if chosen := next((each for each in (*choices, field) if each in extensions), None):
             named[field] = chosen
-    others = (each for each in extensions if each not in named and each not in named.values())
-    # The loader writes these two fields itself.
-    return named | {f"{e}_" if e in ("index", "valid") else e: e for e in others}
+    # The loader writes `index` and `valid` itself, and 0001.txt takes the name of 0001.text.
+    taken = {"index", "valid", *named}
+    return named | {f"{e}_" if e in taken else e: e for e in extensions if e not in named.values()}
 
 
 def field_kinds(names: Iterable[str]) -> dict[str, Kind]:
@@ -47,7 +48,7 @@ def field_kinds(names: Iterable[str]) -> dict[str, Kind]:
         kind = implied_kind(stem)
         if kind and (is_image(extension) or extension in ("npy", "json")):
             kinds[name] = kind
-        elif decoder(name) is json.loads:
+        elif decoder(name) is _json:
             kinds[f"{name}.*"] = "plain"
     return kinds
 
@@ -64,6 +65,11 @@ def decoder(extension: str) -> Decoder:
 def _text(data: bytes) -> str:
     """Without the byte-order mark and the last line end that an editor or `echo` adds."""
     return data.decode().removeprefix("\ufeff").rstrip("\r\n")
+
+
+def _json(data: bytes) -> Any:
+    value = json.loads(data)
+    return Record(value) if isinstance(value, dict) else value
 
 
 def _integer(data: bytes) -> int:
@@ -95,7 +101,7 @@ def _arrays(data: bytes) -> dict[str, np.ndarray]:
 _DECODERS: dict[str, Decoder] = {
     **dict.fromkeys(("txt", "text", "transcript", "caption"), _text),
     **dict.fromkeys(("cls", "cls2", "class", "label", "index", "inx"), _integer),
-    **dict.fromkeys(("json", "jsn"), json.loads),
+    **dict.fromkeys(("json", "jsn"), _json),
     "npy": _array,
     "npz": _arrays,
 }

@@ -18,7 +18,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from anyloader.core.errors import PipelineError
-from anyloader.core.trees import Sample
+from anyloader.core.trees import Record, Sample
 from anyloader.media.decoding import Decoding
 
 IMAGE_KINDS = frozenset({"jpg", "png", "webp", "gif", "bmp", "tiff", "ppm", "avif", "jp2", "heic"})
@@ -67,6 +67,8 @@ def to_members(sample: Sample, as_file: Callable[[str, Any], Any]) -> dict[str, 
             return {"$": value.dtype.name, "value": value.item()}
         if isinstance(value, np.generic | np.ndarray):
             return plain(name, value.tolist())
+        if isinstance(value, Record):
+            return {"$": "record", "value": plain(name, dict(value))}
         if isinstance(value, Mapping):
             if all(isinstance(key, str) and key != "$" for key in value):
                 return {key: plain(name, each) for key, each in value.items()}
@@ -137,6 +139,7 @@ def from_json(data: bytes, member: Callable[[str], Any], clip: Callable[..., Any
             "member": member,
             "frames": lambda parts: clip(*parts),
             "dict": dict,
+            "record": Record,
             "tuple": tuple,
         }
         return (special.get(kind) or _FROM_TEXT.get(kind) or _number_type(kind))(value)

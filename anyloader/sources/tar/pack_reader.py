@@ -1,6 +1,6 @@
 """A pack as a dataset. `al.webdataset` comes here when it finds a manifest."""
 
-import mmap
+import os
 from fractions import Fraction
 from functools import lru_cache
 from tokenize import TokenError
@@ -29,6 +29,9 @@ from anyloader.sources.tar.pack_members import (
     parse_extension,
 )
 from anyloader.sources.tar.shards import TarShards
+from anyloader.storage.local import check_unchanged
+from anyloader.storage.mapping import MappedFile
+from anyloader.storage.retries import changed
 
 _MAPPED_SHARDS = 256
 _DAMAGE = (
@@ -86,10 +89,14 @@ class Pack(TarShards, Source):
         return {name: sample.pop(name) for name in self.manifest.fields if name in sample} | sample
 
     def _map(self, index: int) -> dict[str, memoryview]:
-        return {
-            extension: _mapping(location, version)[offset : offset + size]
-            for extension, (location, offset, size, version) in self.places(index).items()
-        }
+        places = self.places(index)
+        location, _, _, version = next(iter(places.values()))
+        try:
+            shard = _mapping(location, version)
+            check_unchanged(location, os.stat(location), version)
+        except FileNotFoundError:
+            raise changed(location) from None
+        return {name: shard[each.offset : each.offset + each.size] for name, each in places.items()}
 
     def identity(self) -> str:
         """The source's, so that a run can move to the pack in mid-epoch."""
@@ -122,10 +129,7 @@ def _clip(frames: list[Any], details: dict[str, Any]) -> Pixels:
 
 @lru_cache(maxsize=_MAPPED_SHARDS)
 def _mapping(location: str, version: object) -> memoryview:
-    if storage.stamp(location) != version:
-        raise PipelineError(f"{location} has changed since the pack was opened. Open it again.")
-    with open(location, "rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return np.asarray(MappedFile(location, pin=False)).data
 
 
 def open_pack(location: str) -> Dataset:

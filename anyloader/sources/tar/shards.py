@@ -69,6 +69,9 @@ class TarShards:
         self.layouts = [Layout(tuple(names), *rest) for names, *rest in found.notes["layouts"]]
         self.digest: str = found.notes["digest"]  # Of keys and sizes, and not of locations.
         self.ignored = int(found.arrays["ignored"].sum())  # Members that are not data.
+        # A member that may be data, but cannot be read since it has no extension.
+        unnamed = zip(self.locations, Strings(found, "unnamed"), strict=True)
+        self.unnamed = next((f"{at}, member {name!r}" for at, name in unnamed if name), None)
         self.nbytes = sum(each.size for each in self._stamps)
 
     def __len__(self) -> int:

@@ -33,8 +33,14 @@ from anyloader.storage import Locations
 from anyloader.storage.locations import bare, each_of
 
 KEY = "__key__"
-# Compressed shards are found too, so that they get an error and are not passed over.
-_SUFFIXES = (".tar", ".tgz", *(f".tar.{each}" for each in ("gz", "bz2", "xz", "zst", "lz4")))
+# Compressed, split and half-downloaded shards are found too, so that they get an error and are
+# not passed over.
+_AFTER_TAR = ("gz", "gzip", "bz2", "xz", "lzma", "lz", "lz4", "zst", "zstd", "z", "br", "zip")
+_UNFINISHED = ("part", "partial", "crdownload", "incomplete", "aa", "00", "000", "001")
+_SUFFIXES = (
+    *(".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"),
+    *(f".tar.{each}" for each in (*_AFTER_TAR, *_UNFINISHED)),
+)
 
 
 class _Field(NamedTuple):
@@ -132,7 +138,7 @@ class WebDataset(Source):
         self.tars.prefetch(indices, self._wanted)
 
     def _usual_fields(self, counts: Counter[str]) -> list[str]:
-        """Image, text and label, and whatever else at least half of the samples have."""
+        """Every field, with image, text and label first. Leaving one out is the user's choice."""
         size = len(self.tars)
         usual = [name for name in NAMED if name in counts]
         usual += sorted(name for name, n in counts.items() if 2 * n >= size and name not in NAMED)
@@ -144,10 +150,14 @@ class WebDataset(Source):
                 f"field {odd!r}. Name the fields to read with fields=[...].{self._dots_hint()}"
             )
         if rare:
-            warnings.warn(
-                f"Few samples have {rare[:10]} (the first: {self._first_member(rare[0])}), so "
-                f"only the fields {usual} are read. Choose others with fields=[...].",
-                stacklevel=4,
+            raise ValueError(
+                f"Few samples have {rare[:10]} (the first: {self._first_member(rare[0])}), and a "
+                f"batch needs each field in every sample. Pass fields={usual} to read the rest."
+            )
+        if self.tars.unnamed:
+            raise ValueError(
+                f"{self.tars.unnamed}: it has no extension, so it belongs to no field. Name "
+                f"members <key>.<extension>, or pass fields={usual} to leave such members out."
             )
         return usual
 
