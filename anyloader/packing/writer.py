@@ -1,50 +1,43 @@
 """`al.pack`: workers turn chunks of samples into tar bytes, and this process writes the shards."""
 
 import errno
+import logging
 import os
 import tarfile
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
-from functools import partial
-from itertools import chain
+from dataclasses import asdict, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from anyloader.core.context import Context
-from anyloader.core.digest import digest
+from anyloader.core.digest import digest, fingerprint
 from anyloader.core.errors import (
     BadSampleError,
-    PipelineError,
-    cause_of,
     check_integer,
-    is_samples_fault,
 )
-from anyloader.core.kinds import Kind
-from anyloader.core.trees import Sample, map_leaves
+from anyloader.core.trees import map_leaves
 from anyloader.dataset.dataset import Dataset
-from anyloader.dataset.source import Source
 from anyloader.dataset.wrap import Indexable, wrap
-from anyloader.loader.loader import Loader
 from anyloader.media.jpeg.tiles import INSTALL_JPEGTRAN, find_jpegtran
 from anyloader.media.pixels import Pixels
-from anyloader.packing.recoding import Recoder, Recoding
-from anyloader.sampler.plan import draw_keys
+from anyloader.packing.chunks import Chunks, merge_kinds, running
+from anyloader.packing.recoding import Recoding
 from anyloader.sources.folder import ImageFolder
 from anyloader.sources.tar.index import INDEX_NAME, Portable
 from anyloader.sources.tar.pack_manifest import MANIFEST, Manifest, shard_name
-from anyloader.sources.tar.pack_members import to_members
 from anyloader.sources.tar.pack_reader import open_pack
 from anyloader.sources.tar.scan import scan_shard
+from anyloader.sources.tar.shards import TarShards
+from anyloader.sources.tar.webdataset import WebDataset
 from anyloader.storage import Stamp, stamp
 from anyloader.storage.files import atomic_write, file_lock
 from anyloader.storage.index import write_index
 
 _CHUNK_BYTES = 1 << 23
 _CHUNK_SAMPLES = 256
+_CHECKED_SAMPLES = 64
 _TRIAL_DRAWS = 12
 _FROZEN = (
     "Packing would freeze one outcome of {} for all epochs. Pack the data without it, and map it "
@@ -53,69 +46,7 @@ _FROZEN = (
 _LOCK = ".lock"
 _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 
-
-@dataclass(frozen=True)
-class _Chunks(Source):
-    """A source whose item n is the tar bytes of the n-th run of `size` samples after `start`."""
-
-    data: Dataset
-    recoding: Recoding
-    jpegtran: str | None
-    skip_bad: bool
-    start: int = 0
-    size: int = 1
-
-    def __len__(self) -> int:
-        return -(-(len(self.data) - self.start) // self.size)
-
-    def __getitem__(self, number: int) -> Sample:
-        indices = self._indices(number)
-        recoder, skipped = Recoder(self.recoding, self.jpegtran), []
-        parts: list[bytes] = []
-        fields: list[str] = []
-        kinds: dict[str, Kind] = {}
-        self.data.prefetch(indices)
-        for index, key in zip(
-            indices, draw_keys(0, 0, indices[0], indices.stop).tolist(), strict=True
-        ):
-            try:
-                with self.data.keep_globals():
-                    sample = self.data.load(index, key, context := Context())
-                self.recoding.check(sample, context.kinds)
-                members = to_members(sample, partial(recoder, context.kinds))
-            except Exception as error:
-                if not is_samples_fault(error):
-                    raise
-                problem = cause_of(error)
-                if not self.skip_bad:
-                    raise BadSampleError(
-                        f"{self.data.describe(index)} cannot be packed. {problem} Repair it and "
-                        "run this again, or leave such samples out with --skip-bad (skip_bad=True)."
-                    ) from error
-                skipped.append({"index": index, "reason": problem})
-                continue
-            fields = fields or list(sample)
-            _merge_kinds(kinds, context.kinds.shared())
-            for extension, content in members.items():
-                member = tarfile.TarInfo(f"{index:09}.{extension}")
-                member.size = len(content)
-                parts += member.tobuf(), content, bytes(-len(content) % tarfile.BLOCKSIZE)
-        tar = np.frombuffer(bytearray().join(parts), np.uint8)
-        return {
-            "tar": tar,
-            "samples": len(indices) - len(skipped),
-            "skipped": skipped,
-            "fields": fields,
-            "kinds": kinds,
-        }
-
-    def locate(self, number: int) -> str:
-        indices = self._indices(number)
-        return f"the {len(indices)} samples from {self.data.describe(indices[0])}"
-
-    def _indices(self, number: int) -> range:
-        first = self.start + number * self.size
-        return range(first, min(first + self.size, len(self.data)))
+logger = logging.getLogger("anyloader")
 
 
 def pack(
@@ -132,10 +63,22 @@ def pack(
 ) -> Dataset:
     """Write `data` to the folder `dest` as WebDataset shards, and return `al.webdataset(dest)`.
 
-    By default that gives the same batches as `data`, byte for byte. `max_side` shrinks larger
-    images and videos, `quality` (1 to 100) encodes them all anew, and either gives videos short
-    GOPs. `raw` stores decoded pixels. Called again after an interruption, it continues.
-    `progress` defaults to showing a bar on a terminal.
+    By default that gives the same batches as `data`, byte for byte. If `dest` already holds a pack
+    of this dataset, whole or interrupted, the samples are read again and compared with it. Packing
+    goes on from the first shard that is missing or differs. To only open a pack, which is quick,
+    call `al.webdataset(dest)`.
+
+    Args:
+        data: A dataset with no random transforms, or anything that `al.wrap` takes.
+        dest: A new or empty folder, or an earlier pack of the same dataset.
+        max_side: Shrinks images and videos whose longer side is over this many pixels.
+        quality: Encodes every image and video anew, at this quality from 1 to 100. With this or
+            `max_side`, videos get a keyframe every 8 frames.
+        raw: Stores decoded pixels.
+        skip_bad: Leaves out the samples that cannot be read, and lists them in the manifest.
+        shard_bytes: The size after which a new shard is started.
+        num_workers: The processes that recode. By default, one for each core.
+        progress: Whether to show a bar. By default, only on a terminal.
     """
     data, folder = wrap(data), Path(dest).expanduser().absolute()
     recoding = Recoding(max_side, quality, raw)
@@ -152,10 +95,17 @@ def pack(
     try:
         with file_lock(folder / _LOCK):
             manifest = _read_or_claim(folder, wanted)
+            checks = Chunks(data, recoding, None, skip_bad, 0, _CHECKED_SAMPLES, only_inputs=True)
+            fresh = _count_fresh_shards(checks, folder, manifest, num_workers, progress)
+            if fresh < len(manifest.shards) or manifest.classes != wanted.classes:
+                logger.warning("%s differs from its source, and is being packed again.", folder)
+                manifest = replace(manifest.first_shards(fresh), classes=wanted.classes)
             if not manifest.complete:
-                for leftover in folder.glob(".*.partial"):
-                    leftover.unlink()
                 manifest.write(folder)
+                kept = {folder / shard["name"] for shard in manifest.shards}
+                for pattern in (".*.partial", INDEX_NAME, f"shard-{'[0-9]' * 6}.tar"):
+                    for leftover in set(folder.glob(pattern)) - kept:
+                        leftover.unlink()
                 chunks = _plan_chunks(data, recoding, skip_bad, manifest)
                 _write_shards(chunks, folder, manifest, shard_bytes, num_workers, progress)
     except BadSampleError as error:
@@ -172,15 +122,6 @@ def pack(
     return open_pack(str(folder))
 
 
-def _merge_kinds(kinds: dict[str, Kind], more: Mapping[str, Kind]) -> None:
-    for name, kind in more.items():
-        if kinds.setdefault(name, kind) != kind:
-            raise PipelineError(
-                f"The field {name!r} is of the kind {kinds[name]} in some samples and {kind} in "
-                "others. Pack those datasets apart, or give it one kind with with_kinds()."
-            )
-
-
 def _check_source(data: Dataset, folder: Path) -> None:
     if not len(data):
         raise ValueError("The dataset has no samples to pack.")
@@ -192,6 +133,11 @@ def _check_source(data: Dataset, folder: Path) -> None:
         root = isinstance(each.source, ImageFolder) and os.path.realpath(each.source.root)
         if root and folder.resolve().is_relative_to(root):
             raise ValueError(f"{folder} would become a class of {root}. Pack to another place.")
+        tars = each.source.tars if isinstance(each.source, WebDataset) else each.source
+        if isinstance(tars, TarShards) and any(
+            Path(location).resolve().parent == folder.resolve() for location in tars.locations
+        ):
+            raise ValueError(f"{folder} is what the dataset reads. Pack to another place.")
     if data.runs_user_code and _is_random(data):
         raise ValueError(_FROZEN.format("a random step of the dataset"))
 
@@ -230,17 +176,35 @@ def _read_or_claim(folder: Path, wanted: Manifest) -> Manifest:
                 )
         return found
     names = os.listdir(folder) if folder.exists() else []
-    if any(
-        name not in (_LOCK, "lost+found") and not name.startswith(f".{MANIFEST}") for name in names
-    ):
+    if any(name != "lost+found" and not name.startswith((_LOCK, f".{MANIFEST}")) for name in names):
         raise FileExistsError(f"{folder} is not empty. Pack into a new or empty folder.")
     return wanted
 
 
-def _plan_chunks(data: Dataset, recoding: Recoding, skip_bad: bool, manifest: Manifest) -> _Chunks:
+def _count_fresh_shards(
+    checks: Chunks, folder: Path, manifest: Manifest, workers: int | None, progress: bool | None
+) -> int:
+    """How many of the first shards are there, and hold what the dataset gives now."""
+    if not manifest.shards:
+        return 0
+    with running(checks, workers, progress) as stream:
+        inputs = chain.from_iterable(chunk["inputs"] for chunk in stream)
+        for number, shard in enumerate(manifest.shards):
+            path, covered = folder / shard["name"], shard.get("source_samples")
+            if (
+                covered is None  # Version 1 does not say what went in.
+                or (covered != shard["samples"] and not checks.skip_bad)
+                or not (path.exists() and path.stat().st_size == shard["bytes"])
+                or shard.get("inputs") != fingerprint(list(islice(inputs, covered)))
+            ):
+                return number
+    return len(manifest.shards)
+
+
+def _plan_chunks(data: Dataset, recoding: Recoding, skip_bad: bool, manifest: Manifest) -> Chunks:
     """The work that is left, in chunks whose size a resumed run chooses alike."""
     jpegtran = find_jpegtran()
-    probe = _Chunks(data, recoding, jpegtran, skip_bad=True)[0]["tar"].tobytes()
+    probe = Chunks(data, recoding, jpegtran, skip_bad=True)[0]["tar"].tobytes()
     if not jpegtran and b".jpg\0" in probe:
         warnings.warn(
             "jpegtran was not found, so progressive JPEGs are stored as they are and no codes are "
@@ -249,40 +213,38 @@ def _plan_chunks(data: Dataset, recoding: Recoding, skip_bad: bool, manifest: Ma
         )
     is_video = "video" in manifest.fields or b".mp4\0" in probe[: tarfile.BLOCKSIZE]
     size = 1 if is_video else min(max(_CHUNK_BYTES // (len(probe) or 1 << 17), 1), _CHUNK_SAMPLES)
-    return _Chunks(
+    return Chunks(
         data, recoding, jpegtran, skip_bad, manifest.samples + len(manifest.skipped), size
     )
 
 
 def _write_shards(
-    chunks: _Chunks,
+    chunks: Chunks,
     folder: Path,
     manifest: Manifest,
     shard_bytes: int,
     num_workers: int | None,
     progress: bool | None,
 ) -> None:
-    hidden = None if progress is None else not progress
-    with (
-        Loader(Dataset(chunks), 1, collate_fn=_only, num_workers=num_workers, timeout=0) as loader,
-        tqdm(total=len(chunks.data), initial=chunks.start, unit=" samples", disable=hidden) as bar,
-    ):
-        stream: Iterator[Sample] = iter(loader if len(chunks) else ())
+    with running(chunks, num_workers, progress) as stream:
         for first in stream:
             shard: dict[str, Any] = {"name": shard_name(len(manifest.shards)), "samples": 0}
+            inputs: list[bytes] = []
             with atomic_write(folder / shard["name"]) as file:
                 for chunk in chain([first], stream):
                     file.write(chunk["tar"])
                     shard["samples"] += chunk["samples"]
                     manifest.skipped += chunk["skipped"]
                     manifest.fields = manifest.fields or chunk["fields"]
-                    _merge_kinds(manifest.kinds, chunk["kinds"])
-                    bar.update(chunk["samples"] + len(chunk["skipped"]))
+                    merge_kinds(manifest.kinds, chunk["kinds"])
+                    inputs += chunk["inputs"]
                     if file.tell() >= shard_bytes:
                         break
                 file.write(_END_OF_ARCHIVE)
                 shard["bytes"] = file.tell()
-            manifest.shards.append(shard)
+            manifest.shards.append(
+                shard | {"source_samples": len(inputs), "inputs": fingerprint(inputs)}
+            )
             manifest.write(folder)
     if not manifest.samples:
         raise BadSampleError(f"No sample could be packed. {manifest.skipped[0]['reason']}")
@@ -299,7 +261,3 @@ def _write_index(folder: Path, manifest: Manifest) -> None:
         # Without dates, so that packing twice gives the same bytes.
         entries[name] = scan_shard(path, now, "first_dot"), Stamp(0, 0, now.size)
     write_index(folder / INDEX_NAME, Portable.make(entries, "first_dot"))
-
-
-def _only(samples: list[Sample]) -> Sample:
-    return samples[0]

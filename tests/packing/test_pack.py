@@ -305,3 +305,61 @@ def test_packs_side_by_side_keep_to_their_own_indexes(tmp_path):
 def test_a_configs_dataset_can_be_packed(folder, tmp_path):
     data = al.from_config({"datasets": {"image_folder": {"root": str(folder)}}}).train
     assert_same(al.pack(data, tmp_path / "pack", num_workers=0)[5], data[5])
+
+
+def test_a_pack_is_made_again_when_anything_that_went_into_it_changed(tmp_path):
+    def write(value):
+        for name in "ab":
+            (root / f"{name}.jpg").write_bytes(encode(picture(40, 30, value), exif=oriented(6)))
+            os.utime(root / f"{name}.jpg", (1e9, 1e9))
+
+    def check(data):
+        packed = pack(data, tmp_path / "pack")
+        assert_same([packed[0], packed[1]], [data[0], data[1]])
+
+    (root := tmp_path / "photos").mkdir()
+    write(0)
+    check(al.image_folder(root))
+    write(1)
+    check(al.image_folder(root))
+    check(al.image_folder(root, exif=False))
+    for size in (16, 8):
+        check(al.image_folder(root).map(T.Resize(size)))
+    setting = {}
+    data = al.image_folder(root).map(lambda sample: sample | setting)
+    for setting["weight"] in (1, 2, 2.0):
+        check(data)
+    check(data.with_kinds(weight="plain").rename(image="photo"))
+
+
+def test_only_the_shards_from_the_first_that_differs_are_written_again(tmp_path):
+    def inodes():
+        return [path.stat().st_ino for path in sorted(tmp_path.glob("pack/*.tar"))]
+
+    def packed(changed, dest="pack"):
+        data = numbers(600).map(lambda s: {"x": -1} if s["x"] == changed else s)
+        return pack(data, tmp_path / dest, shard_bytes=1)
+
+    packed(None)
+    for path in tmp_path.glob("pack/*.tar"):  # So that no inode is used again.
+        os.link(path, tmp_path / path.name)
+    before = inodes()
+    packed(None)
+    assert inodes() == before and len(before) == 3
+    assert packed(300)[300]["x"] == -1
+    assert [old == new for old, new in zip(before, inodes(), strict=True)] == [True, False, False]
+    (tmp_path / "pack/shard-000002.tar").unlink()
+    packed(300), packed(300, "anew")
+    assert files(tmp_path / "pack") == files(tmp_path / "anew")
+
+
+def test_a_pack_survives_a_source_that_is_itself_or_has_gone_bad(photos, tmp_path):
+    shutil.copytree(photos / "c", tmp_path / "photos")
+    data = al.image_folder(tmp_path / "photos")
+    packed, before = pack(data, tmp_path / "pack"), files(tmp_path / "pack")
+    with pytest.raises(ValueError, match="is what the dataset reads"):
+        pack(packed.map(T.Resize(8)), tmp_path / "pack")
+    (tmp_path / "photos/2.jpg").unlink()
+    with pytest.raises(al.BadSampleError, match=r"2\.jpg"):
+        pack(data, tmp_path / "pack")
+    assert files(tmp_path / "pack") == before

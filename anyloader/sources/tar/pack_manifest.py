@@ -1,7 +1,7 @@
 """The file that makes a folder of shards a pack."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from anyloader.core.kinds import KINDS, Kind
 from anyloader.storage.files import atomic_write
 
 MANIFEST = "anyloader-pack.json"
-VERSION = 2  # Version 1 is the same without `kinds`.
+VERSION = 2  # Version 1 is the same without `kinds` and the hashes of the inputs.
 
 
 @dataclass
@@ -20,7 +20,8 @@ class Manifest:
     settings: dict[str, Any]
     fields: list[str]
     classes: list[str] | None
-    shards: list[dict[str, Any]] = field(default_factory=list)  # Name, samples and bytes.
+    # Each has its name, samples and bytes, and the count and the hash of the samples that went in.
+    shards: list[dict[str, Any]] = field(default_factory=list)
     skipped: list[dict[str, Any]] = field(default_factory=list)  # Index and reason.
     complete: bool = False
     kinds: dict[str, Kind] = field(default_factory=dict)  # Those that names do not imply.
@@ -28,6 +29,14 @@ class Manifest:
     @property
     def samples(self) -> int:
         return sum(shard["samples"] for shard in self.shards)
+
+    def first_shards(self, count: int) -> "Manifest":
+        """The manifest as it was when only this many shards had been written."""
+        shards = self.shards[:count]
+        covered = sum(shard["source_samples"] for shard in shards)
+        skipped = [each for each in self.skipped if each["index"] < covered]
+        kept = replace(self, shards=shards, skipped=skipped, complete=False)
+        return kept if kept.samples else replace(kept, fields=[], kinds={})
 
     def write(self, folder: Path) -> None:
         with atomic_write(folder / MANIFEST) as file:
