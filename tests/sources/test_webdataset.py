@@ -435,3 +435,11 @@ def test_json_with_nulls_and_differing_keys_is_batched(tmp_path):
     for each in (data, data.map(lambda s: s), data.map(str, field="json.key"), packed):
         (batch,) = al.Loader(each, 3, num_workers=0)
         assert repr(batch["json"]) == repr(expected)
+
+
+def test_the_choices_of_decoding_apply_and_are_part_of_a_pack(tmp_path):
+    path = write_tar(tmp_path / "a.tar", {"a.png": encode(np.zeros((2, 2, 4), np.uint8), "PNG")})
+    for background in (255, 7):
+        data = al.webdataset(path, background=background)
+        for each in (data, al.pack(data, tmp_path / "pack", num_workers=0)):
+            assert np.unique(each[0]["image"]).tolist() == [background]

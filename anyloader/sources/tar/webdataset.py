@@ -5,7 +5,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 from anyloader import storage
 from anyloader.core.errors import Origin, bad_sample, suggest
@@ -13,6 +13,7 @@ from anyloader.core.kinds import implied_kind
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
+from anyloader.media.decoding import DEFAULT, Decoding, ImageOptions
 from anyloader.media.image import EncodedImage
 from anyloader.sources.splits import expand_one_split
 from anyloader.sources.tar.fields import (
@@ -55,9 +56,9 @@ class WebDataset(Source):
         tars: TarShards,
         fields: Sequence[str] | None,
         decoders: Mapping[str, Decoder],
-        exif: bool,
+        decoding: Decoding,
     ) -> None:
-        self.tars, self.exif, self.nbytes = tars, exif, tars.nbytes
+        self.tars, self.decoding, self.nbytes = tars, decoding, tars.nbytes
         self._decoders, self.runs_user_code = decoders, bool(decoders)
         if not len(tars):
             raise ValueError(
@@ -108,11 +109,9 @@ class WebDataset(Source):
         for name, extension, decode in plan:
             data = members[extension]
             if decode is None:
-                origin, kind = (
-                    Origin(tars.locate, index, extension),
-                    self.kinds.get(name, implied_kind(name)),
-                )
-                sample[name] = EncodedImage(data, origin, self.exif, kind).pixels()
+                origin = Origin(tars.locate, index, extension)
+                kind = self.kinds.get(name, implied_kind(name))
+                sample[name] = EncodedImage(data, origin, self.decoding, kind).pixels()
                 continue
             try:
                 sample[name] = decode(data)
@@ -260,23 +259,33 @@ def webdataset(
     key: KeyRule = "first_dot",
     decoders: Mapping[str, Decoder] | None = None,
     index: str | os.PathLike[str] | None = None,
-    exif: bool = True,
+    **decoding: Unpack[ImageOptions],
 ) -> Dataset:
-    """`image`, `text`, `label` and other fields by extension, from uncompressed tar shards.
+    """Samples from uncompressed WebDataset tar shards, or from a pack, read by random access.
 
-    `shards` is paths or URLs, braces, globs, a folder, or NeMo's .pkl manifests. Relative shard
-    names start from `root`, which for a manifest defaults to its folder. `fields` reads only
-    those, and may include "__key__". `key="last_dot"` is for keys with dots in them. `decoders`
-    maps a field to your own function of its bytes. `index` is a file from `anyloader index`, if
-    it does not lie with the shards. `exif=False` keeps images as stored.
+    The members of a shard that share a key are one sample, and each becomes a field by its
+    extension: `image` (uint8, (H, W, 3)), `text` (str), `label` (int), `json`, `npy` and so on.
+
+    Args:
+        shards: Paths or URLs, braces, globs, a folder, or NeMo's .pkl manifests.
+        fields: The fields to read, which may include "__key__". By default, all of them.
+        root: Where relative shard names start. For a manifest, by default its folder.
+        key: Where a member's name splits into key and extension. Use "last_dot" if keys hold dots.
+        decoders: For some fields, your own function of the member's bytes.
+        index: A file from `anyloader index`, if it does not lie with the shards.
+        **decoding: `exif`, `background`, `color` and `value_range`, as `open_image` describes them.
+
+    Example:
+        >>> data = al.webdataset("shards/{000..099}.tar", ["image", "text"])  # doctest: +SKIP
     """
+    choices = Decoding.of(decoding)
     if isinstance(fields, str):
         raise TypeError(f"fields takes a list of names, such as [{fields!r}].")
     if root is None and (pack := _pack_folder(shards)):
-        if (key, decoders, index, exif) != ("first_dot", None, None, True):
+        if (key, decoders, index, choices) != ("first_dot", None, None, DEFAULT):
             raise ValueError(
                 f"{pack} is a pack, which says itself how it is read: give only fields."
             )
         return open_pack(pack) if fields is None else open_pack(pack).select(fields)
     tars = TarShards(find_shards(shards, root), key, index)
-    return Dataset(WebDataset(tars, fields, decoders or {}, exif))
+    return Dataset(WebDataset(tars, fields, decoders or {}, choices))
