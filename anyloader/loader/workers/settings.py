@@ -18,7 +18,7 @@ from contextlib import suppress
 from functools import cache
 from glob import glob
 from pathlib import PurePath
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +41,7 @@ _LEFT_ALONE = {
 # Pillow documents their constants as settings, such as LOAD_TRUNCATED_IMAGES.
 _PILLOW = ("PIL.Image", "PIL.ImageFile", "PIL.PngImagePlugin")
 _MAX_DEPTH = 6
+_PICKLED_BY_NAME = (type, FunctionType, BuiltinFunctionType)
 # Copies of an open file would not work, and copies of a generator would all draw alike.
 _PER_PROCESS = (io.IOBase, random.Random, np.random.Generator, np.random.RandomState)
 
@@ -65,7 +66,7 @@ class SettingsPickler(PipelinePickler):
         is_on_device = torch and isinstance(value, torch.Tensor) and not value.is_cpu
         if is_on_device or package in ("jax", "jaxlib") or isinstance(value, _PER_PROCESS):
             raise TypeError(f"A {type(value).__name__} belongs to one process.")
-        if not isinstance(value, type | FunctionType) and (home := _home(value)):
+        if not isinstance(value, _PICKLED_BY_NAME) and (home := _home(value)):
             self.modules.add(home[0])  # Such as a Numba kernel, whose copy would compile anew.
             return getattr, (sys.modules[home[0]], home[1])
         return super().reducer_override(value)
