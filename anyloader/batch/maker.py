@@ -139,7 +139,7 @@ class _OwnItems:
         leaf, index = self.data.origin(index)
         wrapped = cast(Wrapped, leaf.source)
         seed_globals(key)
-        item = wrapped.source[index]
+        item = wrapped.source[wrapped.index_in(context, index)]
         return wrapped.adopt(item) if hasattr(item, "keys") else _Item(item)
 
 

@@ -14,7 +14,7 @@ from anyloader.batch.collate import Mismatch
 from anyloader.batch.failures import Failure
 from anyloader.core import stopwatch
 from anyloader.core.context import Context
-from anyloader.core.errors import BadSampleError, OnError, cause_of, is_samples_fault
+from anyloader.core.errors import BadSampleError, OnError, cause_of, is_mistake, is_samples_fault
 from anyloader.core.kinds import NO_KINDS, FieldKinds
 from anyloader.core.randomness import Rng
 from anyloader.dataset.dataset import Dataset
@@ -36,11 +36,11 @@ Put = Callable[[int, Any], None]
 
 
 class _Loaded(NamedTuple):
-    """A row after the first stage: its sample, or the error that `on_error` covers."""
+    """A row after the first stage: its sample, or a problem that `on_error` covers."""
 
     sample: Any
     kinds: FieldKinds
-    error: Exception | None = None
+    problem: str | None = None  # Not the error, whose traceback would keep the whole group alive.
 
 
 @dataclass
@@ -90,8 +90,8 @@ class RowFiller:
         self, group: list[_Loaded], indices: list[int], keys: list[int], start: int, put: Put
     ) -> None:
         for place, loaded in enumerate(group, start):
-            if error := self._put(loaded, indices[place], place, put):
-                self._replace(indices[place], keys[place], place, put, error)
+            if problem := self._put(loaded, indices[place], place, put):
+                self._replace(indices[place], keys[place], place, put, problem)
 
     def _waiting_bytes(self, sample: Any) -> int:
         """The size of a sample's undecoded files, or 0 if it should be written at once.
@@ -109,17 +109,18 @@ class RowFiller:
         return size
 
     def _load(self, index: int, key: int) -> _Loaded:
-        context = Context(self.plan.choices, skips_pixels=self.skips_pixels)
+        context = self.plan.context()
+        context.skips_pixels = self.skips_pixels
         try:
             self.heartbeat(index)
             return _Loaded(retrying(self.load, index, key, context), context.kinds)
         except Exception as error:
             return _Loaded(None, NO_KINDS, self._covered(error, index))
 
-    def _put(self, loaded: _Loaded, index: int, place: int, put: Put) -> Exception | None:
-        """Decode one row into its place, and return the error if it is one that is covered."""
-        if loaded.error:
-            return loaded.error
+    def _put(self, loaded: _Loaded, index: int, place: int, put: Put) -> str | None:
+        """Decode one row into its place, and return what is wrong if `on_error` covers that."""
+        if loaded.problem:
+            return loaded.problem
         try:
             self.heartbeat(index)
             retrying(put, place, loaded.sample)
@@ -131,16 +132,21 @@ class RowFiller:
         self.kinds = loaded.kinds
         return None
 
-    def _covered(self, error: Exception, index: int) -> Exception:
-        """`error` if `on_error` covers it. Any other is raised."""
+    def _covered(self, error: Exception, index: int) -> str:
+        """The cause of an error that `on_error` covers. Any other is raised."""
         stopwatch.enter(stopwatch.COLLATE)
         if self.on_error == "raise" or not is_samples_fault(error):
             error.add_note(f"While loading {self.data.describe(index)}.")
+            if self.on_error != "raise" and is_mistake(error):
+                error.add_note(
+                    f"on_error does not cover a {type(error).__name__}, which is usually a mistake "
+                    "in the code. If the sample is at fault, raise al.BadSampleError in its place."
+                )
             raise error
         self.met_bad_sample = True
-        return error
+        return cause_of(error) or type(error).__name__
 
-    def _replace(self, failed: int, key: int, place: int, put: Put, error: Exception) -> None:
+    def _replace(self, failed: int, key: int, place: int, put: Put, problem: str) -> None:
         """Put another sample in the place of one that failed, and record that."""
         rng = Rng(key ^ 1)
         for _ in range(_SUBSTITUTES):
@@ -149,10 +155,10 @@ class RowFiller:
                 break
         else:
             raise BadSampleError(
-                f"A sample failed, and so did {_SUBSTITUTES} others tried in its place: {error}"
-            ) from error
+                f"A sample failed, and so did {_SUBSTITUTES} others tried in its place: {problem}"
+            )
         if self.valid[place]:
-            reason = f"{self.data.describe(failed)}: {cause_of(error)}"
+            reason = f"{self.data.describe(failed)}: {problem}"
             self.failures.append(Failure(failed, reason))
             if self.on_error == "mask":
                 self.valid[place] = False

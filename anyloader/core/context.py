@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from anyloader.core.kinds import NO_KINDS, FieldKinds
 
@@ -34,6 +34,9 @@ class Context:
 
     step: StepChoices = NO_CHOICES
     kinds: FieldKinds = NO_KINDS
+    epoch: int | None = None  # None outside a loader.
+    # How the sample came to be loaded. Unless it was "chosen", every sample comes once an epoch.
+    order: Literal["sequential", "shuffled", "chosen"] = "chosen"
     # For a test view of a video: (which, of how many), in time and in space.
     view: tuple[int, int] | None = None
     crop: tuple[int, int] | None = None

@@ -64,9 +64,23 @@ def is_passing(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _PASSING
 
 
+def is_mistake(error: BaseException) -> bool:
+    """Whether it shows a wrong name or call in the code, which other samples may only avoid.
+
+    A value that is None does not count: that is how `cv2.imread` and JSON say that data is missing.
+    """
+    if isinstance(error, AttributeError | TypeError):
+        return "NoneType" not in str(error)
+    return isinstance(error, KeyError | NameError | NotImplementedError | StopIteration)
+
+
 def is_samples_fault(error: BaseException) -> bool:
     """Whether `on_error` applies. Trouble with the machine or the pipeline is always raised."""
-    if is_passing(error) or isinstance(error, PipelineError | MemoryError | ImportError):
+    if (
+        is_mistake(error)
+        or is_passing(error)
+        or isinstance(error, PipelineError | MemoryError | ImportError)
+    ):
         return False
     return not (isinstance(error, OSError) and error.errno in _EXHAUSTED)
 

@@ -88,8 +88,21 @@ class RowsRng(Rng):
         return ((bits >> 32) * bound + ((bits & 0xFFFFFFFF) * bound >> 32)) >> 32
 
 
-# While users' code makes a sample: the keys for any samples of our datasets that it reads.
+# While users' code makes a sample: the keys for the datasets and transforms of ours that it calls.
 ENCLOSING: ContextVar[Rng | None] = ContextVar("enclosing sample", default=None)
+
+
+def fresh_key() -> int:
+    """A key for draws that were given none.
+
+    In users' code that a loader runs, it follows the key of that sample. Anywhere else it comes
+    from torch's global generator if torch is loaded, as torchvision's draws do, or from `random`.
+    """
+    if rng := ENCLOSING.get():
+        return rng.bits()
+    if torch := sys.modules.get("torch"):
+        return hash_at(int(torch.randint(1 << 62, (), device="cpu")), 0)
+    return random.getrandbits(64)
 
 
 def seed_globals(key: int) -> None:
@@ -106,7 +119,8 @@ def globals_were_drawn_from(key: int) -> bool:
 
     def upcoming() -> tuple[Any, ...]:
         torch = sys.modules.get("torch")
-        return random.random(), np.random.random(), torch and torch.rand(2, device="cpu").tolist()
+        own = fresh_key(), random.random(), np.random.random()
+        return *own, torch and torch.rand(2, device="cpu").tolist()
 
     found = upcoming()
     seed_globals(key)

@@ -16,13 +16,22 @@ from numpy.typing import ArrayLike
 from anyloader.core import stopwatch
 from anyloader.core.context import Context
 from anyloader.core.digest import digest
-from anyloader.core.errors import PipelineError, check_choice
+from anyloader.core.errors import PipelineError, check_choice, check_integer
 from anyloader.core.kinds import KINDS, FieldKinds, Kind
-from anyloader.core.randomness import ENCLOSING, Rng, preserved_globals, seed_globals
+from anyloader.core.randomness import (
+    ENCLOSING,
+    Rng,
+    fresh_key,
+    hash_at,
+    preserved_globals,
+    seed_globals,
+)
 from anyloader.core.trees import Allocate, Sample
+from anyloader.dataset.column_scans import field_values
 from anyloader.dataset.defaults import override
 from anyloader.dataset.reader import Reader
 from anyloader.dataset.source import Source
+from anyloader.dataset.splitting import split_rows
 from anyloader.dataset.views import Concat, Subset, View
 from anyloader.media.conversion import for_user
 from anyloader.media.image_cache import ImageCache
@@ -61,17 +70,45 @@ class Dataset:
         return self._size
 
     def __getitem__(self, index: int) -> Sample:
-        """The sample as an unshuffled loader with seed 0 gives it in its first epoch.
+        """One finished sample, with new random draws at each call, as a torch dataset gives it.
 
-        Inside a source or function that a loader is running, its draws follow that sample's.
+        The draws follow `torch.manual_seed` or, if torch is not loaded, `random.seed`. Inside a
+        source or function that a loader runs, they follow that loader's seed. `sample` replays.
         """
-        if not -self._size <= operator.index(index) < self._size:
-            raise IndexError(f"Index {index} is outside a dataset of {self._size} samples.")
-        index = operator.index(index) % self._size
-        rng = ENCLOSING.get()
-        key = rng.bits() if rng else int(draw_keys(0, 0, index, index + 1)[0])
-        with self.keep_globals():
-            return for_user(self.load(index, key))
+        if mixing_stages(self.batch_stages):
+            raise PipelineError(
+                "MixUp and CutMix work on whole batches, so data[i] would leave them out. Load "
+                "this dataset with one of anyloader's loaders, or map them over the dataset that "
+                "you give to one. For a look at an unmixed sample, call data.sample(i)."
+            )
+        index = self._checked(index)
+        if ENCLOSING.get():
+            return self._finished(index, fresh_key(), Context())
+        # Threads that share the global generator may draw one key twice, but not for one index.
+        return self._finished(index, hash_at(fresh_key(), index) if self._draws else 0, Context())
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
+        """The samples of one batch. torch's own DataLoader calls this."""
+        if any(each.view is not None and each.view.needs_order for each in self.walk()):
+            raise PipelineError(
+                "Only anyloader's own loaders follow the weights or strategy of a mix. Load this "
+                "dataset with anyloader.adapters.torch.DataLoader."
+            )
+        samples = [self[index] for index in indices]
+        for stage in self.batch_stages:
+            samples = stage.finish_samples(samples)
+        return samples
+
+    def sample(self, index: int, seed: int = 0, epoch: int = 0) -> Sample:
+        """One finished sample, the same at every call.
+
+        It is the one that an unshuffled loader with this `seed` gives in this `epoch`, before the
+        work that needs a whole batch, such as MixUp.
+        """
+        index = self._checked(index)
+        seed, epoch = check_integer("seed", seed), check_integer("epoch", epoch)
+        key = int(draw_keys(seed, epoch, index, index + 1)[0])
+        return self._finished(index, key, Context(epoch=epoch, order="sequential"))
 
     def __repr__(self) -> str:
         steps = "".join(f"\n  {each!r}" for each in self.pipeline.transforms)
@@ -133,7 +170,10 @@ class Dataset:
     def subset(
         self, rows: ArrayLike | slice | None = None, *, fraction: float | None = None, seed: int = 0
     ) -> "Dataset":
-        """Some samples: by indices, a slice, a boolean mask, or a random `fraction` (floored)."""
+        """Some samples: by indices, a slice, a boolean mask, or a random `fraction` (floored).
+
+        Two fractions with one seed overlap. For parts that share no sample, use `split`.
+        """
         if (rows is None) == (fraction is None):
             raise ValueError("subset takes either rows or a fraction.")
         if fraction is not None:
@@ -142,6 +182,33 @@ class Dataset:
             count = int(round(fraction * self._size, 6))
             rows = np.sort(permute(int(digest("subset", seed), 16), self._size, np.arange(count)))
         return Dataset(Subset(self, rows), (), self.defaults)
+
+    def split(
+        self,
+        *,
+        seed: int = 0,
+        by: str | ArrayLike | None = None,
+        stratify: str | ArrayLike | None = None,
+        **fractions: float,
+    ) -> dict[str, "Dataset"]:
+        """Random parts that share no sample and cover the dataset: `split(train=0.8, val=0.2)`.
+
+        Args:
+            seed: The same seed gives the same parts on any machine.
+            by: A field, or a value for each sample, such as a patient's id. Samples with one
+                value stay together, so the sizes are only as near to the fractions as that allows.
+            stratify: A field, or a value for each sample, such as the label. Each value is then
+                divided by the fractions on its own.
+            **fractions: The share of each part, by its name. They must add up to 1.
+
+        Returns:
+            A dataset for each name, with its samples in their original order.
+        """
+        groups, strata = (
+            field_values(self, v) if isinstance(v, str) else v for v in (by, stratify)
+        )
+        parts = split_rows(self._size, fractions, check_integer("seed", seed), groups, strata)
+        return {name: self.subset(rows) for name, rows in parts.items()}
 
     def with_defaults(self, **options: Any) -> "Dataset":
         """Carry loader arguments, such as a recipe's batch size. A loader's own arguments win."""
@@ -177,7 +244,9 @@ class Dataset:
             if self.source.runs_user_code:
                 seed_globals(key)
             context.kinds = self._kinds
-            sample = self.reader.read(self.source, index, self._kinds)
+            sample = self.reader.read(
+                self.source, self.source.index_in(context, index), self._kinds
+            )
         sample = self.pipeline.transform(sample, Rng(key, context))
         if not had_torch and "torch" in sys.modules and self.runs_user_code:
             return self.load(index, key, context)  # Torch came too late to be seeded.
@@ -291,6 +360,20 @@ class Dataset:
     def _prefetches(self) -> bool:
         return any(each.source.prefetches for each in self.walk())
 
+    @cached_property
+    def _draws(self) -> bool:
+        drawing = (each.pipeline.effects().draws is not False for each in self.walk())
+        return self.runs_user_code or any(drawing)
+
+    def _checked(self, index: int) -> int:
+        if not -self._size <= operator.index(index) < self._size:
+            raise IndexError(f"Index {index} is outside a dataset of {self._size} samples.")
+        return operator.index(index) % self._size
+
+    def _finished(self, index: int, key: int, context: Context) -> Sample:
+        with self.keep_globals():
+            return for_user(self.load(index, key, context))
+
     def _declared_from_start(self, kinds: Mapping[str, Kind]) -> "Dataset":
         """The same dataset, whose sources declare these kinds under the names that they use."""
         for step in reversed(self.pipeline.transforms):
@@ -317,12 +400,4 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     parts = tuple(datasets)
     if not parts or not all(isinstance(part, Dataset) for part in parts):
         raise TypeError("Expected a list of datasets. Turn other sources into one with wrap().")
-    named = [part.classes for part in parts if part.source.classes is not None]
-    for other in named[1:]:
-        for label, (first, second) in enumerate(zip(named[0], other, strict=False)):
-            if first != second:
-                raise ValueError(
-                    f"Label {label} is {first!r} in one dataset and {second!r} in another. Open "
-                    "them all with one list of names, as in image_folder(root, classes=names)."
-                )
     return Dataset(Concat(parts))

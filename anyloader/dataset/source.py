@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from anyloader.core.context import Context
 from anyloader.core.kinds import Kind
 from anyloader.core.trees import Allocate, Sample
 from anyloader.media.image_cache import ImageCache
@@ -81,6 +82,10 @@ class Source(ABC):
     def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
         """As `read_batch`. A source that can write into memory from `allocate` saves a copy."""
         return self.read_batch(indices)
+
+    def index_in(self, context: Context, index: int) -> int:
+        """What to read for `index`, in a source that has epochs of its own."""
+        return index
 
     def read_cached(self, index: int, cache: ImageCache) -> Sample:
         """As `self[index]`. A source of image files opens them through `cache`."""

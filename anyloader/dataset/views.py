@@ -101,6 +101,10 @@ class Subset(View):
     def find(self, index: int) -> tuple["Dataset", int]:
         return self.parts[0], int(self.rows[index])
 
+    def load(self, index: int, key: int, context: Context) -> Sample:
+        context.order = "chosen"
+        return super().load(index, key, context)
+
     def load_columns(self, indices: np.ndarray, allocate: Allocate, context: Context) -> Sample:
         rows = self.rows
         found = rows.start + rows.step * indices if isinstance(rows, range) else rows[indices]
@@ -135,6 +139,7 @@ def _row_numbers(rows: Any, size: int) -> range | np.ndarray:
 class Concat(View):
     def __init__(self, parts: Iterable["Dataset"]) -> None:
         self.parts = tuple(parts)
+        _check_labels_agree(self.parts)
         self.starts = [0, *accumulate(map(len, self.parts))]
         names = [None if (each := p.source.classes) is None else list(each) for p in self.parts]
         self.classes = names[0] if all(each == names[0] for each in names) else None
@@ -164,6 +169,32 @@ class Concat(View):
 
     def identity(self) -> str:
         return f"concat:{digest(*[(part.identity, len(part)) for part in self.parts])}"
+
+
+def _check_labels_agree(parts: Sequence["Dataset"]) -> None:
+    known: dict[int, str] = {}
+    for part in parts:
+        for names in _label_names(part):
+            for label, name in enumerate(names):
+                if known.setdefault(label, name) != name:
+                    raise ValueError(
+                        f"Label {label} is {known[label]!r} in one dataset and {name!r} in "
+                        "another. Open them all with one list of names, as in image_folder(root, "
+                        "classes=names). For separate tasks, give each one's labels a field of its "
+                        'own with rename(label="..."), or renumber them with '
+                        'map(function, field="label").'
+                    )
+
+
+def _label_names(data: "Dataset") -> list[Sequence[str]]:
+    """The class names of each source whose `label` reaches the end of `data` as it is."""
+    for effects in (step.effects() for step in data.pipeline.transforms):
+        is_dropped = effects.keeps is not None and "label" not in effects.keeps
+        if is_dropped or "label" in (*effects.renames, *(effects.writes or ())):
+            return []
+    if data.parts:
+        return [names for part in data.parts for names in _label_names(part)]
+    return [] if data.source.classes is None else [data.source.classes]
 
 
 def column_forms(columns: Sample) -> dict[Path, Any]:

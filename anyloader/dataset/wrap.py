@@ -10,9 +10,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from anyloader.core.context import Context
 from anyloader.core.errors import PipelineError
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.grain_epochs import GrainEpochs
 from anyloader.dataset.source import Source
 from anyloader.dataset.views import Concat
 from anyloader.media.conversion import from_user
@@ -50,6 +52,7 @@ class Wrapped(Source):
         self.fields = (fields,) if isinstance(fields, str) else fields and tuple(fields)
         self.classes = _class_names(source)
         self._methods = [name for name in _OPTIONAL if _has_method(source, name)]
+        self._grain = GrainEpochs.of(source)
         if isinstance(source, Source):
             self.kinds, self.nbytes = dict(source.kinds), source.nbytes
 
@@ -61,6 +64,9 @@ class Wrapped(Source):
 
     def __getitem__(self, index: int) -> Sample:
         return self._as_sample(self.source[index])
+
+    def index_in(self, context: Context, index: int) -> int:
+        return index + len(self) * self._grain.epoch(context) if self._grain else index
 
     def identity(self) -> str:
         if "identity" in self._methods:

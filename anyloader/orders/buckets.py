@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 from anyloader.core.context import StepChoices
 from anyloader.core.errors import check_integer
 from anyloader.core.randomness import Rng
+from anyloader.dataset.column_scans import field_values, find_follower
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.order import Order, bind
 from anyloader.orders.batch_interleave import BatchInterleave
-from anyloader.orders.column_scans import field_values, find_follower
 from anyloader.orders.image_sizes import image_sizes
 from anyloader.orders.shares import Shares
 from anyloader.orders.strategies import SizeProportional

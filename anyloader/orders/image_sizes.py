@@ -7,10 +7,7 @@ import numpy as np
 
 from anyloader.core.digest import fingerprint
 from anyloader.core.trees import Sample
-from anyloader.dataset.dataset import Dataset
-from anyloader.media.jpeg.header import read_header
-from anyloader.media.pixels import Pixels, as_pixels
-from anyloader.orders.column_scans import (
+from anyloader.dataset.column_scans import (
     Steps,
     follower_place,
     gather,
@@ -18,6 +15,9 @@ from anyloader.orders.column_scans import (
     read_samples,
     stored_name,
 )
+from anyloader.dataset.dataset import Dataset
+from anyloader.media.jpeg.header import read_header
+from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.sources.arrays import Arrays
 from anyloader.sources.folder import ImageFolder
 from anyloader.storage import is_remote, open_file

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from anyloader.core.digest import digest
+from anyloader.core.digest import digest, fingerprint
 from anyloader.core.errors import PipelineError
 from anyloader.core.randomness import Rng
 from anyloader.core.trees import Sample
-from anyloader.dataset.dataset import Dataset
-from anyloader.orders.column_scans import (
+from anyloader.dataset.column_scans import (
     Steps,
     follower_place,
     gather,
@@ -20,7 +19,9 @@ from anyloader.orders.column_scans import (
     read_samples,
     stored_column,
 )
+from anyloader.dataset.dataset import Dataset
 from anyloader.storage.index import Index, cached_index
+from anyloader.text.encoders import NeMo
 from anyloader.transforms.base import Effects, Transform
 from anyloader.transforms.text.captions import flat_texts
 from anyloader.transforms.text.tokens import Tokenize
@@ -82,10 +83,12 @@ def token_counts(data: Dataset, field: str | None) -> tuple[np.ndarray, bool]:
 
         if len(column) <= _TEXTS_AT_ONCE:
             return count(next(chunks())) if len(column) else np.zeros(0, np.int32)
-        # The first counts tell a tokenizer from another that was saved under the same name.
-        key = digest(edits, tokenize, first_only, count(next(chunks())), *map(digest, chunks()))
+        if isinstance(tokenize.tokenizer.encoder, NeMo):  # Users' code, which no key can hold.
+            return np.concatenate([*map(count, chunks())])
+        model = fingerprint(tokenize.tokenizer)
+        key = digest(edits, tokenize, model, first_only, *map(digest, chunks()))
         return cached_index(
-            "tokens1", key, lambda _: Index({"counts": np.concatenate([*map(count, chunks())])})
+            "tokens2", key, lambda _: Index({"counts": np.concatenate([*map(count, chunks())])})
         ).arrays["counts"]
 
     return gather(data, read), certain

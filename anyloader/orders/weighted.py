@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 from anyloader.core.digest import digest
 from anyloader.core.errors import check_integer
 from anyloader.core.randomness import Rng, make_key
+from anyloader.dataset.column_scans import field_values
 from anyloader.dataset.dataset import Dataset
 from anyloader.orders.blocks import Blocked
-from anyloader.orders.column_scans import field_values
 from anyloader.sampler.orders import Setting
 from anyloader.sampler.permutation import permute_range
 

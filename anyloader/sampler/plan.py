@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from anyloader.core.context import StepChoices
+from anyloader.core.context import Context, StepChoices
+from anyloader.core.kinds import NO_KINDS
 from anyloader.core.randomness import Rng, hash_at, make_key
-from anyloader.sampler.orders import Schedule, Step
+from anyloader.sampler.orders import Plain, Schedule, Step
 
 
 class Cursor(NamedTuple):
@@ -32,6 +33,11 @@ class Plan(NamedTuple):
     choices: StepChoices
     following: Cursor
     substitute: Callable[[int, Rng], int]  # See `Schedule.substitute`.
+    order: Literal["sequential", "shuffled", "chosen"] = "chosen"
+
+    def context(self) -> Context:
+        """A new context for one of its samples."""
+        return Context(self.choices, NO_KINDS, self.at.epoch, self.order)
 
     @property
     def valid(self) -> np.ndarray:
@@ -57,7 +63,10 @@ class Sampler:
         if filler := step.width - step.samples:
             indices = np.concatenate([indices, np.full(filler, setting.size)])
         following, substitute = self.after(at, step), self.schedule.substitute
-        return Plan(setting.seed, at, indices, step.samples, step.choices, following, substitute)
+        plan = Plan(setting.seed, at, indices, step.samples, step.choices, following, substitute)
+        if isinstance(self.schedule, Plain):
+            return plan._replace(order="shuffled" if setting.shuffle else "sequential")
+        return plan
 
     def seek(self, cursor: Cursor) -> tuple[Cursor, Step]:
         """The next step from `cursor` and its start: the next epoch's, if this one is over."""

@@ -10,6 +10,7 @@ from anyloader.core.trees import Allocate, Path, Sample, field_name
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
 from anyloader.media.conversion import from_user
+from anyloader.sources.stored_arrays import StoredArray, as_stored
 
 _IDENTITY_ROWS = 64
 _IDENTITY_VALUES = 1024
@@ -26,14 +27,14 @@ class Arrays(Source):
         lengths = {field_name(path): len(column) for path, column in self._flat.items()}
         if len(set(lengths.values())) != 1:
             raise ValueError(f"The columns must have one length, but have {lengths}.")
-        self._is_columnar = all(
-            isinstance(column, np.ndarray) or all(isinstance(v, str | bytes) for v in column)
-            for column in self._flat.values()
-        )
+        self._is_columnar = all(map(_is_column, self._flat.values()))
 
     def _adopt(self, column: Any, path: Path) -> Any:
         if isinstance(column, Mapping):
             return {name: self._adopt(each, (*path, name)) for name, each in column.items()}
+        if (stored := as_stored(column)) is not None:
+            self._flat[path] = stored
+            return stored
         if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
             raise TypeError(f"{field_name(path)} must have one entry for each sample.")
         column = from_user(column if hasattr(column, "__array__") else list(column), path)
@@ -61,7 +62,8 @@ class Arrays(Source):
         return _rows(self._columns, indices, allocate)
 
     def column(self, name: str) -> Any:
-        return self._columns.get(name)
+        column = self._columns.get(name)
+        return column.whole() if isinstance(column, StoredArray) else column
 
     def identity(self) -> str:
         """From the shapes and some evenly spread rows, so that huge arrays cost nothing."""
@@ -70,6 +72,13 @@ class Arrays(Source):
         for path, column in sorted(self._flat.items(), key=lambda item: repr(item[0])):
             parts += [path, *(_glimpse(column[row]) for row in rows)]
         return f"from_arrays:{digest(*parts)}"
+
+
+def _is_column(column: Any) -> bool:
+    """Whether any of its rows together are an array, or a list of strings."""
+    if isinstance(column, np.ndarray | StoredArray):
+        return column.dtype.kind not in "OSUT"
+    return all(isinstance(value, str | bytes) for value in column)
 
 
 def _glimpse(value: Any) -> Any:
@@ -89,6 +98,8 @@ def _rows(column: Any, indices: np.ndarray, allocate: Allocate) -> Any:
         return {name: _rows(each, indices, allocate) for name, each in column.items()}
     if isinstance(column, list):
         return [column[index] for index in indices.tolist()]
+    if isinstance(column, StoredArray):
+        return column.take(indices)
     if not column.flags.c_contiguous or not column.dtype.isnative:  # `take` would copy all of it.
         return np.ascontiguousarray(column[indices], column.dtype.newbyteorder("="))
     out = allocate((len(indices), *column.shape[1:]), column.dtype)
@@ -96,5 +107,11 @@ def _rows(column: Any, indices: np.ndarray, allocate: Allocate) -> Any:
 
 
 def from_arrays(columns: Mapping[str, Any]) -> Dataset:
-    """A dataset whose sample i holds row i of each array, tensor or list. Arrays are not copied."""
+    """A dataset whose sample i holds row i of each column.
+
+    Args:
+        columns: Arrays, tensors or lists of one length, by the name of their field. Arrays are not
+            copied. Memory-mapped, HDF5 and Zarr arrays stay on disk, and only the rows that a
+            batch needs are read.
+    """
     return Dataset(Arrays(columns))

@@ -1,6 +1,5 @@
 """What a transform is, and what it declares about itself."""
 
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
@@ -11,7 +10,7 @@ import numpy as np
 
 from anyloader.core.errors import PipelineError, suggest
 from anyloader.core.kinds import Kind, implied_kind, renamed_field
-from anyloader.core.randomness import Rng, preserved_globals
+from anyloader.core.randomness import Rng, fresh_key, preserved_globals, seed_globals
 from anyloader.core.trees import Sample, read_field
 from anyloader.media.conversion import for_user, from_user
 from anyloader.transforms.stages import BatchStage
@@ -148,13 +147,22 @@ class Transform(ABC):
             yield from child.walk()
 
     def __call__(self, value: Any, rng: np.random.Generator | int | None = None) -> Any:
-        """Transform one image, clip, string or sample. `rng`, or a seed, repeats the draws."""
-        bits = secrets.token_bytes(8) if rng is None else np.random.default_rng(rng).bytes(8)
+        """Transform one image, clip, string or sample. `rng`, or a seed, repeats the draws.
+
+        Without one, the draws follow the loader's seed inside a source or function that a loader
+        runs, and elsewhere `torch.manual_seed` or, if torch is not loaded, `random.seed`.
+        """
+        if rng is not None:
+            key = int.from_bytes(np.random.default_rng(rng).bytes(8), "little")
+        else:
+            key = 0 if self.effects().draws is False else fresh_key()
         name = None if isinstance(value, Mapping) else self._bare_field(value)
         sample = from_user(value if name is None else {name: value})
         users = any(each.runs_user_code for each in self.walk())
         with preserved_globals() if users else nullcontext():
-            result = for_user(self.transform(sample, Rng(int.from_bytes(bits, "little"))))
+            if self.is_users_class:
+                seed_globals(key)
+            result = for_user(self.transform(sample, Rng(key)))
         return result[name] if result.keys() == {name} else result
 
     def _bare_field(self, value: Any) -> str:

@@ -7,13 +7,15 @@ from functools import reduce
 from typing import Any
 
 from anyloader.core import stopwatch
-from anyloader.core.randomness import Rng, make_key
+from anyloader.core.randomness import Rng, make_key, seed_globals
 from anyloader.core.trees import Sample
 from anyloader.transforms.after_mixing import MixingRecord
 from anyloader.transforms.base import Effects, Transform
 from anyloader.transforms.functions import Function
 
 TransformLike = Transform | Callable[..., Any]
+# Keeps the global generators' seeds apart from a transform's own draws.
+_FOR_GLOBALS = make_key("globals")
 
 
 class Compose(Transform):
@@ -47,6 +49,8 @@ class Compose(Transform):
         for each, salt, stage in self._salted:
             before = stopwatch.enter(stage)
             outer = outer or before
+            if each.is_users_class:
+                seed_globals(key ^ salt ^ _FOR_GLOBALS)
             sample = each.transform(sample, rng_type(key ^ salt, context))
         if outer:
             stopwatch.enter(outer)

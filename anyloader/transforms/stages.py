@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from anyloader.core.errors import PipelineError
 from anyloader.core.kinds import FieldKinds
 from anyloader.core.trees import Sample
 from anyloader.sampler.plan import Plan
@@ -50,6 +51,13 @@ class BatchStage(ABC):
     @abstractmethod
     def finish(self, batch: Sample, step: StepView) -> Sample:
         """The new batch. Its arrays may be changed in place."""
+
+    def finish_samples(self, samples: list[Sample]) -> list[Sample]:
+        """Its work on the samples of a batch that another library's loader will collate."""
+        raise PipelineError(
+            f"{type(self).__name__} works on whole batches, which only anyloader's own loaders "
+            "make. Load this dataset with anyloader.adapters.torch.DataLoader."
+        )
 
     def renamed(self, names: Mapping[str, str]) -> "BatchStage":
         """The same stage, for a batch whose fields a later step has renamed, old to new."""

@@ -91,7 +91,7 @@ def test_what_a_stack_cannot_do_goes_the_usual_way(stacked):
     ):
         batch = al.Loader(data, 8, num_workers=0).batch_at(0)
         assert not stacked
-        assert_same(batch["image"], np.stack([data[i]["image"] for i in range(8)]))
+        assert_same(batch["image"], np.stack([data.sample(i)["image"] for i in range(8)]))
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

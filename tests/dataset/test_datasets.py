@@ -82,7 +82,7 @@ def test_a_sample_met_twice_gets_different_draws():
     batches = list(al.Loader(data, 64, num_epochs=2, num_workers=0))
     assert len({image.tobytes() for batch in batches for image in batch["image"]}) >= 126
     assert len({draw for batch in batches for draw in batch["draw"]}) == 128
-    assert batches[0]["draw"][9] == data[9]["draw"]
+    assert batches[0]["draw"][9] == data.sample(9)["draw"]
 
 
 def global_draws(sample=None):
@@ -92,7 +92,7 @@ def global_draws(sample=None):
 def test_global_generators_are_seeded_per_sample_and_put_back():
     data = numbers(8).map(global_draws)
     runs = []
-    for load in (lambda: first(data), lambda: data[0], lambda: None):
+    for load in (lambda: first(data), lambda: data.sample(0), lambda: None):
         random.seed(1), np.random.seed(1), torch.manual_seed(1)
         load()
         runs.append(global_draws())
@@ -223,10 +223,10 @@ def test_our_dataset_inside_a_users_is_augmented_anew_for_each_read():
         def __getitem__(self, index):
             return {"pair": [inner[index]["x"], inner[index]["x"]]}
 
-    before = inner[0]
+    before = inner.sample(0)
     runs = [list(al.Loader(Pairs(), 4, num_epochs=2, num_workers=n)) for n in (0, 1)]
     assert_same(*runs)
-    assert len(np.unique([batch["pair"] for batch in runs[0]])) == 16 and inner[0] == before
+    assert len(np.unique([batch["pair"] for batch in runs[0]])) == 16 and inner.sample(0) == before
 
 
 def test_torchvisions_transforms_are_refused_unless_they_take_arrays(folder):

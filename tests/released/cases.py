@@ -101,7 +101,9 @@ def two():
 
 
 def two_alike():
-    return {"a": cropped(photos()), "b": cropped(al.image_folder("numbered"))}
+    """Their labels name different classes, so this takes the changelog's upgrade step."""
+    other = cropped(al.image_folder("numbered")).map(lambda label: label, field="label")
+    return {"a": cropped(photos()), "b": other}
 
 
 def clip(**options):

@@ -13,6 +13,9 @@ from tests.helpers import ROOT
 with tarfile.open(Path(__file__).with_name("files.tar.xz")) as archive:
     PAGES = [Path(name).name for name in archive.getnames() if re.match(r"manual/\w+\.md", name)]
 
+# The changelog's upgrade steps, where a released program needs one.
+UPGRADES = {'noisy[0]["image"], noisy[0]': 'noisy.sample(0)["image"], noisy.sample(0)'}
+
 
 def blocks(page, languages):
     return re.findall(
@@ -36,5 +39,7 @@ def test_the_released_program_runs(name, released, monkeypatch, request):
     # Workers get its functions by value, as they get a script's.
     monkeypatch.setitem(sys.modules, "__main__", program := ModuleType("__main__"))
     for number, code in enumerate(blocks(page, "python"), 1):
+        for old, new in UPGRADES.items():
+            code = code.replace(old, new)
         exec(compile(code, f"block {number} of {page}", "exec"), vars(program))
     vars(program).clear()  # Which ends the workers of its loaders.

@@ -184,12 +184,12 @@ def test_channels_first_input_is_refused():
 def test_a_transform_keeps_its_draws_when_others_are_added():
     data = al.from_arrays({"image": picture(30, 30)[None]})
     crop = T.RandomCrop(8)
-    expected = data.map(crop)[0]["image"]
+    expected = data.map(crop).sample(0)["image"]
     assert np.array_equal(
-        data.map(lambda s: s).select("image").map(T.Compose([crop]))[0]["image"], expected
+        data.map(lambda s: s).select("image").map(T.Compose([crop])).sample(0)["image"], expected
     )
     twice = data.map(T.RandomHorizontalFlip()).subset([0] * 40).map(T.RandomHorizontalFlip())
-    assert len({twice[i]["image"].tobytes() for i in range(40)}) == 2
+    assert len({twice.sample(i)["image"].tobytes() for i in range(40)}) == 2
 
 
 @pytest.mark.parametrize(

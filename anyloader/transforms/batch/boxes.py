@@ -142,3 +142,6 @@ class PadBoxes(_Layout):
         if self.mask in batch and "valid" in batch:
             batch[self.mask] &= batch["valid"][:, None]
         return batch
+
+    def finish_samples(self, samples: list[Sample]) -> list[Sample]:
+        return samples  # Without filler rows, there is nothing left to do.

@@ -43,6 +43,12 @@ class Label(Transform, BatchStage):
         return self
 
     def finish(self, batch: Sample, step: StepView) -> Sample:
-        if isinstance(earlier := batch.get(self.field), str):
-            return batch | {self.field: self.text if self.replaces else f"{earlier}+{self.text}"}
-        return add_field(batch, self.field, self.text)
+        return self._labelled(batch)
+
+    def finish_samples(self, samples: list[Sample]) -> list[Sample]:
+        return [self._labelled(each) for each in samples]
+
+    def _labelled(self, fields: Sample) -> Sample:
+        if isinstance(earlier := fields.get(self.field), str):
+            return fields | {self.field: self.text if self.replaces else f"{earlier}+{self.text}"}
+        return add_field(fields, self.field, self.text)

@@ -152,6 +152,12 @@ class Narrow(BatchStage):
                 width = max(width, self.width(step.sample(row, pixels=False)))
         return self.cut(batch, width)
 
+    def finish_samples(self, samples: list[Sample]) -> list[Sample]:
+        if not any(name in each for each in samples for name in self.padded):
+            return samples
+        width = max(map(self.width, samples))
+        return [self.cut(each, width) for each in samples]
+
     def width(self, fields: Sample) -> int:
         if self.lengths in fields:
             lengths = fields[self.lengths]

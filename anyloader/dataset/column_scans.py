@@ -1,15 +1,18 @@
 """One value for every sample of a dataset, as a flat array, without decoding where that can be."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tqdm import tqdm
 
 from anyloader.core.errors import is_samples_fault
 from anyloader.core.trees import Sample
-from anyloader.dataset.dataset import Dataset
 from anyloader.transforms.base import Transform, require_field
+
+if TYPE_CHECKING:
+    from anyloader.dataset.dataset import Dataset
 
 Steps = tuple[Transform, ...]
 
@@ -72,14 +75,18 @@ def read_samples(
     data: Dataset, steps: Steps, rows: Iterable[int], read: Callable[[Sample], Any], bad: Any
 ) -> Iterator[Any]:
     """`read` of some samples after `steps`. One that cannot be loaded gives `bad`, if not None."""
+    from tqdm import tqdm
+
     data = data.with_transforms(steps)
     with data.keep_globals():
-        for row in tqdm(rows, "Reading for the order", unit=" samples", delay=5, disable=None):
+        for row in tqdm(rows, "Reading a field", unit=" samples", delay=5, disable=None):
             try:
                 yield read(data.load(int(row), 0))
             except Exception as error:
                 if bad is None or not is_samples_fault(error):
-                    error.add_note(f"While reading {data.describe(int(row))} to make the order.")
+                    error.add_note(
+                        f"While reading {data.describe(int(row))} for a field of every sample."
+                    )
                     raise
                 yield bad
 
@@ -98,7 +105,7 @@ def field_values(data: Dataset, name: str) -> np.ndarray:
             return _as_array(stored)
 
         def value(sample: Sample) -> Any:
-            return require_field(sample, names[last], "The order")
+            return require_field(sample, names[last], "An order or a split")
 
         return _as_array(list(read_samples(leaf, steps[:last], range(len(leaf)), value, None)))
 
