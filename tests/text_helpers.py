@@ -6,6 +6,7 @@ from string import ascii_lowercase
 import pytest
 
 BERT, T5 = "google-bert/bert-base-uncased", "google-t5/t5-small"
+XLM_R = "FacebookAI/xlm-roberta-base"
 
 
 def hub_file(model, name):

@@ -45,11 +45,18 @@ class Encoder(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Tokenizer:
-    """Turns text into ids. `al.tokenizer` makes one, and `T.Tokenize` cuts and pads its ids."""
+    """Turns text into ids. `al.tokenizer` makes one, and `T.Tokenize` cuts and pads its ids.
+
+    Attributes:
+        name: The file, hub name or class that it was opened from.
+        start_ids: The ids that go before every text, such as that of BERT's [CLS].
+        end_ids: The ids that go after every text.
+        pad_id: The id that fills a row up to its width.
+    """
 
     name: str
     encoder: Encoder = field(repr=False)
-    start_ids: tuple[int, ...]  # What goes before every text, such as BERT's [CLS].
+    start_ids: tuple[int, ...]
     end_ids: tuple[int, ...]
     pad_id: int
 
@@ -68,12 +75,14 @@ class Tokenizer:
         return self.encoder.decode(row)
 
     def token_id(self, token: str) -> int:
+        """The id of one token of the vocabulary, such as "[MASK]". An unknown one is an error."""
         if (found := self.encoder.find(token)) is None:
             raise ValueError(f"The tokenizer {self.name} has no token {token!r}.")
         return found
 
     @property
     def vocab_size(self) -> int:
+        """The number of ids, those of special tokens included."""
         return self.encoder.size()
 
 

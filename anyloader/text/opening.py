@@ -12,10 +12,11 @@ from typing import Any
 from anyloader.core.errors import check_integer, needs_extra
 from anyloader.text.encoders import Encoder, HuggingFace, NeMo, SentencePiece, Tokenizer, WordByWord
 
-_MODEL_FILES = (
-    *("tokenizer.json", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),
-    "vocab.txt",
-)
+# Models that came from fairseq, such as XLM-R, mBART and CamemBERT, have a file of this name. Each
+# numbers the pieces in a way of its own, which the file does not record.
+_FAIRSEQ_FILE = "sentencepiece.bpe.model"
+_SENTENCEPIECE_FILES = ("spiece.model", "tokenizer.model", _FAIRSEQ_FILE)
+_MODEL_FILES = ("tokenizer.json", *_SENTENCEPIECE_FILES, "vocab.txt")
 _CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)(?<!\.model)(?<!\.txt)")
 _BERT_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -32,11 +33,19 @@ def tokenizer(
     pad: Token = None,
     revision: str | None = None,
 ) -> Tokenizer:
-    """Open a SentencePiece model, a tokenizer.json, a BERT vocab.txt or a folder that has one.
+    """Open a tokenizer, for `T.Tokenize` or to call on text.
 
-    `source` may also be a name on the Hugging Face hub, at `revision`, or a tokenizer object of
-    NeMo, tokenizers, transformers or sentencepiece. `start`, `end` and `pad`, as tokens or ids,
-    replace the model's own.
+    Args:
+        source: A tokenizer.json, a SentencePiece model, a BERT vocab.txt, a folder that has one,
+            or a name on the Hugging Face hub. It may also be a tokenizer object of `tokenizers`,
+            `transformers`, `sentencepiece` or NeMo.
+        start: The token or id that goes before every text, in place of the model's own.
+        end: The same for the end of every text.
+        pad: The same for padding.
+        revision: The branch, tag or commit of a model on the hub.
+
+    Returns:
+        A `Tokenizer` that holds its model as bytes, so that workers need no file.
     """
     is_name = isinstance(source, str | os.PathLike)
     found = _from_name(source, revision) if is_name else _from_object(source)
@@ -54,7 +63,7 @@ def tokenizer(
 def _from_name(source: str | os.PathLike[str], revision: str | None) -> Tokenizer:
     name, path = os.fspath(source), Path(source).expanduser()
     if path.is_file():
-        return _from_file(name, path, partial(_in_folder, path.parent))
+        return _open_model(name, path, partial(_in_folder, path.parent))
     if path.is_dir():
         find: Find = partial(_in_folder, path)
         problem = f"The folder {name} has none of the files"
@@ -64,7 +73,7 @@ def _from_name(source: str | os.PathLike[str], revision: str | None) -> Tokenize
     else:
         raise FileNotFoundError(f"There is no tokenizer file or folder {name}.")
     if model := next(filter(None, map(find, _MODEL_FILES)), None):
-        return _from_file(name, model, find)
+        return _open_model(name, model, find)
     raise FileNotFoundError(
         f"{problem} {', '.join(_MODEL_FILES)}. Check the name, or give the tokenizer's own file."
     )
@@ -89,13 +98,45 @@ def _on_hub(name: str, revision: str | None, file: str) -> Path | None:
         ) from error
 
 
+def _open_model(name: str, path: Path, find: Find) -> Tokenizer:
+    """The tokenizer of a file, with the ids that the model it belongs to was trained on."""
+    found = _from_file(name, path, find)
+    if path.name.lower() not in _SENTENCEPIECE_FILES or not isinstance(
+        found.encoder, SentencePiece
+    ):
+        return found
+    pieces, is_fairseq = found.encoder, path.name.lower() == _FAIRSEQ_FILE
+    if whole := find("tokenizer.json"):
+        other = _from_file(name, whole, find)
+        last = pieces.size() - 1
+        is_alike = other.encoder.find(pieces.native.id_to_piece(last)) == last
+        return found if is_alike and not is_fairseq else other
+    added = _settings(find).get("added_tokens_decoder") or {}
+    moved = (pieces.find(token["content"]) not in (None, int(n)) for n, token in added.items())
+    if is_fairseq or any(moved):
+        raise ValueError(
+            f"{path} does not say which ids its model was trained on: XLM-R and mBART add 1 to "
+            "most of this file's, and others differ again. Give the model's name on the hub, its "
+            "tokenizer.json, or transformers.AutoTokenizer.from_pretrained(folder). For the file's "
+            "own ids, pass sentencepiece.SentencePieceProcessor(model_file=path)."
+        )
+    return found
+
+
+def _settings(find: Find) -> Mapping[str, Any]:
+    config = next(filter(None, map(find, _CONFIG_FILES)), None)
+    try:
+        return json.loads(config.read_bytes()) if config else {}
+    except ValueError as error:
+        raise ValueError(f"{config} is not valid JSON: {error}. Correct or remove it.") from None
+
+
 def _from_file(name: str, path: Path, find: Find) -> Tokenizer:
     model = path.read_bytes()
     try:
         if path.suffix.lower() not in (".json", ".txt"):
             return _sentencepiece(name, model)
-        config = next(filter(None, map(find, _CONFIG_FILES)), None)
-        settings = json.loads(config.read_bytes()) if config else {}
+        settings = _settings(find)
         text = model.decode("utf-8-sig")
         if path.suffix.lower() == ".txt":
             text = _wordpiece(text, settings)
@@ -161,7 +202,7 @@ def _hugging_face(name: str, text: str, pad_token: Any) -> Tokenizer:
 
 def _wordpiece(vocabulary: str, settings: Mapping[str, Any]) -> str:
     """The tokenizer.json that BERT's vocab.txt stands for."""
-    lines = re.split(r"\r?\n", vocabulary.rstrip("\r\n"))
+    lines = [line.rstrip(" \t") for line in re.split(r"\r\n?|\n", vocabulary.rstrip(" \t\r\n"))]
     ids = {token: number for number, token in enumerate(lines)}
     if missing := [token for token in _BERT_TOKENS[1:4] if token not in ids]:
         raise ValueError(f"it lacks the tokens {missing}")

@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,17 @@ def train_sentencepiece(
     clean: Callable[[Any], Any] | None = None,
     **options: Any,
 ) -> Tokenizer:
-    """Train a BPE model on captions, or on lists of them, write it to `path` and open it.
+    """Train a SentencePiece BPE model, whose ids 0 to 3 are <unk>, [SOS], [EOS] and [MASK].
 
-    Ids 0 to 3 are <unk>, [SOS], [EOS] and [MASK]. `clean` should be the `T.CleanText` that the
-    pipeline uses. `options` go to SentencePiece's trainer, as in model_type="unigram".
+    Args:
+        captions: Strings, or a list of them for each image.
+        path: Where to write the model.
+        vocab_size: The number of pieces.
+        clean: The `T.CleanText` that the pipeline applies before it tokenizes.
+        **options: Passed to SentencePiece's trainer, as in model_type="unigram".
+
+    Returns:
+        The new model's tokenizer.
     """
     with needs_extra("text"):
         import sentencepiece
@@ -57,4 +65,5 @@ def train_sentencepiece(
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
         file.write(model.getvalue())
-    return tokenizer(path)
+    native = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    return replace(tokenizer(native), name=str(path))

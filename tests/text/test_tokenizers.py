@@ -10,7 +10,7 @@ import tokenizers
 import anyloader as al
 from anyloader import transforms as T
 from anyloader.text import encoders
-from tests.text_helpers import BERT, T5, Numbers, hub_file, write_clip_bpe
+from tests.text_helpers import BERT, T5, XLM_R, Numbers, hub_file, write_clip_bpe
 
 WORDS = (
     *("A", "man's", "T-shirt,", "red/blue!", "Café", "naïve", "東京", "🙂", "[PAD]", "007"),
@@ -72,10 +72,33 @@ def test_sentencepiece_ids_are_the_librarys():
     assert tokenizer.vocab_size == 32_000
 
 
-def test_a_vocab_file_gives_berts_ids_however_it_was_saved(tmp_path):
+def test_a_model_from_fairseq_gives_its_own_ids_or_is_refused(tmp_path):
+    bare = shutil.copy(hub_file(XLM_R, "sentencepiece.bpe.model"), tmp_path)
+    for source in (bare, tmp_path):
+        with pytest.raises(ValueError, match=r"does not say which ids.*tokenizer\.json"):
+            al.tokenizer(source)
+    own = sentencepiece.SentencePieceProcessor(model_file=bare)
+    assert al.tokenizer(own)("Hello world") == [1, 35377, 8998, 2]
+    shutil.copy(hub_file(XLM_R, "tokenizer.json"), tmp_path)
+    found = al.tokenizer(bare)
+    assert (found("Hello world"), found.pad_id) == ([0, 35378, 8999, 2], 1)
+
+
+def test_a_config_that_numbers_the_pieces_otherwise_is_noticed(tmp_path):
+    trained = al.train_sentencepiece(["a dog"], path := tmp_path / "spiece.model", 12)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text('{"added_tokens_decoder": {"0": {"content": "<unk>"}}}')
+    assert al.tokenizer(path)("a dog") == trained("a dog")
+    config.write_text('{"added_tokens_decoder": {"105": {"content": "<unk>"}}}')  # As Pegasus's.
+    with pytest.raises(ValueError, match="does not say which ids"):
+        al.tokenizer(path)
+
+
+@pytest.mark.parametrize("end", [b"\r\n", b"\r", b" \n"])
+def test_a_vocab_file_gives_berts_ids_however_it_was_saved(tmp_path, end):
     expected = library_ids(hub_file(BERT, "tokenizer.json"), sentences())
     with open(hub_file(BERT, "vocab.txt"), "rb") as file:
-        (tmp_path / "vocab.txt").write_bytes(b"\xef\xbb\xbf" + file.read().replace(b"\n", b"\r\n"))
+        (tmp_path / "vocab.txt").write_bytes(b"\xef\xbb\xbf" + file.read().replace(b"\n", end))
     assert al.tokenizer(tmp_path)(sentences()) == expected
 
 
