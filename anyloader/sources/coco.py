@@ -1,33 +1,37 @@
-"""COCO's caption annotations, and the folder of images that they describe."""
+"""Captions in COCO's or Karpathy's JSON, and the folder of images that they describe."""
 
 import copy
-import json
 import os
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from anyloader.core.digest import digest
-from anyloader.core.errors import check_choice
+from anyloader.core.errors import Origin, check_choice
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
+from anyloader.media.decoding import Decoding, ImageOptions
 from anyloader.media.image_cache import ImageCache
+from anyloader.sources.coco_files import read_captions
 from anyloader.sources.image_paths import as_root, open_image_at
-from anyloader.storage import MAX_RECORD_BYTES, expand, open_file, stamp
+from anyloader.storage import expand
 from anyloader.storage.index import DependOn, Index, Strings, cached_index
 
 _FIELDS = ("image", "image_id", "captions")
 
 
 class CocoCaptions(Source):
-    def __init__(self, annotations: str, image_root: str, exif: bool) -> None:
-        self.annotations, self.image_root, self.exif = annotations, image_root, exif
-        index = cached_index("coco1", annotations, partial(_scan, annotations))
+    def __init__(
+        self, annotations: str, image_root: str, splits: list[str], decoding: Decoding
+    ) -> None:
+        self.annotations, self.image_root, self.decoding = annotations, image_root, decoding
+        index = cached_index("coco2", (annotations, splits), partial(_scan, annotations, splits))
         self._files, self._captions = Strings(index, "files"), Strings(index, "captions")
-        self._ids, self._starts = index.arrays["ids"], index.arrays["starts"]
+        self._ids = index.arrays["ids"] if "ids" in index.arrays else Strings(index, "ids")
+        self._starts = index.arrays["starts"]
         self._digest = index.notes["digest"]
         self._with_images = True
 
@@ -43,9 +47,10 @@ class CocoCaptions(Source):
     def read_cached(self, index: int, cache: ImageCache | None) -> Sample:
         sample: Sample = {}
         if self._with_images:
-            path, origin = self._files[index], self.locate(index)
-            sample["image"] = open_image_at(self.image_root, path, origin, self.exif, cache)
-        return sample | {"image_id": int(self._ids[index]), "captions": self._texts(index)}
+            path, origin = self._files[index], Origin(self.locate, index)
+            sample["image"] = open_image_at(self.image_root, path, origin, self.decoding, cache)
+        image_id = self._ids[index] if isinstance(self._ids, Strings) else int(self._ids[index])
+        return sample | {"image_id": image_id, "captions": self._texts(index)}
 
     def narrow(self, fields: Sequence[str]) -> "CocoCaptions":
         narrowed = copy.copy(self)
@@ -56,7 +61,7 @@ class CocoCaptions(Source):
         """One field of every sample. Images give their paths."""
         check_choice("name", name, _FIELDS)
         if name == "image_id":
-            return self._ids.copy()
+            return list(self._ids) if isinstance(self._ids, Strings) else self._ids.copy()
         return list(self._files if name == "image" else map(self._texts, range(len(self))))
 
     def locate(self, index: int) -> str:
@@ -69,76 +74,47 @@ class CocoCaptions(Source):
         return [self._captions[n] for n in range(*self._starts[index : index + 2].tolist())]
 
 
-def _parse(location: str) -> dict[str, Any]:
-    if stamp(location).size > MAX_RECORD_BYTES:
-        raise ValueError(
-            f"{location} is over the limit of {MAX_RECORD_BYTES:,} bytes. Split it, or save it as "
-            "JSON Lines and open that with table()."
-        )
-    with open_file(location) as file:
-        try:
-            content = json.load(file)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{location} is not valid JSON: {error}. Correct it.") from None
-    if not isinstance(content, dict) or not isinstance(content.get("annotations"), list):
-        raise ValueError(
-            f'{location} has no "annotations" list, as COCO\'s captions_train2017.json has. For a '
-            "plain list of rows, use table()."
-        )
-    if not isinstance(content.get("images") or [], list):
-        raise ValueError(
-            f'{location}: "images" must be a list, with an id and a file_name in each.'
-        )
-    return content
-
-
-def _member(location: str, section: str, number: int, entry: Any, name: str, kind: type) -> Any:
-    value = entry.get(name) if isinstance(entry, dict) else None
-    if type(value) is kind and not (isinstance(value, int) and abs(value) >> 63):
-        return value
-    raise ValueError(
-        f"{location}, {section}[{number}]: expected {'text' if kind is str else 'an integer'} in "
-        f"{name!r}, and found {entry!r:.200}. Correct that entry, or check that these are captions."
-    )
-
-
-def _scan(location: str, depend_on: DependOn) -> Index:
+def _scan(location: str, splits: list[str], depend_on: DependOn) -> Index:
     depend_on(location)
-    content = _parse(location)
-    files: dict[int, str] = {}
-    for number, entry in enumerate(content.get("images") or ()):
-        member = partial(_member, location, "images", number, entry)
-        image_id, name = member("id", int), member("file_name", str)
-        if files.setdefault(image_id, name) != name:
-            raise ValueError(
-                f"{location}, images[{number}]: {name} has the id {image_id}, and so has "
-                f"{files[image_id]}. Give each its own."
-            )
-    captions: dict[int, list[str]] = {image_id: [] for image_id in files}
-    for number, entry in enumerate(content["annotations"]):
-        member = partial(_member, location, "annotations", number, entry)
-        if (image_id := member("image_id", int)) not in files and files:
-            raise ValueError(
-                f"{location}, annotations[{number}]: there is no image with the id {image_id}. "
-                'Add it to "images", or remove this caption.'
-            )
-        captions.setdefault(image_id, []).append(member("caption", str))
-    if not (ids := sorted(captions)):
-        raise ValueError(f"{location} has no images and no captions.")
+    images = read_captions(location, splits)
+    ids: list[Any] = [each.id for each in images]
     arrays = {
-        "ids": np.array(ids, np.int64),
-        "starts": np.cumsum([0, *(len(captions[each]) for each in ids)]),
-        **Strings.pack("files", (files.get(each) or f"{each:012}.jpg" for each in ids)),
-        **Strings.pack("captions", (caption for each in ids for caption in captions[each])),
+        **(
+            Strings.pack("ids", ids)
+            if isinstance(ids[0], str)
+            else {"ids": np.array(ids, np.int64)}
+        ),
+        "starts": np.cumsum([0, *(len(each.captions) for each in images)]),
+        **Strings.pack("files", (each.file for each in images)),
+        **Strings.pack("captions", (caption for each in images for caption in each.captions)),
     }
     return Index(arrays, {"digest": digest(*arrays.values())})
 
 
 def coco_captions(
-    annotations: str | os.PathLike[str], image_root: str | os.PathLike[str], *, exif: bool = True
+    annotations: str | os.PathLike[str],
+    image_root: str | os.PathLike[str],
+    *,
+    split: str | Sequence[str] | None = None,
+    **decoding: Unpack[ImageOptions],
 ) -> Dataset:
-    """`image`, `image_id` and the list of `captions` for each image, in the order of the ids."""
+    """Open COCO's caption annotations, or Karpathy's splits of COCO or Flickr.
+
+    Args:
+        annotations: A JSON file or URL, such as captions_train2017.json or dataset_coco.json.
+        image_root: Where the images' paths start. For dataset_coco.json, it is the folder that
+            holds train2014 and val2014.
+        split: For a file of Karpathy's that holds several: "val", "test", "train+restval", a list
+            of such names, or "all".
+        **decoding: `exif`, `background`, `color` and `value_range`, as `open_image` describes them.
+
+    Returns:
+        A dataset with a sample for each image, in the order of the ids. Its fields are `image`,
+        uint8 (H, W, 3), `image_id`, and `captions`, a list of strings. The ids are integers, unless
+        one of them is other text than a plain number, in which case all are text.
+    """
     location, *others = expand(annotations, (".json",))
     if others:
         raise ValueError(f"{annotations} names several files. Open each, and concat() them.")
-    return Dataset(CocoCaptions(location, as_root(image_root), exif))
+    splits = split.split("+") if isinstance(split, str) else list(split or ())
+    return Dataset(CocoCaptions(location, as_root(image_root), splits, Decoding.of(decoding)))

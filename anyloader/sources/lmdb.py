@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from anyloader.core.held_file import HeldFile
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
-from anyloader.media.image import open_image
+from anyloader.media.decoding import Decoding, ImageOptions
+from anyloader.media.image import EncodedImage
 from anyloader.sources.unpickle import loads_plain
 from anyloader.storage import MAX_RECORD_BYTES
 from anyloader.storage.locations import local_path
@@ -63,7 +64,8 @@ def _shared_handle(file: HeldFile) -> _Handle:
 
 
 class Lmdb(Source):
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, decoding: Decoding) -> None:
+        self.decoding = decoding
         self.path, self._file = path, HeldFile(path)
         self._handle: _Handle | None = None
         self._size = self._open().environment.stat()["entries"]
@@ -91,7 +93,7 @@ class Lmdb(Source):
                 isinstance(caption, str) for caption in captions
             ):
                 return {
-                    "image": _image(image, origin),
+                    "image": _image(image, origin, self.decoding),
                     "image_id": image_id if isinstance(image_id, str) else int(image_id),
                     "captions": captions,
                 }
@@ -125,9 +127,9 @@ class Lmdb(Source):
         raise bad_sample(self.locate(index), problem)
 
 
-def _image(image: Any, origin: str) -> Any:
+def _image(image: Any, origin: str, decoding: Decoding) -> Any:
     if isinstance(image, bytes):
-        return open_image(image, origin)
+        return EncodedImage(image, origin, decoding).pixels()
     if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.size:
         if image.ndim == 2:
             return np.repeat(image[..., None], 3, axis=2)
@@ -136,15 +138,28 @@ def _image(image: Any, origin: str) -> Any:
     raise bad_sample(origin, "the image is neither a uint8 array (H, W, 3) nor an image file")
 
 
-def lmdb(path: str | os.PathLike[str], percentage: float = 100, seed: int = 0) -> Dataset:
-    """`image`, `image_id` and `captions` from an LMDB file, or a folder with its `data.mdb`.
+def lmdb(
+    path: str | os.PathLike[str],
+    percentage: float = 100,
+    seed: int = 0,
+    **decoding: Unpack[ImageOptions],
+) -> Dataset:
+    """Open an LMDB file as VirTex writes it. Its pickles are read as data, and cannot run code.
 
-    `percentage` keeps that share of the records (floored), chosen at random by `seed`.
+    Args:
+        path: The file, or a folder with a `data.mdb`. Under the keys b"0", b"1" and so on it holds
+            a pickled (image_id, image, captions), whose image is an array or an image file's bytes.
+        percentage: The share of the records to keep, rounded down.
+        seed: Chooses that share at random.
+        **decoding: For image files, the options that `open_image` describes.
+
+    Returns:
+        A dataset with `image`, uint8 (H, W, 3), `image_id`, and `captions`, a list of strings.
     """
     if not 0 < percentage <= 100:
         raise ValueError(f"percentage must be above 0 and at most 100, not {percentage!r}.")
     path = local_path(path, "lmdb")
     if os.path.isdir(path):
         path = os.path.join(path, "data.mdb")
-    data = Dataset(Lmdb(path))
+    data = Dataset(Lmdb(path, Decoding.of(decoding)))
     return data if percentage == 100 else data.subset(fraction=percentage / 100, seed=seed)

@@ -165,3 +165,90 @@ def test_coco_gives_every_image_with_its_captions(tmp_path):
 def test_malformed_coco_annotations_are_named(tmp_path, changes, message):
     with pytest.raises(ValueError, match=rf"captions\.json.*{message}"):
         al.coco_captions(*write_coco(tmp_path, **changes))
+
+
+@pytest.mark.parametrize("spell", [str, float])
+def test_an_id_is_the_same_however_the_number_is_written(tmp_path, spell):
+    expected = al.coco_captions(*write_coco(tmp_path))
+    content = json.loads((tmp_path / "captions.json").read_bytes())
+    annotations = [each | {"image_id": spell(each["image_id"])} for each in content["annotations"]]
+    images = [each | {"id": spell(each["id"])} for each in content["images"]]
+    for changes in ({"annotations": annotations}, {"annotations": annotations, "images": images}):
+        data = al.coco_captions(*write_coco(tmp_path, **changes))
+        assert data.identity == expected.identity
+        assert data.select("image_id", "captions")[0] == {"image_id": 9, "captions": ["NA"]}
+
+
+def test_ids_that_are_no_plain_numbers_stay_as_written(tmp_path):
+    ids = ["12e345", "007", 7, 2**70]
+    images = [{"id": each, "file_name": f"{9:012}.jpg"} for each in ids]
+    annotations = [{"image_id": each, "caption": f"of {each}"} for each in ids]
+    data = al.coco_captions(*write_coco(tmp_path, images=images, annotations=annotations))
+    assert data.source.column("image_id") == sorted(map(str, ids))
+    assert [data[n]["captions"] for n in range(4)] == [
+        [f"of {data[n]['image_id']}"] for n in range(4)
+    ]
+
+
+def write_karpathy(folder, splits, is_coco=True):
+    rows = []
+    for n, split in enumerate(splits):
+        sentences = [{"raw": f"Caption {k} of {n}.", "tokens": ["caption"]} for k in range(2)]
+        row = {"filename": f"{n}.jpg", "imgid": n, "split": split, "sentences": sentences}
+        rows.append(row | ({"filepath": f"part{n % 2}", "cocoid": 90 - n} if is_coco else {}))
+        (path := folder / rows[-1].get("filepath", "") / f"{n}.jpg").parent.mkdir(exist_ok=True)
+        path.write_bytes(encode(picture(6, 8, n)))
+    (folder / "dataset.json").write_text(json.dumps({"images": rows, "dataset": "coco"}))
+    return folder / "dataset.json", folder
+
+
+def test_karpathys_splits_of_coco(tmp_path):
+    files = write_karpathy(tmp_path, ["test", "restval", "train", "val", "Train "])
+    image = np.asarray(Image.open(tmp_path / "part1/3.jpg"))
+    expected = {"image": image, "image_id": 87, "captions": ["Caption 0 of 3.", "Caption 1 of 3."]}
+    assert_same(al.coco_captions(*files, split="val")[0], expected)
+    for split, ids in (
+        ("train", [86, 88]),
+        ("train+restval", [86, 88, 89]),
+        (["val", "test"], [87, 90]),
+        ("all", [86, 87, 88, 89, 90]),
+    ):
+        assert al.coco_captions(*files, split=split).source.column("image_id").tolist() == ids
+    with pytest.raises(ValueError, match=r"'train' \(2 images\).*split='train\+restval'"):
+        al.coco_captions(*files)
+    with pytest.raises(ValueError, match="Did you mean 'val'"):
+        al.coco_captions(*files, split="valid")
+    with pytest.raises(ValueError, match="has no splits"):
+        al.coco_captions(*write_coco(tmp_path), split="train")
+
+
+def test_karpathys_flickr_has_no_folders_and_no_coco_ids(tmp_path):
+    data = al.coco_captions(*write_karpathy(tmp_path, ["train", "train"], is_coco=False))
+    assert data[1]["image_id"] == 1
+    assert np.array_equal(data[1]["image"], Image.open(tmp_path / "1.jpg"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"caption": "a"}]',
+        '{"caption": "a"}\n{"caption": "b"}\n',
+        '{"images": [{"imgid": 0, "filename": "a", "sentences": [{"raw": "a"}]}]}',
+        '{"images": [], "annotations": [{"image_id": 1, "caption": "a"}]}',
+    ],
+)
+def test_a_reader_that_an_error_recommends_opens_the_file(tmp_path, text):
+    (path := tmp_path / "file.json").write_text(text)
+    readers = {"table": al.table, "coco_captions": lambda path: al.coco_captions(path, tmp_path)}
+    for name, other in (("table", "coco_captions"), ("coco_captions", "table")):
+        try:
+            readers[name](path)
+        except ValueError as error:
+            assert f"{other}(" not in str(error) or len(readers[other](path))
+
+
+def test_image_files_in_lmdb_take_the_options_of_images(tmp_path):
+    clear = encode(np.zeros((2, 2, 4), np.uint8), "PNG")
+    write_lmdb(path := tmp_path / "a.lmdb", [(1, clear, ["a"])])
+    assert al.lmdb(path)[0]["image"].min() == 255
+    assert al.lmdb(path, background="red")[0]["image"][0, 0].tolist() == [255, 0, 0]
