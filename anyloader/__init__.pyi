@@ -30,6 +30,7 @@ from .sources.lmdb import lmdb
 from .sources.tables.table import table
 from .sources.tar.webdataset import webdataset
 from .sources.tfds.dataset import tfds
+from .sources.tfds.plain import tfrecord
 from .sources.video.ava import ava
 from .sources.video.frame_list import frame_list, something_something
 from .sources.video.video_list import video_list
@@ -84,6 +85,7 @@ __all__ = [
     "table",
     "testing",
     "tfds",
+    "tfrecord",
     "tokenizer",
     "train_sentencepiece",
     "transforms",

@@ -55,3 +55,32 @@ def prepare(data_dir, file_format, features, splits, shards=3, version="1.0.0"):
     ):
         builder.download_and_prepare(download_config=config)
     return data_dir / "toy" / version
+
+
+def example(row):
+    """A tf.train.Example, made with the classes that TFDS generated from TensorFlow's own."""
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    made = tf_example_pb2.Example()
+    for name, value in row.items():
+        values = value if isinstance(value, list) else [value]
+        values = [each.encode() if isinstance(each, str) else each for each in values]
+        feature = made.features.feature[name]
+        if values:
+            lists = {int: feature.int64_list, float: feature.float_list, bytes: feature.bytes_list}
+            lists[type(values[0])].value.extend(values)
+    return made.SerializeToString(deterministic=True)
+
+
+def write_examples(path, rows, file_format="tfrecord", group_size=1):
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if file_format == "tfrecord":
+        path.write_bytes(b"".join(frame(example(row)) for row in rows))
+    else:
+        writer = ArrayRecordWriter(str(path), f"group_size:{group_size}")
+        for row in rows:
+            writer.write(example(row))
+        writer.close()
+    return path

@@ -25,11 +25,12 @@ from anyloader.sources.tables.table import table
 from anyloader.sources.tar.pack_manifest import MANIFEST
 from anyloader.sources.tar.webdataset import webdataset
 from anyloader.sources.tfds.dataset import tfds
+from anyloader.sources.tfds.plain import SHARD_NAME, tfrecord
 from anyloader.sources.video.video_list import video_list
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 _VARIABLE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")
-_KINDS = ("folder", "table", "shards", "coco", "lmdb", "tfds", "videos", "config")
+_KINDS = ("folder", "table", "shards", "coco", "lmdb", "tfds", "tfrecord", "videos", "config")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "loader, a recipe, or a function that returns one)",
     )
     parser.add_argument("--kind", choices=_KINDS, help="what SOURCE is, if its name does not say")
-    parser.add_argument("--split", help="of a config, a recipe or a TFDS dataset (default: train)")
+    parser.add_argument("--split", help="of a config, a recipe, TFDS or Karpathy's captions")
     parser.add_argument("--root", help="the folder that a table's or a list's paths start from")
     parser.add_argument("--image-column", default="image", help="of a table")
 
@@ -57,15 +58,18 @@ def open_source(arguments: argparse.Namespace) -> Dataset:
             "folder": lambda: image_folder(name),
             "table": lambda: table(name, root, arguments.image_column),
             "shards": lambda: webdataset(name),
-            "coco": lambda: coco_captions(name, root or os.path.dirname(name)),
+            "coco": lambda: coco_captions(
+                name, root or os.path.dirname(name), split=arguments.split
+            ),
             "lmdb": lambda: lmdb(name),
             "tfds": lambda: tfds(name, arguments.split or "train"),
+            "tfrecord": lambda: tfrecord(name),
             "videos": lambda: video_list(name, root or os.path.dirname(name)),
             "config": lambda: from_config(name),
         }[kind]()
         if kind == "table" and not arguments.kind:
             _refuse_unread_files(name, found)
-        if arguments.split and kind not in ("tfds", "config"):
+        if arguments.split and kind not in ("coco", "tfds", "config"):
             raise ValueError(
                 f"{name} has no splits. Leave out --split, and name that split's files."
             )
@@ -107,7 +111,10 @@ def _kind(name: str) -> str:
         ):
             if glob.glob(pattern, root_dir=name):
                 return kind
-        return "folder"
+        shards = (each for each in os.scandir(name) if SHARD_NAME.search(each.name))
+        return "tfrecord" if any(each.is_file() for each in shards) else "folder"
+    if SHARD_NAME.search(lowered):
+        return "tfrecord"
     if lowered.endswith((".yaml", ".yml")):
         return "config"
     if lowered.endswith(".json") and os.path.isfile(name):

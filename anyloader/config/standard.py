@@ -17,7 +17,7 @@ from anyloader.sources.classes import Training, training_of
 
 _SOURCES = (
     *("image_folder", "table", "coco_captions", "lmdb", "webdataset", "tfds"),
-    *("video_list", "frame_list"),
+    *("tfrecord", "video_list", "frame_list"),
 )
 _RECIPES = ("retrieval", "clip", "captioning", "kinetics", "something_something", "ava")
 

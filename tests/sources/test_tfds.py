@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import random
 import re
 import shutil
@@ -87,6 +88,77 @@ def test_slices_take_the_records_that_tfds_takes(prepared, split):
 def test_a_wrong_split_is_refused(prepared, split, message):
     with pytest.raises(ValueError, match=message):
         al.tfds(prepared["tfrecord"], split)
+
+
+def test_split_objects_take_the_records_that_tfds_takes(prepared):
+    builder = tfds.builder_from_directory(prepared["array_record"])
+    thirds = tfds.even_splits("train", 3)
+    splits = [*thirds, *tfds.even_splits("train[10%:]+test", 2, drop_remainder=True)]
+    splits += [tfds.even_splits(thirds[1], 2)[1] + "test[:1shard]", tfds.Split.TEST]
+    splits += [tfds.core.ReadInstruction("train", to=50, unit="%"), tfds.even_splits("all", 5)[4]]
+    for split in splits:
+        source = builder.as_data_source(split)
+        expected = [source[n]["text"].decode() for n in range(len(source))]
+        data = al.tfds(prepared["tfrecord"], split)
+        assert data.source.column("text") == expected
+        assert b"tensorflow" not in pickle.dumps(data)  # Or every worker would import it.
+    with pytest.raises(TypeError, match="one split"):
+        al.tfds(prepared["tfrecord"], thirds)
+
+
+def test_a_grey_image_keeps_its_channel_on_request(tmp_path):
+    grey = picture(12, 14)[..., :1]
+    rows = [{"image": io.BytesIO(encode(grey[..., 0], "PNG"))} for _ in range(2)]
+    features = {"image": F.Image(shape=(12, 14, 1))}
+    folder = prepare(tmp_path, "tfrecord", features, {"train": rows}, 1)
+    assert np.array_equal(al.tfds(folder, "train")[0]["image"], grey.repeat(3, axis=2))
+    data = al.tfds(folder, "train", keep_grey=True)
+    assert_same(data[0], {"image": grey})
+    steps = T.CenterCrop(8), T.RandomHorizontalFlip(1), T.Normalize(0.5, 0.25), T.ChannelsFirst()
+    found = al.Loader(data.map(*steps), 2, num_workers=0).batch_at(0)["image"]
+    assert found.shape == (2, 1, 8, 8)
+    assert np.allclose(found[0, 0], (grey[2:10, 10:2:-1, 0] / 255 - 0.5) / 0.25, atol=1e-6)
+
+
+def test_masks_and_depth_maps_keep_their_values(tmp_path, monkeypatch):
+    encoder = tfds.core.features.image_feature._ImageEncoder  # It would import TensorFlow.
+    monkeypatch.setattr(encoder, "_encode_image", lambda _, pixels: encode(pixels, "PNG"))
+    ids = np.arange(20, dtype=np.uint8).reshape(4, 5)
+    (palette := Image.fromarray(ids)).putpalette(picture(1, 20).tobytes())
+    depth = (ids / 7).astype("<f4")
+    features = {
+        "image": F.Image(),
+        "labels": F.LabeledImage(labels=None),
+        "depth": F.Image(shape=(None, None, 1), dtype=np.float32),
+        "boxes": F.BBoxFeature(),
+    }
+    row = {
+        "image": io.BytesIO(encode(picture(4, 5), "PNG")),
+        "labels": io.BytesIO(encode(palette, "PNG")),
+        "depth": depth[..., None],
+        "boxes": F.BBox(0.0, 0.25, 0.5, 1.0),
+    }
+    data = al.tfds(prepare(tmp_path, "tfrecord", features, {"train": [row]}, 1), "train")
+    expected = {"image": picture(4, 5), "labels": ids[..., None], "depth": depth[..., None]}
+    boxes = {"boxes": np.float32([0, 0.25, 0.5, 1])}
+    assert_same(data[0], expected | boxes)
+    flipped = {name: each[:, ::-1] for name, each in expected.items()}
+    assert_same(data.map(T.RandomHorizontalFlip(1))[0], flipped | boxes)
+
+
+@pytest.mark.parametrize("file_format", FORMATS)
+def test_a_missing_shard_is_named(prepared, tmp_path, file_format):
+    folder = shutil.copytree(prepared[file_format], tmp_path / "copy")
+    (shard := next(folder.glob("*train*00001-of*3"))).unlink()
+    with pytest.raises(FileNotFoundError, match=f"{shard.name} is missing"):
+        al.tfds(folder, "train")
+    assert al.tfds(folder, "train[:1shard]")[0]["text"] == TEXTS[0]
+
+
+def test_class_names_saved_on_windows_are_the_same(prepared, tmp_path):
+    folder = shutil.copytree(prepared["tfrecord"], tmp_path / "copy")
+    (folder / "label.labels.txt").write_bytes(b"\xef\xbb\xbfb\r\na\r\n")
+    assert al.tfds(folder, "test").classes == ["b", "a"]
 
 
 def test_every_kind_of_feature(tmp_path):

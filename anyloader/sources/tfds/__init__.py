@@ -1,1 +1,1 @@
-"""Datasets that TensorFlow Datasets prepared."""
+"""Records of tf.train.Example: plain files, and datasets that TensorFlow Datasets prepared."""

@@ -8,62 +8,57 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, Unpack
 
 import numpy as np
 
 from anyloader import storage
 from anyloader.core.digest import digest
-from anyloader.core.errors import BadSampleError, PipelineError, bad_sample, suggest
-from anyloader.core.kinds import PIXEL_MAPS, Kind
+from anyloader.core.errors import BadSampleError, Origin, PipelineError, bad_sample, suggest
+from anyloader.core.kinds import Kind
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
+from anyloader.media.decoding import Decoding, ImageOptions
 from anyloader.sources.pieces import Pieces
-from anyloader.sources.tfds.features import Leaf, find_leaves, parse_example
+from anyloader.sources.tfds.example import parse_example
+from anyloader.sources.tfds.features import Leaf, find_leaves
 from anyloader.sources.tfds.records import FORMATS, Records
+from anyloader.sources.tfds.slices import SplitObject, as_text, stretches_of
 
 _INFO = "dataset_info.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
-_BOUND = r"(?:(-?\d[\d_]*(?:\.\d+(?=%))?)(%|shard)?)?"
-_SPLIT = re.compile(rf"([\w-]+)(?:\[{_BOUND}(:?){_BOUND}\])?")
-
-
-class _Stretch(NamedTuple):
-    """Records of one shard that a split takes."""
-
-    location: str
-    holds: int
-    records: range
 
 
 class Tfds(Source):
-    def __init__(self, folder: str, split: str, exif: bool) -> None:
-        self.folder, self.split, self.exif = folder, split, exif
+    def __init__(
+        self, folder: str, split: str | SplitObject, keep_grey: bool, decoding: Decoding
+    ) -> None:
+        self.folder, self.decoding = folder, decoding
         with _described_by(folder, _INFO) as info:
             kind = info.get("fileFormat") or "tfrecord"
             shards = {each["name"]: _shards(folder, info, each, kind) for each in info["splits"]}
             sizes = {each["name"]: each.get("numBytes") for each in info["splits"]}
             named = [info.get(key) for key in ("name", "configName", "version")]
         with _described_by(folder, "features.json") as features:
-            self._leaves = list(find_leaves(features, Leaf(())))
+            self._leaves = list(find_leaves(features, Leaf((), keep_grey=keep_grey)))
         if kind not in FORMATS or not all(leaf.path for leaf in self._leaves):
             raise ValueError(
                 f"{folder} must be prepared as one of {list(FORMATS)}, with a dict of features."
             )
-        self._stretches = [each for part in split.split("+") for each in _take(part, shards)]
+        self.split = as_text(split, shards)
+        self._stretches = stretches_of(self.split, shards)
         if not self._stretches:
-            raise ValueError(f"The split {split!r} of {folder} has no records.")
+            raise ValueError(f"The split {self.split!r} of {folder} has no records.")
         self._pieces = Pieces(len(each.records) for each in self._stretches)
         counts = {each.location: each.holds for each in self._stretches}
         numbers = {location: number for number, location in enumerate(counts)}
         self._shards = [numbers[each.location] for each in self._stretches]
-        self._records: Records = FORMATS[kind](list(counts), list(counts.values()))
+        self._records = _open_shards(kind, counts)
         taken = [(each.location.removeprefix(folder), each.records) for each in self._stretches]
         self._digest = digest(named, sorted(sizes.items()), taken)
-        self.classes, self.kinds = _class_names(folder), _plain_fields(self._leaves)
+        self.classes, self.kinds = _class_names(folder), _kinds(self._leaves)
 
     def __len__(self) -> int:
         return len(self._pieces)
@@ -72,7 +67,7 @@ class Tfds(Source):
         return f"tfds({self.folder!r}, {self.split!r})"
 
     def __getitem__(self, index: int) -> Sample:
-        data, origin = self._records.read(*self._find(index)), self.locate(index)
+        data, origin = self._records.read(*self._find(index)), Origin(self.locate, index)
         sample: Sample = {}
         leaf = None
         try:
@@ -81,7 +76,7 @@ class Tfds(Source):
                 branch = sample
                 for key in leaf.path[:-1]:
                     branch = branch.setdefault(key, {})
-                branch[leaf.path[-1]] = leaf.decode(stored, origin, self.exif)
+                branch[leaf.path[-1]] = leaf.decode(stored, origin, self.decoding)
         except (BadSampleError, PipelineError):
             raise
         except (ValueError, OSError, zlib.error) as error:
@@ -122,6 +117,18 @@ class Tfds(Source):
         return self._shards[number], self._stretches[number].records[row]
 
 
+def _open_shards(kind: str, counts: dict[str, int]) -> Records:
+    try:
+        return FORMATS[kind](list(counts), list(counts.values()))
+    except FileNotFoundError:
+        if not (missing := next((each for each in counts if not storage.exists(each)), None)):
+            raise
+        raise FileNotFoundError(
+            f"The shard {missing} is missing, though {_INFO} lists it. Copy or prepare the dataset "
+            "again, or read only the shards before it, with a split such as 'train[:4shard]'."
+        ) from None
+
+
 @contextmanager
 def _described_by(folder: str, name: str) -> Iterator[Any]:
     """The content of one of TFDS's JSON files. An error in the block means that it is damaged."""
@@ -154,59 +161,22 @@ def _shards(folder: str, info: Any, split: Any, kind: str) -> list[tuple[str, in
     return shards
 
 
-def _take(part: str, shards: dict[str, list[tuple[str, int]]]) -> Iterator[_Stretch]:
-    """The records of one split or slice, such as `train[:10%]`."""
-    match = _SPLIT.fullmatch(part := part.strip())
-    if part == "all":
-        yield from (each for name in shards for each in _take(name, shards))
-        return
-    if match and match[1] not in shards:
-        raise ValueError(f"There is no split {match[1]!r}. {suggest(match[1], shards)}")
-    units = {unit for unit in match.group(3, 6) if unit} if match else set()
-    is_single = "[" in part and ":" not in part
-    if not match or len(units) > 1 or (is_single and (match[3] != "shard" or match[5])):
-        raise ValueError(
-            f"{part!r} is not a split. Write one like train, train[:1000], train[10%:20%], "
-            "train[:4shard] or train+test."
-        )
-    ends = [0, *accumulate(count for _, count in shards[match[1]])]
-    unit = max(units, default="")
-    start, stop = (_bound(part, text, unit, ends) for text in match.group(2, 5))
-    if is_single:
-        stop = _bound(part, str(int(match[2]) + 1), unit, ends) or None
-    rows = range(ends[-1])[start:stop]
-    for (location, count), (first, last) in zip(shards[match[1]], pairwise(ends), strict=True):
-        if taken := range(max(rows.start, first) - first, min(rows.stop, last) - first):
-            yield _Stretch(location, count, taken)
-
-
-def _bound(part: str, text: str | None, unit: str, ends: list[int]) -> int | None:
-    if text is None:
-        return None
-    limit = {"%": 100, "shard": len(ends) - 1, "": ends[-1]}[unit]
-    if abs(number := float(text)) > limit:
-        raise ValueError(
-            f"{part!r} goes past the end: the split has {limit:,}{unit or ' records'}."
-        )
-    if unit == "shard":
-        return ends[int(number) - (number < 0)]
-    return round(number * ends[-1] / 100) if unit else int(number)
-
-
-def _plain_fields(leaves: list[Leaf]) -> dict[str, Kind]:
-    """A feature named like a map of pixels is none if its size is fixed, and not the image's."""
-    sizes = {".".join(leaf.path): leaf.shape[:2] for leaf in leaves}
-    return {
-        name: "plain"
-        for name, size in sizes.items()
-        if name in PIXEL_MAPS - {"masks"} and -1 not in size and size != sizes.get("image", size)
-    }
+def _kinds(leaves: list[Leaf]) -> dict[str, Kind]:
+    """The kinds of the fields whose features say more than their names."""
+    fields = {leaf.key: leaf for leaf in leaves if len(leaf.path) == 1}
+    kinds = {name: leaf.field_kind for name, leaf in fields.items() if leaf.field_kind}
+    for name in fields.keys() & {"mask", "depth"}:
+        size = fields[name].shape[:2]
+        # It is no map of the image's pixels if its size is fixed, and is not the image's.
+        if -1 not in size and size != fields.get("image", fields[name]).shape[:2]:
+            kinds[name] = "plain"
+    return kinds
 
 
 def _class_names(folder: str) -> list[str] | None:
     if not storage.exists(location := storage.join(folder, "label.labels.txt")):
         return None
-    lines = storage.read_file(location).decode().split("\n")
+    lines = storage.read_file(location).decode("utf-8-sig").split("\n")
     return [line.strip() for line in lines if line.strip()]
 
 
@@ -264,14 +234,29 @@ def _config(folder: str, pattern: str) -> str | None:
 
 def tfds(
     name_or_dir: str | os.PathLike[str],
-    split: str,
+    split: str | SplitObject,
     *,
     data_dir: str | os.PathLike[str] | None = None,
-    exif: bool = True,
+    keep_grey: bool = False,
+    **decoding: Unpack[ImageOptions],
 ) -> Dataset:
-    """The features of a prepared dataset, in TFRecord, ArrayRecord or Parquet.
+    """Open a dataset that TensorFlow Datasets prepared as TFRecord, ArrayRecord or Parquet.
 
-    Give its folder, or "name/config:version" to look in `data_dir` (by default $TFDS_DATA_DIR or
-    ~/tensorflow_datasets). `split` is as in TFDS: "train[:90%]", "train[:4shard]+test", "all".
+    Neither TFDS nor TensorFlow is imported, and nothing is downloaded.
+
+    Args:
+        name_or_dir: The dataset's folder or URL, or "name/config:version" to look in `data_dir`.
+        split: As in TFDS: "train[:90%]", "train[:4shard]+test", "all", or one of the objects that
+            `tfds.even_splits` gives.
+        data_dir: Where names are looked up. By default $TFDS_DATA_DIR, or ~/tensorflow_datasets.
+        keep_grey: Whether an `image` or a video that is declared with one channel, as MNIST's is,
+            keeps it. By default it becomes RGB.
+        **decoding: `exif`, `background`, `color` and `value_range`, as `open_image` describes them.
+
+    Returns:
+        A dataset with a field for each feature, in the order of the shards. Images are uint8
+        (H, W, 3). Other image features of one channel, such as masks and depth maps, are (H, W, 1)
+        in their declared dtype. `classes` has the names of `label`.
     """
-    return Dataset(Tfds(_find_folder(os.fspath(name_or_dir), data_dir), split, exif))
+    folder = _find_folder(os.fspath(name_or_dir), data_dir)
+    return Dataset(Tfds(folder, split, keep_grey, Decoding.of(decoding)))

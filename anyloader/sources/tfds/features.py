@@ -1,19 +1,20 @@
 """TFDS's features: read from features.json as data, and decoded from tf.train.Example records."""
 
-import io
 import json
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from anyloader.core.errors import PipelineError, needs_extra
-from anyloader.media.image import open_image
+from anyloader.core.errors import PipelineError
+from anyloader.core.kinds import Kind
+from anyloader.media.decoding import Decoding
+from anyloader.media.image import EncodedImage
 from anyloader.storage import MAX_RECORD_BYTES
 
 # The older layout of features.json names only a feature's class.
@@ -27,6 +28,7 @@ _KINDS_BY_CLASS = {
     "BBoxFeature": "boundingBox",
     **{name: name.lower() for name in ("Text", "Video", "Audio")},
 }
+_FIELD_KINDS: dict[str, Kind] = {"LabeledImage": "mask", "Video": "video"}
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,14 @@ class Leaf:
     shape: tuple[int, ...] = ()  # -1 where it varies.
     encoding: str = "none"
     optional: bool = False
+    field_kind: Kind | None = None  # Where the feature's class says what the field holds.
+    keep_grey: bool = False
 
     @cached_property
     def key(self) -> str:
         return "/".join(self.path)
 
-    def decode(self, stored: Mapping[str, Any], origin: object, exif: bool) -> Any:
+    def decode(self, stored: Mapping[str, Any], origin: object, decoding: Decoding) -> Any:
         """Its value, from the features of one Example."""
         if self.kind not in ("tensor", "image", "video", "bytes"):
             raise PipelineError(
@@ -57,7 +61,7 @@ class Leaf:
         elif self.kind == "tensor" and self.encoding != "none":
             items = self._packed_arrays(stored)
         else:
-            items = self._from_bytes(self._values(stored, "", "bytes_list"), origin, exif)
+            items = self._from_bytes(self._values(stored, "", "bytes_list"), origin, decoding)
         for level in reversed(range(self.sequences - 1)):
             lengths = stored[f"{self.key}/ragged_row_lengths_{level}"].int64_list.value
             ends = [0, *accumulate(lengths)]
@@ -115,24 +119,30 @@ class Leaf:
             return arrays
         return np.array(arrays, self.dtype).reshape(len(arrays), *self.shape)
 
-    def _from_bytes(self, blobs: Any, origin: object, exif: bool) -> list[Any]:
+    def _from_bytes(self, blobs: Any, origin: object, decoding: Decoding) -> list[Any]:
         if self.kind in ("image", "video"):
-            return [self._image(blob, origin, exif) for blob in blobs]
+            return [self._image(blob, origin, decoding) for blob in blobs]
         if self.kind == "bytes":
             return list(blobs)
         # TFDS has one type for text and for bytes. This gives text, and loses no byte.
         texts = [""] if blobs is None else [b.decode(errors="surrogateescape") for b in blobs]
         return self._shaped(np.array(texts, object)).tolist() if self.shape else texts
 
-    def _image(self, blob: bytes, origin: object, exif: bool) -> Any:
-        pixels = open_image(blob, origin, exif)
-        is_picture = self.shape[-1:] != (1,) or self.kind == "video" or self.path[-1] == "image"
-        if is_picture and self.dtype != "float32":
-            return pixels
-        # A mask or a depth map keeps its values. TFDS stores a float as the 4 bytes of RGBA.
-        with Image.open(io.BytesIO(blob), formats=("PNG", "JPEG")) as image:
-            array = np.array(image.convert("L") if self.dtype == "uint8" else image)
-        return array.view("<f4") if self.dtype == "float32" else array.astype(self.dtype)[..., None]
+    def _image(self, blob: bytes, origin: object, decoding: Decoding) -> Any:
+        is_picture = self.kind == "video" or self.path[-1] == "image"
+        keeps_values = self.shape[-1:] == (1,) and (self.keep_grey or not is_picture)
+        if not keeps_values and self.dtype != "float32":
+            return EncodedImage(blob, origin, decoding).pixels()
+        # Decoded at once, since an undecoded image would become RGB in a picture's field.
+        kind: Kind = "image" if is_picture and self.dtype == "uint8" else "plain"
+        values = EncodedImage(blob, origin, decoding, kind).pixels().render()
+        if self.dtype == "float32":
+            return values.view("<f4")  # TFDS stores a float as the four bytes of RGBA.
+        if values.ndim == 3 or values.dtype == bool:
+            values = np.asarray(Image.fromarray(values).convert("L"))
+        if values.max() > np.iinfo(self.dtype).max:
+            raise ValueError(f"it has values up to {values.max()}, which {self.dtype} cannot hold")
+        return values.astype(self.dtype)[..., None]
 
 
 def _stack_frames(items: Any, depth: int) -> Any:
@@ -170,7 +180,8 @@ def find_leaves(feature: Mapping[str, Any], at: Leaf) -> Iterator[Leaf]:
     elif kind == "classLabel" or (kind == "text" and content.get("use_encoder")):
         yield replace(at, dtype="int64", shape=() if kind == "classLabel" else (-1,))
     elif kind == "boundingBox":
-        yield replace(at, dtype="float32", shape=(4,))
+        # These are shares of the sides, with y first, so they must not be moved as pixels are.
+        yield replace(at, dtype="float32", shape=(4,), field_kind="plain")
     elif kind == "text" or content.get("lazyDecode"):
         yield replace(at, kind="tensor" if kind == "text" else "bytes")
     else:
@@ -189,36 +200,5 @@ def find_leaves(feature: Mapping[str, Any], at: Leaf) -> Iterator[Leaf]:
             shape=tuple(-1 if size is None else int(size) for size in sizes),
             encoding=content.get("encoding", "none").lower() or "none",
             optional=bool(content.get("optional")),
+            field_kind=None if at.sequences else _FIELD_KINDS.get(name),
         )
-
-
-def parse_example(data: bytes) -> Mapping[str, Any]:
-    """The features of a tf.train.Example, by key."""
-    example, damaged = _example_class()
-    try:
-        return example.FromString(data).features.feature
-    except damaged:
-        raise ValueError("it is not a tf.train.Example") from None
-
-
-@lru_cache
-def _example_class() -> tuple[Any, Any]:
-    """The message, and its parser's error. Declaring it here spares importing TensorFlow's."""
-    with needs_extra("tfds"):
-        from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    many = {"label": "LABEL_REPEATED", "number": 1}
-    feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
-    for number, kind in enumerate(("bytes", "float", "int64"), 1):
-        values = {"name": "value", "type": f"TYPE_{kind.upper()}", **many}
-        name = file.message_type.add(name=f"{kind.title()}List", field=[values]).name
-        feature.field.add(name=f"{kind}_list", number=number, type_name=name, oneof_index=0)
-    features = file.message_type.add(name="Features")
-    entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": True})
-    entry.field.add(name="key", number=1, type="TYPE_STRING")
-    entry.field.add(name="value", number=2, type_name="Feature")
-    features.field.add(name="feature", type_name="FeatureEntry", **many)
-    only = {"name": "features", "number": 1, "type_name": "Features"}
-    file.message_type.add(name="Example", field=[only])
-    classes = message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
-    return classes["Example"], message.DecodeError

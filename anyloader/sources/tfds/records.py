@@ -1,11 +1,14 @@
-"""The shards of a TFDS dataset as records of bytes: TFRecord, ArrayRecord or Parquet."""
+"""Shards as records of bytes: TFRecord, ArrayRecord or Parquet."""
 
+import logging
 import os
+import re
 import struct
+import zlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 
@@ -20,10 +23,14 @@ _FRAME_BYTES = _HEAD.size + _CHECKSUM.size
 # Each holds a descriptor.
 _OPEN_READERS = 256
 _AGAIN = "Copy or prepare the dataset again."
+# How every file in Riegeli's format starts.
+_ARRAY_RECORD_START = bytes.fromhex("83af70d10d884a3f00000000")
+
+logger = logging.getLogger("anyloader")
 
 
 class Records(Protocol):
-    """It is made from the shards' locations and the count of records that each should hold."""
+    """Random access to the records of some shards."""
 
     def read(self, shard: int, record: int) -> bytes: ...
 
@@ -39,20 +46,17 @@ def _wrong_count(location: str, found: object, expected: int) -> ValueError:
 class TfRecords:
     """A record is its length, that length's checksum, its bytes, and their checksum."""
 
-    def __init__(self, locations: list[str], counts: list[int]) -> None:
-        self._locations = locations
-        self._stamps = storage.stamps(locations)
-        known = dict(zip(locations, self._stamps, strict=True))
-        scan = partial(_scan, locations, counts, self._stamps)
-        self._offsets = cached_index("tfrecord1", (locations, counts), scan, known).arrays["at"]
+    def __init__(
+        self, locations: list[str], counts: list[int], stamps: list[Stamp], offsets: np.ndarray
+    ) -> None:
+        """`offsets` has, shard after shard, where each record starts and the last one ends."""
+        self._locations, self._stamps, self._offsets = locations, stamps, offsets
         self._firsts = Pieces(count + 1 for count in counts).starts.tolist()
         self._remote = storage.is_remote(locations[0])
         self._bytes = sum(each.size for each in self._stamps)
 
     def read(self, shard: int, record: int) -> bytes:
-        framed = storage.read_range(*self._range(shard, record))
-        data = framed[: -_CHECKSUM.size]
-        if masked_crc(data) != _CHECKSUM.unpack_from(framed, len(data))[0]:
+        if (data := _verified(storage.read_range(*self._range(shard, record)))) is None:
             raise bad_sample(f"{self._locations[shard]}, record {record}", "its checksum is wrong")
         return data
 
@@ -79,46 +83,83 @@ def masked_crc(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def _scan(
-    locations: list[str], counts: list[int], stamps: list[Stamp], depend_on: DependOn
-) -> Index:
-    offsets = array("q")
-    for shard in zip(locations, counts, stamps, strict=True):
-        offsets.extend(_record_offsets(*shard))
-    return Index({"at": np.frombuffer(offsets, np.int64)})
+def _verified(framed: bytes) -> bytes | None:
+    """A record's bytes without the checksum that follows them, or None if that is wrong."""
+    data = framed[: -_CHECKSUM.size]
+    return data if masked_crc(data) == _CHECKSUM.unpack_from(framed, len(data))[0] else None
 
 
-def _record_offsets(location: str, count: int, stamp: Stamp) -> Iterator[int]:
-    """Where each record starts, and then where the last one ends."""
-    at, size = 0, stamp.size
+def _starts_record(head: bytes) -> bool:
+    return len(head) == _HEAD.size and masked_crc(head[:8]) == _HEAD.unpack(head)[1]
+
+
+def format_of(location: str, stamp: Stamp) -> str | None:
+    """The key in `FORMATS` of a file that starts as TFRecord or ArrayRecord does, or else None."""
+    head = storage.read_range(location, 0, min(_HEAD.size, stamp.size), stamp)
+    if head == _ARRAY_RECORD_START:
+        return "array_record"
+    return "tfrecord" if _starts_record(head) else None
+
+
+def is_compressed(location: str, stamp: Stamp) -> bool:
+    """Whether a file is TFRecord inside a GZIP or ZLIB stream."""
+    start = storage.read_range(location, 0, min(1 << 12, stamp.size), stamp)
+    try:
+        return _starts_record(zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(start, _HEAD.size))
+    except zlib.error:
+        return False
+
+
+def _frames(file: BinaryIO, location: str, size: int) -> Iterator[tuple[int, int]]:
+    """Where each record starts, and its length. The file is left at the record's own bytes."""
+    at = record = 0
+    while at < size:
+        file.seek(at)
+        head = file.read(_HEAD.size)
+        is_whole = len(head) == _HEAD.size
+        if is_whole and not _starts_record(head):
+            problem = "this is damaged, compressed or not TFRecord"
+        elif not is_whole or at + (length := _HEAD.unpack(head)[0]) + _FRAME_BYTES > size:
+            problem = "the file is cut short"
+        else:
+            yield at, length
+            at, record = at + length + _FRAME_BYTES, record + 1
+            continue
+        raise ValueError(f"{location}, record {record} (at byte {at:,}): {problem}. {_AGAIN}")
+
+
+def each_tfrecord(location: str, stamp: Stamp, offsets: "array[int]") -> Iterator[bytes | None]:
+    """All the records of a file, with None for a bad one. `offsets` gains those of `TfRecords`."""
     with storage.open_file(location, stamp) as file:
-        for record in range(count):
-            yield at
-            if at == size:
-                raise _wrong_count(location, record, count)
-            file.seek(at)
-            head = file.read(_HEAD.size)
-            length, checksum = _HEAD.unpack(head) if len(head) == _HEAD.size else (size, None)
-            if checksum is not None and masked_crc(head[:8]) != checksum:
-                problem = "this is damaged, compressed or not TFRecord"
-            elif at + length + _FRAME_BYTES > size:
-                problem = "the file is cut short"
-            else:
-                at += length + _FRAME_BYTES
-                continue
-            raise ValueError(f"{location}, record {record} (at byte {at:,}): {problem}. {_AGAIN}")
-    if at < size:
-        raise _wrong_count(location, f"more than {count}", count)
-    yield at
+        for at, length in _frames(file, location, stamp.size):
+            offsets.append(at)
+            fits = length <= storage.MAX_RECORD_BYTES
+            yield _verified(file.read(length + _CHECKSUM.size)) if fits else None
+    offsets.append(stamp.size)
+
+
+def _counted_tfrecords(locations: list[str], counts: list[int]) -> TfRecords:
+    """Shards whose counts are known. Only the head of each record is read to index them."""
+    stamps = storage.stamps(locations)
+
+    def scan(depend_on: DependOn) -> Index:
+        offsets = array("q")
+        for location, count, stamp in zip(locations, counts, stamps, strict=True):
+            before = len(offsets)
+            with storage.open_file(location, stamp) as file:
+                offsets.extend(at for at, _ in _frames(file, location, stamp.size))
+            if len(offsets) - before != count:
+                raise _wrong_count(location, len(offsets) - before, count)
+            offsets.append(stamp.size)
+        return Index({"at": np.frombuffer(offsets, np.int64)})
+
+    known = dict(zip(locations, stamps, strict=True))
+    index = cached_index("tfrecord1", (locations, counts), scan, known)
+    return TfRecords(locations, counts, stamps, index.arrays["at"])
 
 
 class ArrayRecords:
     def __init__(self, locations: list[str], counts: list[int]) -> None:
-        if storage.is_remote(locations[0]) and not locations[0].startswith("gs://"):
-            raise ValueError(
-                f"{locations[0]}: ArrayRecord is read from local files and gs:// only. Copy or "
-                "mount the dataset, or prepare it as TFRecord or Parquet."
-            )
         self._shards = list(zip(locations, counts, storage.stamps(locations), strict=True))
         _array_reader(*self._shards[0], os.getpid())
 
@@ -136,19 +177,49 @@ class ArrayRecords:
 
 @lru_cache(maxsize=_OPEN_READERS)
 def _array_reader(location: str, count: int, version: object, process: int) -> Any:
+    """A reader for random access, kept open for each version of a file in each process."""
+    reader = _open_array_record(location, "readahead_buffer_size:0,max_parallelism:0", 1 << 12)
+    if (found := reader.num_records()) != count:
+        raise ValueError(f"{location} has {found} records, where it should have {count}. {_AGAIN}")
+    return reader
+
+
+def _open_array_record(location: str, options: str, buffer_bytes: int) -> Any:
+    if storage.is_remote(location) and not location.startswith("gs://"):
+        raise ValueError(
+            f"{location}: ArrayRecord is read from local files and gs:// only. Copy or mount the "
+            "dataset, or write it as TFRecord."
+        )
     with needs_extra("tfds"):
         from array_record.python.array_record_module import ArrayRecordReader
-    options = "readahead_buffer_size:0,max_parallelism:0"  # For random access.
     try:
-        reader = ArrayRecordReader(location, options, file_reader_buffer_size=1 << 12)
-        found = reader.num_records()
+        reader = ArrayRecordReader(location, options, file_reader_buffer_size=buffer_bytes)
         if not reader.ok():
             reader.close()  # Raises the reason.
     except RuntimeError as error:
         raise bad_sample(location, f"this is damaged or not ArrayRecord ({error})") from None
-    if found != count:
-        raise _wrong_count(location, found, count)
     return reader
+
+
+def each_array_record(location: str) -> Iterator[bytes | None]:
+    """All the records of a file, with None for a bad one."""
+    open_reader = partial(_open_array_record, location, "max_parallelism:0", 1 << 20)
+    reader = open_reader()
+    written = re.search(r"group_size:(\d+)", reader.writer_options_string() or "")
+    group = max(int(written[1]), 1) if written else 1
+    if group > 1 and reader.num_records() > 1:
+        logger.warning(
+            "%s was written in groups of %d records, so reading one decompresses them all. Write "
+            "it with the option 'group_size:1' to shuffle it quickly.",
+            *(location, group),
+        )
+    for start in range(0, reader.num_records(), group):
+        stop = min(start + group, reader.num_records())
+        try:
+            yield from reader.read(start, stop)
+        except RuntimeError:
+            yield from [None] * (stop - start)
+            reader = open_reader()  # A reader that has failed once fails on every record.
 
 
 class ParquetRecords:
@@ -174,8 +245,9 @@ class ParquetRecords:
         self._files.prefetch(rows, [self._COLUMN])
 
 
-FORMATS: dict[str, Any] = {
-    "tfrecord": TfRecords,
+# Each is made from the shards' locations, and the count of records that each should hold.
+FORMATS: dict[str, Callable[[list[str], list[int]], Records]] = {
+    "tfrecord": _counted_tfrecords,
     "array_record": ArrayRecords,
     "parquet": ParquetRecords,
 }
