@@ -6,8 +6,7 @@ import time
 import pytest
 
 import anyloader as al
-from anyloader.adapters.grain import DataLoader as GrainLoader
-from anyloader.adapters.torch import DataLoader as TorchLoader
+from anyloader.adapters.frameworks import FRAMEWORKS, loader_class
 from tests.helpers import augmented, numbers
 
 PAUSE = 0.01  # Sleeping is never shorter than this, however busy the machine is.
@@ -40,11 +39,11 @@ def test_the_slowed_stage_is_the_bottleneck(stage, workers):
     assert json.loads(json.dumps(stats.as_dict()))["workers"] == workers
 
 
-@pytest.mark.parametrize("kind", [al.Loader, TorchLoader, GrainLoader])
+@pytest.mark.parametrize("kind", FRAMEWORKS)
 def test_training_time_is_told_from_waiting_and_from_time_between_passes(kind, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: now[0] + 1)
-    loader = kind(numbers(32), 8)
+    loader = loader_class(kind)(numbers(32), 8)
     assert loader.stats().bottleneck is None
     for _ in range(2):
         for _ in loader:
@@ -61,9 +60,9 @@ def test_decoding_for_a_users_function_counts_as_decoding(folder):
     assert {"read", "decode", "dict", "resize and write"} <= loader.stats().stages.keys()
 
 
-@pytest.mark.parametrize("kind", [al.Loader, TorchLoader, GrainLoader])
+@pytest.mark.parametrize("kind", FRAMEWORKS)
 def test_repr_has_the_arguments_the_position_and_the_pipeline(kind, folder):
-    loader = kind(augmented(al.image_folder(folder)), 8, True, drop_last=True, num_workers=0)
+    loader = loader_class(kind)(augmented(al.image_folder(folder)), 8, True, drop_last=True, num_workers=0)
     next(batches := iter(loader)), next(batches)
     for part in ("batch_size=8, shuffle=True", "sample 16 of epoch 0", "42 samples, 3 classes"):
         assert part in repr(loader) == str(loader)
