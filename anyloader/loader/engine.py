@@ -12,6 +12,7 @@ from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.order import bind
 from anyloader.loader.locks import Lock
 from anyloader.loader.options import Options
+from anyloader.loader.progress import Pass
 from anyloader.loader.workers.handle import SlotMemory
 from anyloader.loader.workers.memory import aligned_empty
 from anyloader.loader.workers.pool import Pool
@@ -86,7 +87,7 @@ class Engine:
         self.pool: Pool | None = None
         self.ahead: Sent | None = None
         self.has_started = False
-        self._serving: tuple[object, int] | None = None
+        self._copies = 0  # How often workers have been given the pipeline.
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -99,24 +100,23 @@ class Engine:
         at, step = self.sampler.seek(cursor)
         return at, self.placement.rows(step.width), self.sampler.after(at, step)
 
-    def serve(self, reader: object, epoch: int) -> None:
-        """Note which iterator the next batch is for, and of which epoch it is.
+    def serve(self, current: Pass, epoch: int) -> None:
+        """Get ready to give `current` a batch of `epoch`.
 
-        When either changes, the workers get what the script has changed in the pipeline and in
-        its modules. Batches that were made ahead under the old values are then dropped.
+        Once in each of its epochs, the workers get what the script has changed in the pipeline and
+        in its modules, and batches that were made under the old values are dropped. That happens
+        again if another pass, such as a peek, has given them other values in between.
         """
-        if self._serving == (reader, epoch):
+        if current.checked == (epoch, self._copies):
             return
         self._check_lengths()
-        if not (self.pool and self.pool.is_open):
-            self.ahead = None
-        else:
-            try:
-                if self.pool.refresh():
-                    self.ahead = None
-            except Unsendable as error:
-                self._do_without_workers(error)
-        self._serving = reader, epoch
+        try:
+            if self.pool and self.pool.is_open and self.pool.refresh():
+                self.ahead, self._copies = None, self._copies + 1
+        except Unsendable as error:
+            self._do_without_workers(error)
+        self._open_pool()
+        current.checked = epoch, self._copies
 
     def build_here(self, at: Cursor) -> MadeBatch:
         """The step at `at`, made in this process."""
@@ -130,8 +130,7 @@ class Engine:
     def fetch(self, at: Cursor) -> tuple[MadeBatch, SlotMemory | None]:
         """The step at `at`, from the workers if there are any."""
         self.has_started = True
-        if self.workers and not (self.pool and self.pool.is_open):
-            self._start_pool()
+        self._open_pool()
         return self.pool.get(at, self.locate) if self.pool else (self.build_here(at), None)
 
     def is_ready(self, at: Cursor) -> bool:
@@ -152,8 +151,11 @@ class Engine:
                     f"{now:,}. Make a new loader from it, and call set_epoch() to keep the count."
                 )
 
-    def _start_pool(self) -> None:
+    def _open_pool(self) -> None:
+        if not self.workers or (self.pool and self.pool.is_open):
+            return
         options = self.options
+        self.ahead, self._copies = None, self._copies + 1
         try:
             self.pool = Pool(
                 Job(self.sampler, self.maker, options.order, options.worker_init_fn),

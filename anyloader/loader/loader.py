@@ -390,7 +390,7 @@ class Loader(Generic[Batch]):
         asked = time.perf_counter()
         if not engine.has_started:
             self._meter.expect_start(engine.workers)
-        engine.serve(current.token, at.epoch)
+        engine.serve(current, at.epoch)
         sent, engine.ahead = engine.ahead, None
         if sent is None or sent.at != at:
             sent = self._dispatch(at, width, *engine.fetch(at))

@@ -37,7 +37,7 @@ class Pass:
         self.stop = num_epochs and first_epoch(start, num_epochs) + num_epochs
         self.batches = 0
         self.is_loop = False  # Until then it is a peek.
-        self.token = object()  # Stands for this pass without keeping it alive.
+        self.checked: tuple[int, int] | None = None  # For `Engine.serve`.
         self.jumps = jumps  # Those of its `Progress` when it began.
         self.moves = -1  # Those of its `Progress` at its last batch.
 
@@ -66,13 +66,12 @@ class Progress:
         self._moves = 0  # How often a loop has moved the position.
         self._jumps = 0  # How often `set_epoch` or a restore has.
         self._peeks = 0  # Since either of those.
-        # These hold at most the loop that moved last, and the passes at their first step.
-        self._under_way: weakref.WeakSet[Pass] = weakref.WeakSet()
-        self._starting: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._under_way: weakref.ref[Pass] | None = None  # The loop that moved last, until it ends.
+        self._starting: list[weakref.ref[Pass]] = []  # The passes at their first step.
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no iterators."""
-        return vars(self) | {"_under_way": weakref.WeakSet(), "_starting": weakref.WeakSet()}
+        return vars(self) | {"_under_way": None, "_starting": []}
 
     @property
     def mark(self) -> Mark:
@@ -120,6 +119,7 @@ class Progress:
         """Start the next pass, or jump to `start` and begin one exactly there."""
         if start:
             self.restore(start)
+        self._starting = [each for each in self._starting if each()]
         if self._peeks - len(self._starting) == 2:
             warnings.warn(
                 "Only the first batch was taken from this loader, twice in a row. Such a peek "
@@ -142,14 +142,15 @@ class Progress:
         if current.is_loop:
             self._move(current)
         elif current.batches == 1 and current.jumps == self._jumps:
-            self._starting.add(current)
+            self._starting.append(weakref.ref(current))
             self._peeks += 1
 
     def end(self, current: Pass) -> None:
         """Note that `current` has no more batches."""
         if not current.is_loop and not current.batches:  # It was restored at its very end.
             self._make_loop(current)
-        self._under_way.discard(current)
+        if self._under_way and self._under_way() is current:
+            self._under_way = None
         self._peeks = 0
 
     def confirm(self) -> None:
@@ -158,16 +159,16 @@ class Progress:
             self._make_loop(first)
 
     def _at_first_step(self) -> Pass | None:
+        if self._under_way and self._under_way():
+            return None
         # All of them began at the same place, so any will do.
-        return None if self._under_way else next(iter(self._starting), None)
+        return next((held for each in self._starting if (held := each())), None)
 
     def _jump(self, target: Mark, exact: bool) -> None:
         self._mark = self._before = self._target = target
         self._target_is_exact = exact
         self._jumps += 1
-        self._peeks = 0
-        self._under_way.clear()
-        self._starting.clear()
+        self._peeks, self._under_way, self._starting = 0, None, []
 
     def _make_loop(self, current: Pass) -> None:
         current.is_loop = True
@@ -180,11 +181,7 @@ class Progress:
         self._before, self._mark = loop.before, loop.mark
         self._unused_epoch = max(self._unused_epoch, loop.mark.cursor.epoch + 1)
         self._moves += 1
-        self._peeks = 0
-        self._starting.clear()
-        if loop not in self._under_way:
-            self._under_way.clear()
-            self._under_way.add(loop)
+        self._peeks, self._under_way, self._starting = 0, weakref.ref(loop), []
 
 
 def save_state(mark: Mark, identity: Mapping[str, Any]) -> State:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import anyloader as al
+from anyloader import transforms as T
 from tests.helpers import join, numbers, run_script
 
 
@@ -47,6 +48,19 @@ def test_attributes_reach_the_same_workers_at_each_epoch():
         for dataset.size in (4, 5):
             assert values(islice(loader, 2), "size") == {dataset.size}
         assert values(loader, "worker") == worker
+
+
+def test_attributes_of_a_transform_reach_the_workers():
+    class Add(T.Transform):
+        amount = 0
+
+        def transform(self, sample, rng):
+            return {"x": sample["x"] + self.amount}
+
+    add = Add()
+    with al.Loader(numbers(2).map(add), 1, num_workers=1) as loader:
+        for add.amount in (10, 20):
+            assert values(loader, "x") == {add.amount, add.amount + 1}
 
 
 def test_a_loop_of_several_epochs_takes_changes_and_a_peek_leaves_none_behind():
