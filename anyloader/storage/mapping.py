@@ -19,11 +19,20 @@ _RECEIPT = ".checked"  # Ends the name of the file that remembers a check.
 # A file of up to this size is checked whenever it is opened, which takes a few milliseconds.
 _ALWAYS_CHECKED_BYTES = 16 << 20
 _RECEIPT_SECONDS = 24 * 3600
+_MAP_FIXED = 0x10
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+
+def map_file(descriptor: int, length: int, access: int, at: int = 0, name: str = "") -> int:
+    """Map a file without keeping its descriptor, at the address `at` if given. Returns where."""
+    flags = mmap.MAP_SHARED | (_MAP_FIXED if at else 0)
+    if (address := _libc.mmap(at, length, access, flags, descriptor, 0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), name)
+    return address
 
 
 class MappedFile:
@@ -51,9 +60,7 @@ class MappedFile:
             if inode not in (None, self.status.st_ino):
                 raise changed(self.path)
             length = max(self.status.st_size, 1)
-            address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-        if address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), self.path)
+            address = map_file(file.fileno(), length, mmap.PROT_READ, name=self.path)
         weakref.finalize(self, _libc.munmap, address, length).atexit = False
         self.address = address
         self.__array_interface__ = {

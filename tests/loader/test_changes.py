@@ -162,6 +162,9 @@ CONFIG = """
     class Paths:
         root = "default"
 
+        def join(self):
+            return "plain"
+
     cfg, args, number, REGISTRY = Node(data=Node(size=0)), None, 0, {}
     current = PRESET = {"name": "first"}
     MISSING, lock = object(), threading.Lock()
@@ -196,7 +199,8 @@ DATA = """
                 return {"seen": repr([
                     cfg.data.size, cached(), default(), my_config.args.size, my_config.number,
                     my_config.Paths.root, my_config.current, my_config.PRESET, my_config.load(),
-                    my_config.is_missing(), my_config.REGISTRY, my_late.value, sys.argv[1:],
+                    my_config.Paths().join(), my_config.is_missing(),
+                    my_config.REGISTRY, my_late.value, sys.argv[1:],
                     os.environ.get("MY_SPLIT"), os.getcwd(), PIL.ImageFile.LOAD_TRUNCATED_IMAGES,
                 ]), "imported": "my_unused" in sys.modules}
 
@@ -213,6 +217,7 @@ def test_settings_in_modules_reach_the_workers(write_modules, monkeypatch, tmp_p
             config.cfg.data["size"] = config.number = late.value = unused.value = n
             config.args = config.argparse.Namespace(size=n, log=sys.stdout, lock=threading.Lock())
             config.Paths.root, config.current = f"root {n}", {"name": n}
+            config.Paths.join = lambda self: self.root
             config.load = lambda n=n: f"patched {n}"
             monkeypatch.setattr(sys, "argv", ["train.py", f"--size={n}"])
             monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", n == 1)

@@ -62,7 +62,9 @@ def test_decoding_for_a_users_function_counts_as_decoding(folder):
 
 @pytest.mark.parametrize("kind", FRAMEWORKS)
 def test_repr_has_the_arguments_the_position_and_the_pipeline(kind, folder):
-    loader = loader_class(kind)(augmented(al.image_folder(folder)), 8, True, drop_last=True, num_workers=0)
+    loader = loader_class(kind)(
+        augmented(al.image_folder(folder)), 8, True, drop_last=True, num_workers=0
+    )
     next(batches := iter(loader)), next(batches)
     for part in ("batch_size=8, shuffle=True", "sample 16 of epoch 0", "42 samples, 3 classes"):
         assert part in repr(loader) == str(loader)

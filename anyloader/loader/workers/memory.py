@@ -1,6 +1,5 @@
 """Shared memory that has no name, so it dies with the run and never depends on /dev/shm."""
 
-import ctypes
 import math
 import mmap
 import os
@@ -10,13 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from anyloader.storage.mapping import map_file
+
 _ALIGNMENT = 64  # At which JAX uses a host buffer without copying it.
 _ALIGN_FROM_BYTES = 1 << 14
-_MAP_FIXED = 0x10
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
-_libc.mmap.restype = ctypes.c_ssize_t
 
 
 def anonymous_file() -> int:
@@ -39,9 +35,7 @@ class SharedMapping(mmap.mmap):
         # Python reserves the addresses and later unmaps them. The file is mapped over them.
         mapping = super().__new__(cls, -1, size)
         start = address(np.frombuffer(mapping, np.uint8))
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
-        if _libc.mmap(start, size, access, flags, descriptor, 0) == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        map_file(descriptor, size, mmap.PROT_READ | mmap.PROT_WRITE, at=start)
         return mapping
 
 

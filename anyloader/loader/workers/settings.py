@@ -8,7 +8,6 @@ import argparse
 import copy
 import dataclasses
 import enum
-import io
 import os
 import random
 import sys
@@ -42,8 +41,8 @@ _LEFT_ALONE = {
 _PILLOW = ("PIL.Image", "PIL.ImageFile", "PIL.PngImagePlugin")
 _MAX_DEPTH = 6
 _PICKLED_BY_NAME = (type, FunctionType, BuiltinFunctionType)
-# Copies of an open file would not work, and copies of a generator would all draw alike.
-_PER_PROCESS = (io.IOBase, random.Random, np.random.Generator, np.random.RandomState)
+# Copies of these would all draw alike.
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 # From a module to a value. Each step is the name of an attribute, or a dict's key in a tuple.
 Route = tuple[Any, ...]
@@ -64,7 +63,9 @@ class SettingsPickler(PipelinePickler):
     def reducer_override(self, value: Any) -> Any:
         torch, package = sys.modules.get("torch"), type(value).__module__.partition(".")[0]
         is_on_device = torch and isinstance(value, torch.Tensor) and not value.is_cpu
-        if is_on_device or package in ("jax", "jaxlib") or isinstance(value, _PER_PROCESS):
+        # A copy of an object with a destructor would free what the trainer is still using.
+        is_owner = isinstance(value, _GENERATORS) or hasattr(type(value), "__del__")
+        if is_on_device or is_owner or package in ("jax", "jaxlib"):
             raise TypeError(f"A {type(value).__name__} belongs to one process.")
         if not isinstance(value, _PICKLED_BY_NAME) and (home := _home(value)):
             self.modules.add(home[0])  # Such as a Numba kernel, whose copy would compile anew.
@@ -159,16 +160,18 @@ def _members(module: str, names: Any, route: Route, deep: bool) -> Iterator[tupl
                         yield (*here, defaults), getattr(value, defaults)
             elif deep and not issubclass(kind, enum.EnumType):
                 yield from _members(module, vars(value), here, deep)
-        elif not (route and hasattr(kind, "__get__")) and _home(value) != (module, name):
+        elif route and not is_code and hasattr(kind, "__get__"):  # Such as a property.
+            continue
+        elif _home(value) != (module, name):
             yield here, value
 
 
 def _home(value: Any) -> tuple[str, str] | None:
     """The module and the name under which a worker can import this function or class."""
     with suppress(Exception):
-        is_named = callable(value) and (module := value.__module__) != "__main__"
-        if is_named and vars(sys.modules[module]).get(value.__name__) is value:
-            return module, value.__name__
+        module, name = (value.__module__, value.__name__) if callable(value) else ("", "")
+        if name and module != "__main__" and vars(sys.modules[module]).get(name) is value:
+            return module, name
     return None
 
 

@@ -135,7 +135,7 @@ class _Watching(PipelinePickler):
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented or _has_own_way(value):
             return reduced
-        cached, handles = _cached_names(type(value)), self._handles(value)
+        cached, handles = _cached_names(type(value).__mro__), self._handles(value)
         if not cached and not handles:
             return NotImplemented
         match value.__reduce_ex__(5):
@@ -158,8 +158,8 @@ class _WithoutHandles(_Watching):
 
 
 @lru_cache(maxsize=1024)
-def _cached_names(kind: type) -> set[str]:
-    own = (vars(each) for each in kind.__mro__ if each.__module__.startswith("anyloader."))
+def _cached_names(classes: tuple[type, ...]) -> set[str]:
+    own = (vars(each) for each in classes if each.__module__.startswith("anyloader."))
     return {name for names in own for name in names if isinstance(names[name], cached_property)}
 
 
