@@ -2,25 +2,18 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from anyloader.core.errors import PipelineError
 from anyloader.core.trees import Allocate, Path, Ragged, Record, Sample, field_name, leaves
+from anyloader.media.derived import Patched
 from anyloader.media.pixels import Pixels, lookup_table
+from anyloader.media.unnormalized import Patch, Unnormalized
 
 _NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
-
-
-@dataclass(frozen=True, eq=False)
-class Unnormalized:
-    """uint8 images that a device finishes: byte v of channel c becomes table[c, v]."""
-
-    images: np.ndarray
-    table: np.ndarray
-    channel_axis: int
 
 
 class Collector(Protocol):
@@ -64,10 +57,21 @@ def _describe(value: Any) -> str:
 
 
 class Collator:
-    """Stacks `rows` samples. With `defer`, a pending `Normalize` is left to the device."""
+    """Stacks `rows` samples.
 
-    def __init__(self, rows: int, allocate: Allocate = np.empty, defer: bool = False) -> None:
-        self.rows, self.allocate, self.defer = rows, allocate, defer
+    With `defer`, a pending `Normalize` is left to the device. With `channels_last`, images of the
+    shape (C, H, W) lie in memory as (H, W, C).
+    """
+
+    def __init__(
+        self,
+        rows: int,
+        allocate: Allocate = np.empty,
+        defer: bool = False,
+        channels_last: bool = False,
+    ) -> None:
+        self.rows, self.allocate = rows, allocate
+        self.defer, self.channels_last = defer, channels_last
         self._root: Collector | None = None
 
     def put(self, row: int, sample: Sample) -> None:
@@ -140,12 +144,14 @@ class _ArrayCollector:
 
     def __init__(self, first: np.ndarray | Pixels, collator: Collator) -> None:
         self._shape, self._dtype = first.shape, first.dtype
-        self._allocate = collator.allocate
-        self._affine, self._planar = None, False
-        if collator.defer and isinstance(first, Pixels) and (first.planar or not first.flat):
-            self._affine, self._planar = first.affine, first.planar
-        dtype = self._dtype.newbyteorder("=") if self._affine is None else np.dtype(np.uint8)
-        self._out = self._allocate((collator.rows, *self._shape), dtype)
+        self._rows, self._allocate = collator.rows, collator.allocate
+        self._affine, self._planar, self._is_moved = None, False, False
+        self._patches: dict[int, Patch] = {}
+        if isinstance(first, Pixels) and (first.planar or not first.flat):
+            self._affine = _unpatched(first)[0].affine if collator.defer else None
+            self._planar = first.planar
+            self._is_moved = collator.channels_last and first.planar and not first.flat
+        self._out = self._empty(self._dtype if self._affine is None else np.dtype(np.uint8))
 
     def put(self, row: int, value: Any) -> None:
         lazy = isinstance(value, Pixels)
@@ -153,29 +159,44 @@ class _ArrayCollector:
         if not alike or value.shape != self._shape or value.dtype != self._dtype:
             raise Mismatch(f"shape {self._shape} and dtype {self._dtype}", value)
         if self._affine is not None:
-            if lazy and value.affine is self._affine and value.planar == self._planar:
-                value = value.normalize(None)
+            self._patches.pop(row, None)
+            image, patch = _unpatched(value) if lazy else (value, None)
+            if lazy and image.affine is self._affine and image.planar == self._planar:
+                value = image.normalize(None)
+                self._patches |= {row: patch} if patch else {}
             else:
                 self._normalize_here(row)
-        if lazy:
+        if lazy and not self._is_moved:
             value.render(self._out[row])
+        elif lazy and value.planar and not value.flat:
+            replace(value, planar=False).render(np.moveaxis(self._out[row], 0, -1))
         else:
-            self._out[row] = value
+            self._out[row] = value.render() if lazy else value
+
+    def _empty(self, dtype: np.dtype) -> np.ndarray:
+        rows, dtype = self._rows, dtype.newbyteorder("=")
+        if not self._is_moved:
+            return self._allocate((rows, *self._shape), dtype)
+        return np.moveaxis(self._allocate((rows, *self._shape[1:], self._shape[0]), dtype), -1, 1)
 
     def _normalize_here(self, rows: int) -> None:
         """Give up deferring, because the samples do not all end in the same `Normalize`."""
-        unfinished, self._out = self._out, self._allocate(self._out.shape, self._dtype)
+        unfinished, self._affine, self._out = self.finish(), None, self._empty(self._dtype)
         for row in range(rows):
-            image = np.moveaxis(unfinished[row], 0, -1) if self._planar else unfinished[row]
-            pixels = Pixels.from_array(image).normalize(self._affine)
-            (pixels.channels_first() if self._planar else pixels).render(self._out[row])
-        self._affine = None
+            self._out[row] = unfinished[row]
 
     def finish(self) -> np.ndarray | Unnormalized:
         if self._affine is None:
             return self._out
         axis = 1 if self._planar else self._out.ndim - 1
-        return Unnormalized(self._out, lookup_table(self._affine), axis)
+        return Unnormalized(self._out, lookup_table(self._affine), axis, self._patches)
+
+
+def _unpatched(image: Pixels) -> tuple[Pixels, Patch | None]:
+    """The image under an erased box and that box, if erasing is the last that was done to it."""
+    if isinstance(image.source, Patched) and replace(image, planar=False).is_untouched:
+        return replace(image.source.image, planar=image.planar), image.source.patch
+    return image, None
 
 
 class _RaggedCollector:

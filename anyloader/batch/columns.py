@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anyloader.batch.collate import Unnormalized
 from anyloader.core.context import Context
 from anyloader.core.errors import is_samples_fault
 from anyloader.core.kinds import ANNOTATIONS, PICTURES
@@ -18,6 +17,7 @@ from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.views import ColumnsDiffer, column_forms
 from anyloader.media.image_batch import ImageBatch
 from anyloader.media.pixels import lookup_table
+from anyloader.media.unnormalized import Unnormalized
 from anyloader.sampler.plan import Plan
 from anyloader.transforms.base import Transform
 

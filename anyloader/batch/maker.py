@@ -27,6 +27,7 @@ from anyloader.media.conversion import for_user
 from anyloader.sampler.batching import Rows
 from anyloader.sampler.plan import Plan
 from anyloader.storage.retries import retrying
+from anyloader.transforms.batch.labels import Label
 from anyloader.transforms.stages import BatchStage, mixing_stages
 
 
@@ -64,6 +65,7 @@ class BatchMaker:
         defer_normalize: Whether to leave a trailing `Normalize` to the device.
         joined: Whether all processes' rows become one array, as in JAX.
         with_index: Whether batches, and the samples for `collate_fn`, get the field `index`.
+        channels_last: Whether channels-first images keep their channels last in memory.
     """
 
     def __init__(
@@ -75,9 +77,10 @@ class BatchMaker:
         defer_normalize: bool = False,
         joined: bool = False,
         with_index: bool = True,
+        channels_last: bool = False,
     ) -> None:
         self.data, self.on_error, self.with_valid, self.joined = data, on_error, with_valid, joined
-        self.with_index = with_index
+        self.with_index, self.channels_last = with_index, channels_last
         parts = () if data.view is None else data.view.step_parts(data, collate_fn is not None)
         self._ways = [
             _choose_way(part.data, part.collate_fn or collate_fn, defer_normalize)
@@ -112,6 +115,7 @@ class BatchMaker:
 def _choose_way(data: Dataset, collate_fn: CollateFn | None, defer_normalize: bool) -> _Way:
     if collate_fn is None:
         defers = defer_normalize and not any(stage.reads_pixels for stage in data.batch_stages)
+        defers &= len(mixing_stages(data.batch_stages)) < 2  # A device does one mixing.
         return _Way(data, None, Columns.choose(data), data.load, defers)
     if mixing_stages(data.batch_stages):
         raise PipelineError(
@@ -119,7 +123,9 @@ def _choose_way(data: Dataset, collate_fn: CollateFn | None, defer_normalize: bo
             "Leave out collate_fn, or mix inside it."
         )
     is_wrapped = all(each.parts or isinstance(each.source, Wrapped) for each in data.walk())
-    load = _OwnItems(data) if is_wrapped and not data.is_transformed else data.load
+    steps = (step for each in data.walk() for step in each.pipeline.transforms)
+    is_untouched = all(isinstance(step, Label) for step in steps)  # As a builder adds.
+    load = _OwnItems(data) if is_wrapped and is_untouched else data.load
     return _Way(data, collate_fn, None, load, False)
 
 
@@ -230,7 +236,7 @@ class _Making:
         return batch
 
     def _by_rows(self, allocate: Allocate, defers_normalize: bool) -> Sample:
-        collator = Collator(len(self.rows), allocate, defers_normalize)
+        collator = Collator(len(self.rows), allocate, defers_normalize, self._maker.channels_last)
         try:
             self.filler.fill(collator.put)
             return collator.finish()

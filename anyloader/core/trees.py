@@ -19,19 +19,23 @@ def is_flat_list(value: Any) -> bool:
     return isinstance(value, list) and PLAIN_TYPES.issuperset(map(type, value))
 
 
-def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
-    """A copy of `tree` with `function(path, leaf)` for each leaf."""
-    if isinstance(tree, np.ndarray):
+def map_leaves(
+    function: Callable[[Path, Any], Any], tree: Any, path: Path = (), whole: Any = np.ndarray
+) -> Any:
+    """A copy of `tree` with `function(path, leaf)` for each leaf. `whole` names leaf types."""
+    if isinstance(tree, whole):
         return function(path, tree)
     if isinstance(tree, Mapping):
-        mapped = {key: map_leaves(function, value, (*path, key)) for key, value in tree.items()}
+        mapped = {
+            key: map_leaves(function, each, (*path, key), whole) for key, each in tree.items()
+        }
         if type(tree) is dict or not isinstance(tree, MutableMapping):
             return mapped
         same_kind = copy.copy(tree)  # Such as a tokenizer's output, from a collate_fn.
         same_kind.update(mapped)
         return same_kind
     if isinstance(tree, list | tuple) and not is_flat_list(tree):
-        items = [map_leaves(function, value, (*path, i)) for i, value in enumerate(tree)]
+        items = [map_leaves(function, value, (*path, i), whole) for i, value in enumerate(tree)]
         if isinstance(tree, list):
             return items
         return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)

@@ -59,6 +59,7 @@ class Engine:
         placement: Placement,
         defer_normalize: bool,
         neighbours: int,
+        channels_last: bool = False,
     ) -> None:
         self.data, self.options, self.placement = data, options, placement
         self.workers = choose_workers(data, options, neighbours)
@@ -83,6 +84,7 @@ class Engine:
             defer_normalize,
             joined,
             options.with_index,
+            channels_last,
         )
         self.pool: Pool | None = None
         self.ahead: Sent | None = None

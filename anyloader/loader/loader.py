@@ -314,6 +314,10 @@ class Loader(Generic[Batch]):
         """Whether `_send` finishes a trailing `Normalize`, so that workers should leave it."""
         return False
 
+    def _channels_last(self) -> bool:
+        """Whether channels-first images should keep their channels last in memory."""
+        return False
+
     def _sends_ahead(self) -> bool:
         """Whether to start the next batch's transfer while this one is in use."""
         return False
@@ -346,7 +350,8 @@ class Loader(Generic[Batch]):
             if not engine or engine.options is not self.options or engine.placement != placement:
                 self.close()
                 defers, neighbours = self._normalizes_on_device(), self._neighbours()
-                engine = Engine(self.data, self.options, placement, defers, neighbours)
+                layout = self._channels_last()
+                engine = Engine(self.data, self.options, placement, defers, neighbours, layout)
                 # Bypass the torch loader's `__setattr__`, which takes it for the user's choice.
                 vars(self).update(_engine=engine, num_workers=engine.workers)
             if self._to_skip:

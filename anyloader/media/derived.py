@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from anyloader.media.pixels import Box, Pixels, PixelSource
+from anyloader.media.unnormalized import Patch
 from anyloader.media.video.timing import Timing
 
 # Takes frames (T, H, W, C), which it may change in place, and gives frames of the same kind.
@@ -72,6 +73,16 @@ class _Edited(Derived):
             copies = None if isinstance(self.image.source, _Edited) else True
             whole = np.array(whole, order="K" if self.image.planar else "C", copy=copies)
         return box.cut(self.edit(whole[None])[0] if whole.ndim == 3 else self.edit(whole))
+
+
+class Patched(_Edited):
+    """`image` with one box overwritten. A device can do that too, after a pending `Normalize`."""
+
+    __slots__ = ("patch",)
+
+    def __init__(self, image: Pixels, patch: Patch) -> None:
+        super().__init__(image, patch.paste)
+        self.patch = patch
 
 
 class _UpsideDown(Derived):

@@ -1,11 +1,11 @@
 """A batch of small images as one `Pixels`: Python's work for each would outweigh its pixels."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from anyloader.core import stopwatch
-from anyloader.media.pixels import Box, Decoded, Pixels
+from anyloader.media.pixels import Box, Decoded, Pixels, look_up
 
 # Larger images leave the processor's cache between the steps, and are faster one at a time.
 MAX_STACKED_PIXELS = 64 * 64
@@ -38,9 +38,12 @@ class ImageBatch(Pixels):
 
         if not self.planar:
             return self.render(allocate(self.shape, self.dtype))
+        out = allocate((self.source.shape[0], self.channels, *self.size), self.dtype)
+        if self.affine is not None and self.dtype != np.float32:
+            values = cast(ImageBatch, self.normalize(None)).render_rows(np.empty)
+            return look_up(values, self.affine, 1, out)
         stage = stopwatch.enter(stopwatch.RESIZE)
         frames = self._frames()
-        out = allocate((len(frames), self.channels, *self.size), self.dtype)
         kernels.write_planes(frames, self._factors, out.reshape(-1), False)
         stopwatch.enter(stage)
         return out

@@ -115,7 +115,8 @@ class Pixels:
     resized: _Resize | None
     window: Box  # Of the resized image if there is one, else of the source.
     flipped: bool = False
-    affine: np.ndarray | None = None  # float32 (2, C): each channel's factor and offset.
+    # float32 (2, C): each channel's factor and offset. Or a 16-bit float (C, 256) for each byte.
+    affine: np.ndarray | None = None
     planar: bool = False
     flat: bool = False  # Masks (N, H, W) or a grey image (H, W), whose source has one channel.
 
@@ -149,7 +150,7 @@ class Pixels:
 
     @property
     def dtype(self) -> np.dtype:
-        return self.source.dtype if self.affine is None else _FLOAT32
+        return self.source.dtype if self.affine is None else self.affine.dtype
 
     @property
     def is_untouched(self) -> bool:
@@ -205,7 +206,7 @@ class Pixels:
         return self.from_array(padded[..., 0] if self.flat else padded, self.flat)
 
     def normalize(self, affine: np.ndarray | None) -> "Pixels":
-        """Map uint8 channel c to the float32 value * affine[0, c] + affine[1, c]."""
+        """Map uint8 channel c to value * affine[0, c] + affine[1, c], or to affine[c, value]."""
         new = self._copy()
         new.affine = affine
         return new
@@ -234,6 +235,10 @@ class Pixels:
         """Do the pending work, into a new array or the contiguous `out`."""
         from anyloader.media.kernels import resize as kernels
 
+        if self.affine is not None and self.dtype != _FLOAT32:
+            values = self.normalize(None).render()
+            out = np.empty(self.shape, self.dtype) if out is None else out
+            return look_up(values, self.affine, 0 if self.planar else out.ndim - 1 + self.flat, out)
         stage = stopwatch.enter(stopwatch.RESIZE)
         frames = self._frames()  # First, since a source refuses a size that is over its limit.
         if out is None:
@@ -320,9 +325,20 @@ def _resize_axis(
 
 
 def lookup_table(affine: np.ndarray) -> np.ndarray:
-    """float32 (C, 256): what `render` makes of each byte, for a device to finish the job."""
+    """(C, 256): what `render` makes of each byte, for a device to finish the job."""
+    if affine.dtype != _FLOAT32:
+        return affine
     ramp = np.repeat(np.arange(256, dtype=np.uint8)[None, :, None], affine.shape[1], axis=2)
     return Pixels.from_array(ramp).normalize(affine).channels_first().render()[:, 0]
+
+
+def look_up(values: np.ndarray, table: np.ndarray, axis: int, out: np.ndarray) -> np.ndarray:
+    """Fill `out` with the 16-bit `table`'s entries for bytes whose channels are on `axis`."""
+    from anyloader.media.kernels import tables
+
+    shape = np.prod(values.shape[:axis], dtype=int), len(table), -1
+    tables.look_up(values.reshape(shape), table.view(np.uint16), out.view(np.uint16).reshape(shape))
+    return out
 
 
 def as_pixels(value: Any, where: object) -> Pixels:
@@ -337,6 +353,10 @@ def as_pixels(value: Any, where: object) -> Pixels:
     if is_channels_first(value):  # Kept as it lies, but known for what it is.
         return Pixels.from_array(np.moveaxis(value, 0, -1)).channels_first()
     return Pixels.from_array(value)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"  # NumPy does not count it as one.
 
 
 def is_channels_first(array: np.ndarray) -> bool:

@@ -1,5 +1,6 @@
 """Users' functions as transforms."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,11 +22,23 @@ class Function(Transform):
     runs_user_code = True
 
     def __post_init__(self) -> None:
+        self._adopt_grains()
         if not callable(self.function):
             raise TypeError(f"Expected a transform or a function, not {self.function!r}.")
         if isinstance(self.function, type) and issubclass(self.function, Transform):
             raise TypeError(f"Pass an instance, as in {self.function.__name__}(), not the class.")
         _refuse_torchvision(self.function)
+
+    def _adopt_grains(self) -> None:
+        """Grain's transforms are objects with a method named `map` or `random_map`."""
+        given: Any = self.function
+        if (grain := sys.modules.get("grain.transforms")) is None:
+            return
+        if isinstance(given, grain.Filter):
+            raise TypeError(f"Pass data.filter({type(given).__name__}(...).filter) to filter.")
+        if (is_random := isinstance(given, grain.RandomMap)) or isinstance(given, grain.Map):
+            object.__setattr__(self, "function", given.random_map if is_random else given.map)
+            object.__setattr__(self, "takes_rng", is_random)
 
     def effects(self) -> Effects:
         return Effects(as_names(self.field), as_names(self.field))

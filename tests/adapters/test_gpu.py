@@ -1,4 +1,4 @@
-"""These run wherever there is a GPU, and skip elsewhere."""
+"""These run wherever there is a GPU, and skip elsewhere. test_cuda_streams.py has more."""
 
 import jax
 import numpy as np
@@ -26,44 +26,6 @@ def test_cuda_gives_the_same_bytes(folder):
     assert_parity(data, 16, device="cuda", frameworks=["torch"])
     batch = TorchLoader(data, 4, device="cuda").batch_at(0)
     assert batch["image"].is_cuda and batch["image"].dtype == torch.float32
-
-
-@cuda
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("busy", ["trainer's stream", "copy stream"])
-def test_cuda_buffers_outlive_a_busy_stream(workers, busy):
-    seen = []
-    with TorchLoader(numbered(320), 8, device="cuda", num_workers=workers) as loader:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for batch in loader:
-                stream = (
-                    loader._cuda._stream if busy == "copy stream" else torch.cuda.current_stream()
-                )
-                with torch.cuda.stream(stream):
-                    torch.cuda._sleep(60_000_000)  # The host runs far ahead of this.
-                seen.append(torch.stack(batch["x"].aminmax(dim=1)))
-        torch.cuda.synchronize()
-        assert torch.cat(seen, dim=1).tolist() == [list(range(320))] * 2
-
-
-@cuda
-def test_cuda_reads_straight_from_pinned_slots_and_unpins_them():
-    for _ in range(3):  # Memory that stayed registered could not be registered again.
-        with TorchLoader(numbered(64), 8, device="cuda", num_workers=1) as loader:
-            assert [int(batch["x"][0, 0]) for batch in loader] == list(range(0, 64, 8))
-            slots = loader._engine.pool.workers[0].mappings.values()
-            assert {slot.attached.locked for slot in slots if slot.attached} == {True}
-
-
-@cuda
-def test_what_a_collate_fn_makes_reaches_the_gpu():
-    def collate(samples):
-        return torch.tensor([int(s["x"]) for s in samples]), "name"
-
-    values, name = next(
-        iter(TorchLoader(numbers(3), 3, device="cuda", collate_fn=collate, num_workers=1))
-    )
-    assert values.is_cuda and values.tolist() == [0, 1, 2] and name == "name"
 
 
 @jax_gpu

@@ -53,6 +53,10 @@ def test_torchs_attributes_describe_the_batches():
         loader.batch_size = 8
 
 
+def test_the_dataset_attribute_is_the_object_that_was_given():
+    assert DataLoader(given := [{"x": 1}], 1).dataset is given
+
+
 @pytest.mark.parametrize(
     ("name", "advice"),
     [("sampler", "shuffle=True"), ("batch_sampler", "batch_size"), ("generator", "seed=")],

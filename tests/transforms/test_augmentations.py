@@ -14,10 +14,11 @@ from torchvision.transforms.v2 import functional as F
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.batch.collate import Collator, Unnormalized
+from anyloader.batch.collate import Collator
 from anyloader.core.errors import PipelineError
 from anyloader.core.randomness import Rng
 from anyloader.media.pixels import Box, Pixels, as_pixels
+from anyloader.media.unnormalized import Unnormalized
 from anyloader.transforms.image.auto_augment import OPERATIONS, Operation
 from anyloader.transforms.image.erasing import Patch
 from tests.helpers import picture, run_script
@@ -309,7 +310,7 @@ def test_a_trailing_normalize_can_still_wait_for_the_device():
 
     for steps in ([*EVERY_KIND, NORMALIZE], [NORMALIZE, T.RandomVerticalFlip(1)]):
         assert isinstance(collated(*steps, T.ChannelsFirst()), Unnormalized)
-    assert collated(NORMALIZE, T.RandomErasing(0)).dtype == np.float32
+    assert isinstance(collated(NORMALIZE, T.RandomErasing(1)), Unnormalized)
 
 
 @pytest.mark.parametrize(

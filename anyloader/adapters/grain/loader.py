@@ -5,25 +5,60 @@ from collections.abc import Awaitable
 from functools import cached_property
 from typing import Any, NoReturn, Unpack
 
-from anyloader.core.errors import needs_extra
+from anyloader.core.errors import check_integer, needs_extra
 
 with needs_extra("jax"):
     import grain
     import jax
 
-from anyloader.adapters.grain.placement import DevicePlacement, Shardings
+from anyloader.adapters.grain.placement import DevicePlacement
 from anyloader.adapters.grain.processes import ClientPeers
+from anyloader.adapters.grain.shardings import FieldShardings, Shardings, current_mesh
 from anyloader.dataset.defaults import Keywords
+from anyloader.loader.engine import Engine
 from anyloader.loader.loader import Batches, Loader
 from anyloader.loader.workers import handle
+from anyloader.sampler.plan import Cursor
+from anyloader.transforms.base import require_field
+
+_BY_SHARDING = "In JAX, `sharding` decides each process's rows."
+_INSTEAD = {
+    **dict.fromkeys(("rank", "world_size", "shard_options"), _BY_SHARDING),
+    **dict.fromkeys(("operations", "transformations"), "Pass data.map(...) as the data."),
+    "worker_count": "Pass num_workers.",
+    "worker_buffer_size": "Pass prefetch_factor.",
+    "read_options": "Pass num_workers and prefetch_factor.",
+    "drop_remainder": "Pass drop_last.",
+    "sampler": "Pass shuffle, seed and num_epochs, or an order.",
+}
 
 
-class DataLoader(Loader, grain.IterDataset):
-    """`al.Loader`'s batches as global arrays. Each process loads only the rows it addresses.
+class DataLoader(Loader[Any], grain.IterDataset):
+    """`al.Loader`'s batches as global `jax.Array`s. Each process loads only the rows it addresses.
 
-    `sharding` is one `NamedSharding`, trimmed to each field's rank, or a dict of them by field.
-    By default rows are spread over all devices. `normalize_on_device` leaves a trailing
-    `Normalize` to the devices; by default it is on for any but the CPU.
+    It is a `grain.IterDataset`, so Grain's transformations chain on it and Orbax saves its
+    iterators. Strings stay lists on the host. Unless `jax_enable_x64` is on, 64-bit fields become
+    32-bit, and a value that does not fit is an error.
+
+    Example:
+        >>> with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",))):  # doctest: +SKIP
+        ...     for batch in DataLoader(data, global_batch_size=256, sharding=jax.P("data")):
+        ...         loss = train_step(batch["image"], batch["label"])
+
+    Args:
+        data: A `Dataset`, or anything with `__len__` and `__getitem__` that gives dicts.
+        batch_size: The rows in a step for each process. Give this or `global_batch_size`.
+        shuffle: Whether each epoch has a new random order. The default is False.
+        sharding: A `NamedSharding`, which is trimmed to each field's rank, or a dict or other tree
+            of them by field. A field that the tree leaves out has its rows sharded as the first
+            entry's. A bare `PartitionSpec` refers to the mesh of `jax.set_mesh`. By default, rows
+            are spread over all devices.
+        microbatches: Gives each array of B rows the shape (microbatches, B / microbatches, ...),
+            for `jax.lax.scan`. `sharding` then applies from the second axis.
+        normalize_on_device: Whether a trailing `Normalize`, with any `RandomErasing`, MixUp and
+            CutMix after it, runs on the devices, so that only bytes travel. The result has the same
+            bits. By default it does on GPUs.
+        **options: The other arguments of `al.Loader`, except `rank` and `world_size`.
     """
 
     def __init__(
@@ -33,15 +68,19 @@ class DataLoader(Loader, grain.IterDataset):
         shuffle: bool | None = None,
         *,
         sharding: Shardings = None,
+        microbatches: int | None = None,
         normalize_on_device: bool | None = None,
         **options: Unpack[Keywords],
     ) -> None:
-        if options.keys() & {"rank", "world_size"}:
-            raise TypeError("In JAX, `sharding` decides each process's rows, and not a rank.")
+        for name in sorted(options.keys() & _INSTEAD.keys()):
+            raise TypeError(f"This loader takes no {name}. {_INSTEAD[name]}")
         grain.IterDataset.__init__(self)
         Loader.__init__(self, data, batch_size, shuffle, **options)
-        self.sharding = sharding
-        self.normalize_on_device = normalize_on_device
+        self.sharding, self.normalize_on_device = sharding, normalize_on_device
+        self.microbatches = (
+            None if microbatches is None else check_integer("microbatches", microbatches, 1)
+        )
+        self._mesh = current_mesh()
 
     def __iter__(self) -> "DatasetIterator":
         return DatasetIterator(self)
@@ -49,28 +88,64 @@ class DataLoader(Loader, grain.IterDataset):
     __str__ = Loader.__repr__  # Grain's own gives only the class.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {n: value for n, value in super().__getstate__().items() if n != "_devices"}
+        return {n: value for n, value in super().__getstate__().items() if n != "_devices"} | {
+            "_mesh": None
+        }
+
+    @property
+    def element_spec(self) -> Any:
+        """The first batch as a tree of `jax.ShapeDtypeStruct`s with shardings, for `jit.lower`.
+
+        It loads one sample in this process, or one batch if there is a `collate_fn`, and neither
+        starts workers nor moves the loader. Strings have the dtype `object`. Later batches differ
+        where the data makes them, as buckets and a short last batch do.
+        """
+        engine = self._bind()
+        plan = engine.sampler.plan(*engine.sampler.seek(Cursor(0, 0))[0])
+        rows = self._devices.rows(width := len(plan.indices))
+        rows = rows if self.options.collate_fn else rows[:1]
+        batch = engine.maker.build(plan, rows).batch
+        if (names := self.options.as_tuple) is not None:
+            batch = {name: require_field(batch, name, "as_tuple") for name in names}
+        return self._finish(self._devices.describe(batch, width, len(rows)))
+
+    _element_spec = element_spec  # What `grain.experimental.get_element_spec` reads.
 
     def mp_prefetch(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse, since the loader has worker processes of its own."""
         raise TypeError("This loader has worker processes of its own. Give it num_workers.")
 
     @cached_property
     def _devices(self) -> DevicePlacement:
         # Not in __init__: touching devices before jax.distributed.initialize would break it.
-        return DevicePlacement(self.sharding, self.options.shard)
+        shard, mesh = self.options.shard, self._mesh or current_mesh()
+        devices = jax.devices() if shard else jax.local_devices()
+        shardings = FieldShardings(self.sharding, mesh, devices, self.options.as_tuple)
+        return DevicePlacement(shardings, shard, self.microbatches, len(self.data))
 
     def _placement(self) -> DevicePlacement:
         return self._devices
 
+    def _bind(self) -> Engine:
+        try:
+            return super()._bind()
+        except ValueError as error:
+            if self.microbatches:
+                error.add_note(
+                    f"Each of the {self.microbatches} microbatches is sharded by itself."
+                )
+            raise
+
     def _described(self) -> dict[str, Any]:
-        return {"sharding": self.sharding}
+        return {"sharding": self.sharding, "microbatches": self.microbatches}
 
     def _peers(self) -> ClientPeers | None:
         return ClientPeers(self._devices.members) if jax.distributed.is_initialized() else None
 
     def _normalizes_on_device(self) -> bool:
-        chosen = self.normalize_on_device
-        return self._devices.platform != "cpu" if chosen is None else chosen
+        # It is a look-up in a table, which TPUs do slowly.
+        usual = self._devices.platform == "gpu" and not self._devices.is_host_memory
+        return usual if self.normalize_on_device is None else self.normalize_on_device
 
     def _sends_ahead(self) -> bool:
         return self._devices.platform != "cpu"  # CPU devices use the batch where it lies.

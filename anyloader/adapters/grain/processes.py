@@ -43,19 +43,32 @@ def keep(batch: Any, outputs: Any) -> Kept:
     """One step for `gather`, with only the valid rows of `outputs`, on the host.
 
     For a batch that spans processes this is a collective.
+
+    Args:
+        batch: The loader's batch, or a dict of its `index` and, if it has one, its `valid`.
+        outputs: An array, a list of strings, or a dict or tuple of them, with a row for each of
+            the batch's. With `microbatches`, an array may have the batch's two leading axes.
+
+    Returns:
+        A `(batch, outputs)` pair of copies, which does not keep the batch in memory.
     """
     names = labels(batch)
-    width = len(names["index"])
-    held = np.arange(width)
+    grid = np.arange(np.size(names["index"])).reshape(shape := np.shape(names["index"]))
+    width, held = grid.size, grid.ravel()
     if spans := _spans_processes(names["index"]):
         arrays = (leaf for _, leaf in leaves(batch) if isinstance(leaf, jax.Array) and leaf.ndim)
         shards = (shard for array in arrays for shard in array.addressable_shards)
-        held = np.unique(np.concatenate([held[shard.index[0]] for shard in shards]))
+        held = np.unique(np.concatenate([grid[s.index[: grid.ndim]] for s in shards], axis=None))
+
+    def flat(leaf: Any) -> Any:
+        """Microbatches, as one axis of rows."""
+        is_cut = len(shape) > 1 and isinstance(leaf, np.ndarray) and leaf.shape[:2] == shape
+        return leaf.reshape(width, *leaf.shape[2:]) if is_cut else leaf
 
     def whole(_: Path, leaf: Any) -> Any:
         if _spans_processes(leaf):
-            return multihost_utils.process_allgather(leaf, tiled=True)
-        leaf = from_user(leaf)
+            return flat(multihost_utils.process_allgather(leaf, tiled=True))
+        leaf = flat(from_user(leaf))
         has_rows = is_flat_list(leaf) or np.ndim(leaf)
         if not (spans and has_rows and len(leaf) == len(held) < width):
             return leaf
@@ -66,15 +79,20 @@ def keep(batch: Any, outputs: Any) -> Kept:
         rows = [found[row] for row in range(width)]
         return rows if isinstance(leaf, list) else np.stack(rows)
 
-    return valid_rows(map_leaves(whole, names), map_leaves(whole, outputs))
+    with jax.transfer_guard("allow"):
+        return valid_rows(map_leaves(whole, names), map_leaves(whole, outputs))
 
 
 def gather(steps: Iterable[tuple[Any, Any]]) -> Any:
     """The outputs of every valid row, once each and in dataset order, as NumPy arrays.
 
-    `steps` holds or yields `(batch, outputs)`, where `outputs` is an array, a list of strings or
-    a dict or tuple of them, with a row for each of the batch's. If the batches span processes,
-    every process must call this, and each gets the whole result.
+    If the batches span processes, every process must call this, and each gets the whole result.
+
+    Args:
+        steps: Holds or yields a `(batch, outputs)` pair for each step, as `keep` takes them.
+
+    Returns:
+        A tree like `outputs`, in which each array has a row for each sample.
     """
     return join([keep(*step) for step in steps])
 

@@ -1,6 +1,5 @@
 """The torch loader: where its rows go, and the attributes that torch's own loader has."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -13,10 +12,10 @@ with needs_extra("torch"):
 
 from anyloader.adapters.torch.processes import GroupPeers, has_store, is_distributed
 from anyloader.adapters.torch.samplers import BatchSampler, Sampler
-from anyloader.adapters.torch.transfer import CudaTransfer, to_device
+from anyloader.adapters.torch.tensors import RANKS, map_tensors, to_device
+from anyloader.adapters.torch.transfer import CudaTransfer, own_gpu
 from anyloader.adapters.trainers import accelerate, internals, lightning
 from anyloader.adapters.trainers.link import Link, Linked
-from anyloader.core.trees import map_leaves
 from anyloader.dataset.defaults import Keywords
 from anyloader.loader.loader import Batches, Loader
 from anyloader.loader.progress import save_state
@@ -47,15 +46,42 @@ class _Original(NamedTuple):
         return "spawn"
 
 
-class DataLoader(Loader, Linked, torch.utils.data.DataLoader):
-    """`al.Loader`'s batches as tensors.
+class DataLoader(Loader[Any], Linked, torch.utils.data.DataLoader[Any]):
+    """`al.Loader`'s batches as tensors, in a `torch.utils.data.DataLoader`.
 
-    `rank` and `world_size` default to those of `process_group`, of the trainer or of the whole
-    job. `device` is the CPU unless Accelerate prepares the loader, and "cuda" means this rank's
-    GPU. `normalize_on_device` leaves a trailing `Normalize` to the device, so that a quarter of
-    the bytes travel; by default it is on for any device but the CPU. `multiprocessing_context`,
-    `pin_memory_device` and `in_order` change nothing: workers are always fresh processes, and
-    batches always come in order.
+    Under `torch.distributed`, Lightning, Fabric and Accelerate it gives each rank its own rows,
+    and needs no sampler. Strings stay lists.
+
+    Example:
+        >>> data = al.from_arrays({"x": np.arange(6) * 10})
+        >>> [batch["x"] for batch in DataLoader(data, batch_size=4)]
+        [tensor([ 0, 10, 20, 30]), tensor([40, 50])]
+
+    Args:
+        dataset: A `Dataset`, or anything with `__len__` and `__getitem__` that gives dicts.
+        batch_size: The rows in a batch of this rank. Give this or `global_batch_size`.
+        shuffle: Whether each epoch has a new random order. The default is False.
+        device: Where batches arrive. It is the CPU unless Accelerate prepares the loader. "cuda"
+            means the GPU that the script has set, or else that of `LOCAL_RANK`.
+        normalize_on_device: Whether a trailing `Normalize`, with any `RandomErasing`, MixUp and
+            CutMix after it, runs on the device, so that only bytes travel. The result has the same
+            bits. By default it does on any device but the CPU.
+        memory_format: `torch.channels_last` gives tensors of four axes that layout, and
+            `torch.channels_last_3d` those of five. Images that end in `ChannelsFirst` are written
+            that way from the start.
+        rank: This process's number. It defaults to that in `process_group`, the trainer or the job.
+        world_size: The number of ranks. Give it together with `rank`.
+        process_group: The data-parallel group, if that is not the whole job.
+        pin_memory: Whether to page-lock batches that stay on the CPU. With `device="cuda"` the
+            loader does what is needed by itself.
+        persistent_workers: Whether the workers go on from one loop to the next.
+        sampler: Refused, with what to write instead.
+        batch_sampler: Likewise.
+        generator: Likewise.
+        multiprocessing_context: Changes nothing, since workers are always fresh processes.
+        pin_memory_device: Changes nothing.
+        in_order: Changes nothing, since batches always come in order.
+        **options: The other arguments of `al.Loader`.
     """
 
     # Accelerate saves the state of a loader that says so, and scripts read where a pass stands.
@@ -72,9 +98,10 @@ class DataLoader(Loader, Linked, torch.utils.data.DataLoader):
         *,
         device: torch.device | str | int | None = None,
         normalize_on_device: bool | None = None,
+        memory_format: torch.memory_format = torch.contiguous_format,
         rank: int | None = None,
         world_size: int | None = None,
-        process_group: Any = None,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
         pin_memory: bool = False,
         persistent_workers: bool = True,
         sampler: None = None,
@@ -94,13 +121,15 @@ class DataLoader(Loader, Linked, torch.utils.data.DataLoader):
                 raise TypeError(f"This loader takes no {name}. {_INSTEAD[name]}")
         if process_group is not None and rank is not None:
             raise ValueError("Give either process_group, or rank and world_size.")
+        if memory_format not in (torch.contiguous_format, *RANKS):
+            raise ValueError(f"memory_format must be one of {list(RANKS)}, not {memory_format!r}.")
         # Torch's own __init__ would set up samplers and workers that are never used.
         Loader.__init__(
             self, dataset, batch_size, shuffle, rank=rank, world_size=world_size, **options
         )
-        self.dataset: Any = self.data
+        self.dataset: Any = dataset  # As given, so that `loader.dataset.size = 288` reaches it.
         self.device = torch.device("cpu" if device is None else device)
-        self._device_is_given = device is not None
+        self._device_is_given, self.memory_format = device is not None, memory_format
         self.normalize_on_device, self.process_group = normalize_on_device, process_group
         self.pin_memory, self.persistent_workers = pin_memory, persistent_workers
         self.pin_memory_device, self.in_order, self.generator = pin_memory_device, True, None
@@ -276,30 +305,27 @@ class DataLoader(Loader, Linked, torch.utils.data.DataLoader):
         chosen = self.normalize_on_device
         return self.device.type != "cpu" if chosen is None else chosen
 
+    def _channels_last(self) -> bool:
+        return self.memory_format in RANKS
+
     def _sends_ahead(self) -> bool:
         return self.device.type == "cuda"
 
     def _send(self, batch: Any, width: int, memory: handle.SlotMemory | None) -> Any:
-        if (kind := self.device.type) == "cuda":
-            return self._cuda.send(batch, memory)
-        if kind != "cpu":
-            return to_device(batch, lambda tensor: tensor.to(self.device))
-        batch = to_device(batch, lambda tensor: tensor)
-        return (
-            map_leaves(_pinned, batch) if self.pin_memory and torch.cuda.is_available() else batch
-        )
+        if self.device.type == "cuda":
+            return self._cuda.send(batch, memory, self._bind().prefetch_bytes)
+        is_cpu = self.device.type == "cpu"
+        batch = to_device(batch, lambda t: t if is_cpu else t.to(self.device), self.memory_format)
+        pins = is_cpu and self.pin_memory and torch.cuda.is_available()
+        return map_tensors(_pinned, batch) if pins else batch
 
     def _receive(self, sent: Any) -> Any:
         return self._cuda.receive(sent) if self.device.type == "cuda" else sent
 
     @cached_property
     def _cuda(self) -> CudaTransfer:
-        index = self.device.index
-        if index is None:
-            # A device that the script has set wins. Zero may only mean that it set none.
-            local_rank = int(os.environ.get("LOCAL_RANK", 0))
-            index = torch.cuda.current_device() or local_rank % torch.cuda.device_count()
-        return CudaTransfer(torch.device("cuda", index))
+        index = own_gpu() if self.device.index is None else self.device.index
+        return CudaTransfer(torch.device("cuda", index), self.memory_format)
 
 
 def _pinned(_: Any, leaf: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch.distributed as dist
 
-from anyloader.adapters.torch.transfer import to_device
+from anyloader.adapters.torch.tensors import to_device
 from anyloader.loader.gather import Kept, join, labels, valid_rows
 from anyloader.media.conversion import from_user
 
@@ -47,18 +47,36 @@ class GroupPeers:
 
 
 def keep(batch: Any, outputs: Any) -> Kept:
-    """One step for `gather`, with only the valid rows of `outputs`, on the host."""
+    """One step for `gather`, with only the valid rows of `outputs`, on the host.
+
+    Args:
+        batch: The loader's batch, or a dict of its `index` and, if it has one, its `valid`.
+        outputs: A tensor, a list of strings, or a dict or tuple of them, with a row for each of
+            the batch's.
+
+    Returns:
+        A `(batch, outputs)` pair of copies, which does not keep the batch in memory.
+    """
     return valid_rows(from_user(labels(batch)), from_user(outputs))
 
 
 def gather(
-    steps: Iterable[tuple[Any, Any]], *, process_group: Any = None, shard: bool = True
+    steps: Iterable[tuple[Any, Any]],
+    *,
+    process_group: "dist.ProcessGroup | None" = None,
+    shard: bool = True,
 ) -> Any:
     """The outputs of every valid row of every rank, once each and in dataset order, on the CPU.
 
-    `steps` holds or yields `(batch, outputs)`, where `outputs` is a tensor, a list of strings or
-    a dict or tuple of them, with a row for each of the batch's. Every rank must call this and
-    gets the whole result, unless `shard` is False, as it is for a loader used by one rank.
+    Args:
+        steps: Holds or yields a `(batch, outputs)` pair for each step, as `keep` takes them.
+        process_group: The ranks that must all call this, and each get the whole result. By
+            default they are all the job's ranks.
+        shard: False for a loader that one rank uses alone. Then no other rank takes part.
+
+    Returns:
+        A tree like `outputs`, in which each tensor has a row for each sample. bfloat16 comes back
+        as float32.
     """
     kept = [keep(*step) for step in steps]
     if shard and is_distributed():

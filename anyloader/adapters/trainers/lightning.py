@@ -50,6 +50,14 @@ class Hooks:
         if isinstance(first, Linked) and not others:
             _recount(loop, cast("DataLoader", first))
 
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        # A run may stop after one batch of an epoch, which the loader would take for a peek.
+        for loader in _training_loaders(trainer):
+            if isinstance(loader, Linked):
+                cast("DataLoader", loader)._progress.confirm()
+
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         loaders = _training_loaders(trainer)
         if not any(isinstance(each, Linked) for each in loaders):

@@ -49,7 +49,10 @@ class Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            return NotImplemented
+            if value.dtype.isbuiltin != 2:
+                return NotImplemented
+            # Such as bfloat16, which NumPy would copy into the pickle.
+            return np.ndarray.view, (value.view(f"u{value.itemsize}"), value.dtype)
         if isinstance(value, type) and self._names_classes and value in _numbers_in_trainer:
             return _own_class, (_numbers_in_trainer[value],)
         torch = sys.modules.get("torch")

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,10 +12,13 @@ from anyloader.core.errors import PipelineError, check_integer
 from anyloader.core.kinds import ANNOTATIONS, PIXEL_MAPS
 from anyloader.core.randomness import Rng, make_key
 from anyloader.core.trees import Sample
-from anyloader.media.pixels import Box, as_pixels
+from anyloader.media.pixels import Box, as_pixels, is_float
+from anyloader.media.unnormalized import Mix, Unnormalized
 from anyloader.transforms.base import Effects, Field, Transform, as_names, require_field
 from anyloader.transforms.image.targets import Targets, annotations_of, as_map, named_targets
 from anyloader.transforms.stages import BatchStage, StepView
+
+_COLUMNS = (np.ndarray, list, Unnormalized)
 
 
 class Blend(NamedTuple):
@@ -105,9 +108,9 @@ class RowMixer(Transform):
         soft[np.arange(len(labels)), labels] = 1
         return soft
 
-    def column(self, batch: Sample, name: str) -> np.ndarray:
+    def column(self, batch: Sample, name: str) -> Any:
         column = require_field(batch, name, type(self).__name__)
-        if not isinstance(column, np.ndarray):
+        if not isinstance(column, np.ndarray | Unnormalized):
             raise PipelineError(f"{type(self).__name__} needs numbers in the field {name!r}.")
         return column
 
@@ -128,13 +131,18 @@ class MixUp(RowMixer):
     ) -> None:
         from anyloader.media.kernels.color import mix
 
-        if images.dtype not in (np.uint8, np.float32, np.float64):
+        if images.dtype != np.uint8 and not is_float(images.dtype):
             raise PipelineError(
-                f"MixUp cannot average {name!r} ({images.dtype}). It takes uint8, float32 or "
-                "float64 images."
+                f"MixUp cannot average {name!r} ({images.dtype}). It takes uint8 or float images."
             )
+        if images.itemsize == 2:  # Mixed in float32, and rounded once.
+            wide, spare = images.astype(np.float32), partners.spare.astype(np.float32)
+            self.apply(name, wide, partners._replace(spare=spare), drawn, layout)
+            images[...] = wide
+            return
         real = np.float64 if images.dtype == np.float64 else np.float32
-        weights = real(drawn.own), real(1 - drawn.own), real(0.5 * (images.dtype == np.uint8))
+        half = 0.5 if images.dtype == np.uint8 else -0.0  # Adding -0.0 changes no float's bits.
+        weights = real(drawn.own), real(1 - drawn.own), real(half)
         rows, spare = (each.reshape(len(each), -1) for each in (images, partners.spare))
         mix(rows, spare, partners.places, *weights)
 
@@ -174,7 +182,6 @@ class Mixing(BatchStage):
 
     options: tuple[tuple[float, RowMixer], ...]
     names: Mapping[str, str]
-    reads_pixels = True
 
     @classmethod
     def of(cls, options: Sequence[tuple[float, RowMixer]]) -> "Mixing":
@@ -215,7 +222,7 @@ class Mixing(BatchStage):
         """The images to mix, and the annotations that go with them."""
         user = type(mix).__name__
         kinds = step.kinds.renamed({now: old for old, now in self.names.items() if now != old})
-        row = {n: c[0] if isinstance(c, np.ndarray | list) else None for n, c in fields.items()}
+        row = {n: c[0] if isinstance(c, _COLUMNS) else None for n, c in fields.items()}
         names = as_names(mix.field)
         targets: Targets = {name: kinds.of(name) or "image" for name in names or ()}
         targets = targets or named_targets(user, None, row, kinds, moves=True)
@@ -244,7 +251,7 @@ class Mixing(BatchStage):
         earlier = places.copy()
         earlier[later] = numbers - len(set_aside)
 
-        mixed = {name: np.ascontiguousarray(mix.column(ours, name)) for name in targets}
+        mixed = {name: mix.column(ours, name) for name in targets}
         size = _layout(mix, mixed, targets, next(iter(mixed)), None).size
         layouts = {name: _layout(mix, mixed, targets, name, size) for name in mixed}
         for name, images in mixed.items():
@@ -254,6 +261,10 @@ class Mixing(BatchStage):
             spare = [
                 images[at] if at < len(rows) else theirs[name][at - len(rows)] for at in set_aside
             ]
+            if isinstance(images, Unnormalized):
+                mixed[name] = replace(images, mix=Mix(earlier, np.array(spare), *drawn))
+                continue
+            mixed[name] = images = np.ascontiguousarray(images)
             mix.apply(name, images, Partners(earlier, np.array(spare)), drawn, layouts[name])
         if (label := mix.label_field) is not None:
             own = ours[label]

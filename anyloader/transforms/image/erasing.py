@@ -10,8 +10,9 @@ import numpy as np
 
 from anyloader.core.errors import PipelineError, check_probability, check_range
 from anyloader.core.randomness import Rng
-from anyloader.media.derived import edited
-from anyloader.media.pixels import Box, Pixels
+from anyloader.media import unnormalized
+from anyloader.media.derived import Patched
+from anyloader.media.pixels import Box, Pixels, is_float
 from anyloader.transforms.image.base import ImageTransform
 
 
@@ -65,33 +66,23 @@ class RandomErasing(ImageTransform):
 
     def apply(self, image: Pixels, drawn: Patch | None) -> Pixels:
         self._check_fits(image)
-        # No byte stands for an erased normalised value. So a pending Normalize is done here for
-        # every image, erased or not, and all batches travel to the device alike.
-        if drawn is None and image.affine is None:
-            return image
-        return edited(image, lambda frames: self._erase(frames, drawn))
-
-    def _erase(self, frames: np.ndarray, drawn: Patch | None) -> np.ndarray:
         if drawn is None:
-            return frames
-        patch = drawn.box.cut(frames)
-        _, rows, columns, channels = patch.shape
+            return image
+        shape, dtype = (drawn.box.height, drawn.box.width, image.channels), image.dtype
         if self._values is not None:  # A whole row, since NumPy is slow to repeat one pixel.
-            values = self._values * (channels // len(self._values))
-            patch[...] = np.repeat(np.array([values], frames.dtype), columns, axis=0)
-        elif frames.dtype == np.uint8:
-            generator = Rng(drawn.noise_key).generator()
-            patch[...] = generator.integers(0, 256, (rows, columns, channels), np.uint8)
+            values = np.full((1, *shape[1:]), self._values, dtype)
+        elif dtype == np.uint8:
+            values = Rng(drawn.noise_key).generator().integers(0, 256, shape, np.uint8)
         else:
-            generator = Rng(drawn.noise_key).generator()
-            patch[...] = generator.standard_normal((rows, columns, channels), np.float32)
-        return frames
+            values = Rng(drawn.noise_key).generator().standard_normal(shape, np.float32)
+        patch = unnormalized.Patch(drawn.box, values.astype(dtype, copy=False))
+        return Patched(image, patch).pixels()
 
     def _check_fits(self, image: Pixels) -> None:
         values = self._values or [0]
         if len(values) not in (1, image.channels):
             problem = f"an image of {image.channels} channels"
-        elif image.dtype.kind == "f":
+        elif is_float(image.dtype):
             return
         elif image.dtype != np.uint8:
             problem = f"{image.dtype} images: it takes uint8 or floats"

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from anyloader.core.errors import PipelineError
+from anyloader.core.errors import PipelineError, check_choice
 from anyloader.core.kinds import PICTURES, FieldKinds, Kind
 from anyloader.core.trees import Sample
-from anyloader.media.pixels import Pixels
+from anyloader.media.pixels import Pixels, is_float, lookup_table
 from anyloader.transforms.base import as_names
 from anyloader.transforms.image.base import ImageTransform
 from anyloader.transforms.image.targets import main_picture
@@ -18,18 +20,26 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+_DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 
 @dataclass(frozen=True)
 class Normalize(ImageTransform):
-    """(x - mean) / std for each channel, as float32. uint8 is first divided by 255; floats never.
+    """Compute (x - mean) / std for each channel. uint8 is first divided by 255; floats never.
 
-    `inplace` is accepted because torchvision has it. Nothing is ever changed in place.
+    Args:
+        mean: One number for each channel, or one for all.
+        std: Likewise. None of them may be zero.
+        inplace: Accepted because torchvision has it. Nothing is ever changed in place.
+        dtype: Of the result: "float32", "float16" or "bfloat16", or NumPy's, torch's or JAX's
+            dtype of that name. A 16-bit value is the float32 one rounded to the nearest, and has
+            the same bits in every loader. NumPy arrays get bfloat16 from `ml_dtypes`.
     """
 
     mean: Sequence[float] | float
     std: Sequence[float] | float
     inplace: bool = False
+    dtype: Any = "float32"
     takes_channels_first = makes_floats = is_linear = True
     batches_images, is_random = "uint8", False
 
@@ -39,6 +49,10 @@ class Normalize(ImageTransform):
             object.__setattr__(self, name, tuple(values))
         if not np.all(self.std):
             raise ValueError(f"std must have no zero, but is {self.std}.")
+        # A scalar type has a name, and a dtype of NumPy or torch prints as one.
+        name = getattr(self.dtype, "__name__", str(self.dtype).removeprefix("torch."))
+        check_choice("dtype", name, _DTYPES)
+        object.__setattr__(self, "dtype", name)
 
     def check_targets(self, sample: Sample, kinds: FieldKinds) -> None:
         shared, main = kinds.shared(), main_picture(sample, kinds)
@@ -53,12 +67,13 @@ class Normalize(ImageTransform):
 
     def apply(self, image: Pixels, drawn: None) -> Pixels:
         if image.dtype == np.uint8:
-            return image.normalize(_affine(self.mean, self.std, image.channels, 255))
-        if image.dtype.kind != "f":
+            return image.normalize(_affine(self.mean, self.std, image.channels, 255, self.dtype))
+        if not is_float(image.dtype):
             raise PipelineError(f"{self} takes uint8 or floats, not {image.dtype}.")
         scale, shift = _affine(self.mean, self.std, image.channels, 1)
         values = image.render().astype(np.float32, copy=False)
         values = (np.moveaxis(values, 0, -1) if image.planar else values) * scale + shift
+        values = values.astype(_DTYPES[self.dtype], copy=False)
         return (
             Pixels.from_array(values).channels_first()
             if image.planar
@@ -66,21 +81,23 @@ class Normalize(ImageTransform):
         )
 
     def undo(self, name: str, kind: Kind | None, values: np.ndarray) -> np.ndarray:
-        fits = values.dtype.kind == "f" and np.size(self.mean) in (1, values.shape[-1])
+        fits = is_float(values.dtype) and np.size(self.mean) in (1, values.shape[-1])
         if not fits or not self.acts_on(name, kind):
             return values
         return values * np.array(self.std, np.float32) + np.array(self.mean, np.float32)
 
 
 @lru_cache(maxsize=64)
-def _affine(mean: tuple[float, ...], std: tuple[float, ...], channels: int, top: int) -> np.ndarray:
+def _affine(
+    mean: tuple[float, ...], std: tuple[float, ...], channels: int, top: int, dtype: str = "float32"
+) -> np.ndarray:
     if not {len(mean), len(std)} <= {1, channels}:
         raise PipelineError(
             f"Normalize({mean}, {std}) does not fit an image of {channels} channels."
         )
     affine = np.empty((2, channels), np.float32)
     affine[0], affine[1] = 1 / (top * np.array(std)), -np.array(mean) / std
-    return affine
+    return affine if dtype == "float32" else lookup_table(affine).astype(_DTYPES[dtype], order="C")
 
 
 @dataclass(frozen=True)
