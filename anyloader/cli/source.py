@@ -113,7 +113,7 @@ def _kind(name: str) -> str:
                 return kind
         shards = (each for each in os.scandir(name) if SHARD_NAME.search(each.name))
         return "tfrecord" if any(each.is_file() for each in shards) else "folder"
-    if SHARD_NAME.search(lowered):
+    if any(map(SHARD_NAME.search, (lowered, *glob.glob(name)))):
         return "tfrecord"
     if lowered.endswith((".yaml", ".yml")):
         return "config"

@@ -249,12 +249,10 @@ def test_a_config_and_the_command_line_open_shards(tmp_path):
     assert al.from_builder("tfrecord", config).train[2]["label"] == 2
     script = """
         import sys
-        from contextlib import suppress
         from anyloader.cli import main
         for source in sys.argv[1:]:
-            with suppress(SystemExit):
-                main(["check", source, "--workers", "0"])
+            assert main(["check", source, "--workers", "0"]) == 0
         assert not [name for name in sys.modules if name.startswith("tensorflow")]
     """
-    out = run_script(script, tmp_path / "shards", tmp_path / "shards/train-*-of-00003")
+    out = run_script(script, tmp_path / "shards", tmp_path / "shards/train-*")
     assert out.count("9 samples: 9 good") == 2

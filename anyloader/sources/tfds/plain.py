@@ -38,7 +38,7 @@ from anyloader.storage.series import check_series
 
 # A file with such a name must be a shard. One with another name is a shard if it starts as one.
 SHARD_NAME = re.compile(
-    r"(-\d+-of-\d+|\.(tfr(ec(ords?)?)?|records?|array_?records?|riegeli)(-\d+)?)"
+    r"([\d}]-of-\d+|\.(tfr(ec(ords?)?)?|records?|array_?records?|riegeli)(-\d+)?)"
     r"(\.(gz|gzip|zlib|z))?$",
     re.IGNORECASE,
 )
