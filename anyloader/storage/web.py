@@ -32,7 +32,7 @@ class Web(Store):
     def __init__(self, scheme: str) -> None:
         # Requoting a redirect would break its signature. Reading the proxy variables slows down
         # each request, so that is asked for only where there are some.
-        session = {"requote_redirect_url": False, "trust_env": bool(getproxies())}
+        session = {"requote_redirect_url": False, "trust_env": bool(getproxies().keys() - {"no"})}
         super().__init__(scheme, client_kwargs=session)
         self._without_ranges: set[str] = set()
 
