@@ -6,7 +6,6 @@ transform, users' own functions included, none of which has to be described or t
 
 from typing import Any
 
-import numpy as np
 from xxhash import xxh3_128_digest
 
 from anyloader.core.digest import fingerprint
@@ -16,6 +15,7 @@ from anyloader.media.image import EncodedImage
 from anyloader.media.pixels import Pixels, PixelSource
 from anyloader.media.video.file import VideoClip
 from anyloader.media.video.frames import FrameFiles
+from anyloader.packing.video_encoding import is_smaller_as_file
 from anyloader.sources.tar.pack_members import to_members
 
 
@@ -40,6 +40,8 @@ def _stored(source: PixelSource) -> tuple[Any, ...] | None:
         numbers = source.numbers.tolist()
         frames = [_described(Pixels.of(source.open_frame(each))) for each in sorted(set(numbers))]
         return numbers, frames, str(source.fps)
-    if isinstance(source, VideoClip) and np.array_equal(source.numbers, range(len(source.file))):
-        return (xxh3_128_digest(source.file.read_bytes()),)
+    if isinstance(source, VideoClip) and (
+        len(source.numbers) == len(source.file) or is_smaller_as_file(source)
+    ):
+        return xxh3_128_digest(source.file.read_bytes()), source.numbers
     return None

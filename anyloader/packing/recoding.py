@@ -12,9 +12,9 @@ from anyloader.core.trees import Sample
 from anyloader.media.image import EncodedImage
 from anyloader.media.jpeg.tiles import tiled
 from anyloader.media.pixels import Pixels, as_pixels
-from anyloader.media.video.file import VideoClip, VideoFile
+from anyloader.media.video.file import VideoClip
 from anyloader.media.video.frames import FrameFiles
-from anyloader.packing.video_encoding import reencode
+from anyloader.packing.video_encoding import is_smaller_as_file, reencode
 from anyloader.sources.tar.pack_members import File, Frames
 from anyloader.transforms.image.targets import Targets, annotations_of, main_picture
 
@@ -94,10 +94,8 @@ class Recoder:
         if not isinstance(value, Pixels):
             return value
         source = value.source if value.is_untouched else None
-        if isinstance(source, VideoClip) and np.array_equal(
-            source.numbers, range(len(source.file))
-        ):
-            return self._video(source.file)
+        if isinstance(source, VideoClip) and (video := self._video(source)):
+            return video
         if isinstance(source, FrameFiles):
             numbers = source.numbers.tolist()
             frames = [Pixels.of(source.open_frame(number)) for number in sorted(set(numbers))]
@@ -136,15 +134,24 @@ class Recoder:
         self._spare -= len(recoded) - len(data)
         return recoded
 
-    def _video(self, file: VideoFile) -> File:
-        recoding = self._recoding
-        if recoding.raw:
+    def _video(self, clip: VideoClip) -> File | Frames | None:
+        """A video file for the clip, or None if its pixels are to be stored."""
+        recoding, file = self._recoding, clip.file
+        is_whole = np.array_equal(clip.numbers, range(len(file)))
+        if recoding.raw and is_whole:
             raise PipelineError("Videos cannot be packed raw. Use max_side for short GOPs.")
+        if recoding.raw:
+            return None
         if recoding.max_side or recoding.quality:
+            if (np.diff(clip.numbers) != 1).any():
+                return None
             quality = recoding.quality or _DEFAULT_QUALITY
-            return File("mp4", reencode(file, recoding.size(*file.size), quality))
+            return File("mp4", reencode(clip, recoding.size(*file.size), quality))
+        if not is_whole and not is_smaller_as_file(clip):
+            return None
         file.verify()
         data = file.read_bytes()
         # Only a hint for other tools: the format is always read from the bytes.
         kind = {b"RIFF": "avi", b"\x1aE\xdf\xa3": "webm" if b"webm" in data[:64] else "mkv"}
-        return File(kind.get(data[:4], "mp4"), data)
+        stored = File(kind.get(data[:4], "mp4"), data)
+        return stored if is_whole else Frames([stored], {"numbers": clip.numbers.tolist()})

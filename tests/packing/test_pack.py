@@ -280,6 +280,18 @@ def test_videos_are_kept_or_shrunk_with_their_frames_and_times(tmp_path):
         pack(data.map(clips), tmp_path / "frozen")
 
 
+def test_a_stretch_of_a_video_stays_a_video(tmp_path):
+    write_video(tmp_path / "a.mp4", 60, Fraction(30), size=(96, 160))
+    (tmp_path / "list.csv").write_text("video,start,end\na.mp4,0.5,1.5\n")
+    data = al.video_list(tmp_path / "list.csv", tmp_path)
+    assert_same(pack(data, tmp_path / "same")[0], data[0])
+    for name, options in {"same": {}, "small": {"max_side": 120}}.items():
+        video = pack(data, tmp_path / name, **options).load(0, 0)["video"]
+        assert numbers_in(video.render()) == list(range(15, 45))
+        assert np.allclose(np.diff(video.source.times()), 1 / 30)
+        assert size(tmp_path / name) < data[0]["video"].nbytes / 5
+
+
 def test_the_command(photos, tmp_path, capsys):
     assert main(["pack", str(photos), str(tmp_path), "--json", "--workers", "0"]) == 0
     assert json.loads(capsys.readouterr().out)["samples"] == 18

@@ -45,9 +45,9 @@ class File(NamedTuple):
 
 
 class Frames(NamedTuple):
-    """A clip that is one image file for each frame."""
+    """A clip that is one image file for each frame, or some frames of one video file."""
 
-    files: list[Any]  # A `File` or an array for each different frame number, in order.
+    files: list[Any]  # A `File` or an array for each different frame number, or the video.
     details: dict[str, Any]
 
 

@@ -18,7 +18,7 @@ from anyloader.dataset.source import Source
 from anyloader.media.conversion import decode_by_kind
 from anyloader.media.image import EncodedImage
 from anyloader.media.pixels import Pixels, as_pixels
-from anyloader.media.video.file import open_video
+from anyloader.media.video.file import VideoClip, open_video
 from anyloader.media.video.frames import FrameFiles
 from anyloader.sources.tar.pack_manifest import Manifest
 from anyloader.sources.tar.pack_members import (
@@ -120,6 +120,8 @@ def _open(data: Any, extension: str, origin: object) -> Any:
 
 def _clip(frames: list[Any], details: dict[str, Any]) -> Pixels:
     frames = [as_pixels(each, "a frame") for each in frames]
+    if isinstance(video := frames[0].source, VideoClip):
+        return Pixels.of(video.take(details["numbers"], []))
     images: dict[int, Any] = dict(
         zip(sorted(set(details["numbers"])), (each.source for each in frames), strict=True)
     )
