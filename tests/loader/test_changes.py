@@ -177,6 +177,7 @@ CONFIG = """
 """
 DATA = """
     import functools, os, sys
+    from os import environ
     import PIL.ImageFile
     import my_config
     from my_config import cfg
@@ -201,7 +202,8 @@ DATA = """
                     my_config.Paths.root, my_config.current, my_config.PRESET, my_config.load(),
                     my_config.Paths().join(), my_config.is_missing(),
                     my_config.REGISTRY, my_late.value, sys.argv[1:],
-                    os.environ.get("MY_SPLIT"), os.getcwd(), PIL.ImageFile.LOAD_TRUNCATED_IMAGES,
+                    environ.get("MY_SPLIT"), environ is os.environ,
+                    os.getcwd(), PIL.ImageFile.LOAD_TRUNCATED_IMAGES,
                 ]), "imported": "my_unused" in sys.modules}
 
     my_config.REGISTRY["data"] = Data
@@ -251,6 +253,15 @@ def test_imports_can_read_settings_and_do_not_register_twice(write_modules):
     )
     with al.Loader(numbers(1).map(registry.read), 1, num_workers=1) as loader:
         assert next(iter(loader))["seen"] == [repr([["a"], ["b"], ["b"], registry.root])]
+
+
+def test_whatever_a_module_imports_from_the_frameworks_does_no_harm(write_modules):
+    imports = (
+        f"from {name} import *" for name in ("builtins", "numpy", "torch", "jax", "jax.numpy")
+    )
+    write_modules(my_frameworks="\n".join(imports))
+    with al.Loader(numbers(2).map(lambda sample: sample), 2, num_workers=1) as loader:
+        assert values(loader, "x") == {0, 1}
 
 
 def test_plain_settings_of_an_installed_package_reach_the_workers(write_modules):

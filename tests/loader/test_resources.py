@@ -91,7 +91,7 @@ def test_ranks_divide_the_strictest_cgroup(machine, cgroups, files):
 
 
 def shared_bytes(loader):
-    """The memory in the workers' shared files, as the kernel counts it."""
+    """The memory in the workers' slots, as the kernel counts it."""
     blocks = {}
     for worker in loader._engine.pool.workers:
         for link in Path(f"/proc/{worker.process.pid}/fd").iterdir():
@@ -100,6 +100,8 @@ def shared_bytes(loader):
                     blocks[link.stat().st_ino] = link.stat().st_blocks
             except FileNotFoundError:
                 continue
+    for descriptor in loader._engine.pool._snapshot.message[1]:  # The pipeline and the settings.
+        blocks.pop(os.fstat(descriptor).st_ino, None)
     return 512 * sum(blocks.values())
 
 

@@ -39,6 +39,13 @@ _LEFT_ALONE = {
 }
 # Pillow documents their constants as settings, such as LOAD_TRUNCATED_IMAGES.
 _PILLOW = ("PIL.Image", "PIL.ImageFile", "PIL.PngImagePlugin")
+# After `from os import environ`, a worker's module must have the worker's own.
+_INTERPRETERS = {
+    id(value): (module.__name__, name)
+    for module in (os, sys)
+    for name, value in vars(module).items()
+    if type(value) not in PLAIN_TYPES and not name.startswith("_")
+}
 _MAX_DEPTH = 6
 _PICKLED_BY_NAME = (type, FunctionType, BuiltinFunctionType)
 # Copies of these would all draw alike.
@@ -57,19 +64,29 @@ class Variable(NamedTuple):
     needs: frozenset[str]  # The modules that unpickling it imports.
 
 
+class _ByName(NamedTuple):
+    """Is unpickled as the object of this name."""
+
+    module: str
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (sys.modules[self.module], self.name)
+
+
 class SettingsPickler(PipelinePickler):
     """Refuses what belongs to one process, and refers to functions of any kind by their name."""
 
     def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, _PICKLED_BY_NAME) and (home := _home(value)):
+            self.modules.add(home[0])  # Such as a Numba kernel, whose copy would compile anew.
+            return _ByName(*home).__reduce__()
         torch, package = sys.modules.get("torch"), type(value).__module__.partition(".")[0]
         is_on_device = torch and isinstance(value, torch.Tensor) and not value.is_cpu
         # A copy of an object with a destructor would free what the trainer is still using.
         is_owner = isinstance(value, _GENERATORS) or hasattr(type(value), "__del__")
-        if is_on_device or is_owner or package in ("jax", "jaxlib"):
+        if is_on_device or is_owner or (package in ("jax", "jaxlib") and not callable(value)):
             raise TypeError(f"A {type(value).__name__} belongs to one process.")
-        if not isinstance(value, _PICKLED_BY_NAME) and (home := _home(value)):
-            self.modules.add(home[0])  # Such as a Numba kernel, whose copy would compile anew.
-            return getattr, (sys.modules[home[0]], home[1])
         return super().reducer_override(value)
 
 
@@ -118,7 +135,7 @@ def variables(module: str, route: Route, value: Any) -> Iterator[Variable]:
     if _is_scalar(value):
         yield Variable(module, route, value, repr(value), frozenset())
     elif home := _home(value):
-        yield Variable(module, route, value, home, frozenset(home[:1]))
+        yield Variable(module, route, _ByName(*home), home, frozenset(home[:1]))
     elif digest := _digest(value):
         yield Variable(module, route, value, *digest)
     elif len(route) < _MAX_DEPTH and (entries := _entries(value)) is not None:
@@ -167,9 +184,11 @@ def _members(module: str, names: Any, route: Route, deep: bool) -> Iterator[tupl
 
 
 def _home(value: Any) -> tuple[str, str] | None:
-    """The module and the name under which a worker can import this function or class."""
+    """The module and the name under which a worker can import this very object."""
     with suppress(Exception):
-        module, name = (value.__module__, value.__name__) if callable(value) else ("", "")
+        module, name = _INTERPRETERS.get(id(value), ("", ""))
+        if callable(value):
+            module, name = value.__module__, value.__name__
         if name and module != "__main__" and vars(sys.modules[module]).get(name) is value:
             return module, name
     return None
