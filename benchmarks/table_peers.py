@@ -1,8 +1,10 @@
 """Each source's files, and the way that people read them with a torch DataLoader."""
 
+import gzip
 import json
 import pickle
 import random
+import shutil
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -48,6 +50,28 @@ def write_parquet(path: Path, files: list[str]) -> Path:
     ]
     pq.write_table(pa.Table.from_pylist(rows, features.arrow_schema), path, row_group_size=100)
     return path
+
+
+def write_layouts(folder: Path, files: list[str]) -> None:
+    """The same photos as an image folder, and as Hugging Face and Kaggle lay them out."""
+    import datasets
+
+    (folder / "Images/all").mkdir(parents=True)
+    for number, file in enumerate(files):
+        shutil.copy(file, folder / f"Images/all/{number}.jpg")
+    (folder / "listed").mkdir()
+    (folder / "listed/all").symlink_to(folder / "Images/all")
+    numbers = range(len(files))
+    rows = (json.dumps({"file_name": f"all/{n}.jpg", "text": "A photo"}) for n in numbers)
+    (folder / "listed/metadata.jsonl").write_text("\n".join(rows))
+    lines = (f"all/{n}.jpg,A photo" for n in numbers)
+    (folder / "captions.txt").write_text("\n".join(["image,caption", *lines]))
+    ids = "\n".join(["id,label", *(f"{n},0" for n in numbers)])
+    (folder / "ids.csv.gz").write_bytes(gzip.compress(ids.encode()))
+    (folder / "clone/data").mkdir(parents=True)
+    parquet = write_parquet(folder / "clone/data/train-00000-of-00001.parquet", files)
+    datasets.disable_progress_bars()
+    datasets.Dataset(pq.read_table(parquet)).save_to_disk(folder / "saved")
 
 
 def write_images(folder: Path, files: list[str]) -> None:

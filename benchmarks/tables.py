@@ -108,6 +108,39 @@ def images(folder: Path, options: Any) -> None:
         harness.compare("Captioned photos: random crop, flip, normalise", ours, other, options)
 
 
+def layouts(folder: Path, options: Any) -> None:
+    """The main job from each layout, beside `image_folder` on the same photos, on one core."""
+    import datasets
+    import pandas as pd
+
+    peers.write_layouts(folder, photos(options))
+    images = folder / "Images"
+    sources = {
+        "image_folder": al.image_folder(images),
+        "save_to_disk": al.table(folder / "saved"),
+        "A clone of the hub": al.table(folder / "clone"),
+        "metadata.jsonl": al.table(folder / "listed"),
+        "wrap(datasets.Dataset)": al.wrap(datasets.load_from_disk(folder / "saved")),
+        "captions.txt": al.table(folder / "captions.txt", images),
+        "Ids in a .csv.gz": al.table(folder / "ids.csv.gz", images / "all", "id"),
+        "A pandas table": al.table(pd.read_csv(folder / "captions.txt"), images),
+    }
+    settings = {"batch_size": IMAGE_BATCH, "shuffle": True, "num_epochs": None, "num_workers": 0}
+    streams = {name: iter(al.Loader(main_job(data), **settings)) for name, data in sources.items()}
+    seconds = dict.fromkeys(sources, 0.0)
+    # They take turns batch by batch, so that a busy machine slows all of them alike.
+    epoch = -(-peers.IMAGES // IMAGE_BATCH)
+    for step, name in product(range((1 + options.rounds) * epoch), sources):
+        start = time.process_time()
+        next(streams[name])
+        seconds[name] += (time.process_time() - start) * (step >= epoch)
+    print(f"\nThe main job from each layout, on one core\n{harness.machine()}\n")
+    print("| Source | Images/s | Of image_folder |\n|---|---:|---:|")
+    for name, spent in seconds.items():
+        rate = options.rounds * peers.IMAGES / spent
+        print(f"| {name} | {rate:,.0f} | {seconds['image_folder'] / spent:.0%} |")
+
+
 def stored_images(location: str, cache: Path, way: str) -> str:
     """Times two shuffled passes over the bytes of a Parquet file's images, on one core."""
     os.environ["ANYLOADER_CACHE"] = str(cache)
@@ -144,7 +177,7 @@ def pages(folder: Path, options: Any) -> None:
 
 
 def main() -> None:
-    parts = {"scale": scale, "text": text, "images": images, "pages": pages}
+    parts = {"scale": scale, "text": text, "images": images, "pages": pages, "layouts": layouts}
     parser = harness.arguments(__doc__)
     parser.set_defaults(seconds=3, rounds=1)
     parser.add_argument("folder", help="an image folder of JPEG files")

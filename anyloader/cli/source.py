@@ -21,6 +21,7 @@ from anyloader.loader.loader import Loader
 from anyloader.sources.coco import coco_captions
 from anyloader.sources.folder import image_folder
 from anyloader.sources.lmdb import lmdb
+from anyloader.sources.tables.options import FORMATS, endings
 from anyloader.sources.tables.table import table
 from anyloader.sources.tar.pack_manifest import MANIFEST
 from anyloader.sources.tar.webdataset import webdataset
@@ -28,7 +29,6 @@ from anyloader.sources.tfds.dataset import tfds
 from anyloader.sources.tfds.plain import SHARD_NAME, tfrecord
 from anyloader.sources.video.video_list import video_list
 
-_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 _VARIABLE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 _KINDS = ("folder", "table", "shards", "coco", "lmdb", "tfds", "tfrecord", "videos", "config")
 
@@ -105,9 +105,12 @@ def _kind(name: str) -> str:
         for pattern, kind in (
             ("*.tar", "shards"),
             (MANIFEST, "shards"),
+            ("state.json", "table"),  # Hugging Face writes a dataset_info.json too.
+            ("dataset_dict.json", "table"),
             ("dataset_info.json", "tfds"),
             ("data.mdb", "lmdb"),
             ("*.parquet", "table"),
+            ("data/*.parquet", "table"),
         ):
             if glob.glob(pattern, root_dir=name):
                 return kind
@@ -126,7 +129,7 @@ def _kind(name: str) -> str:
             return "coco"
         if start.startswith(b"{") and re.search(rb'"datasets"\s*:', start):
             return "config"
-    if lowered.endswith(_TABLES):
+    if endings(lowered)[0] in FORMATS:
         return "table"
     if lowered.endswith((".lmdb", ".mdb")):
         return "lmdb"

@@ -6,6 +6,7 @@ This is the one place that looks at what methods a stranger's object has.
 import inspect
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ from anyloader.core.errors import PipelineError
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.grain_epochs import GrainEpochs
+from anyloader.dataset.hugging_face import UndecodedRows
 from anyloader.dataset.source import Source
 from anyloader.dataset.views import Concat
 from anyloader.media.conversion import from_user
@@ -126,6 +128,21 @@ class Wrapped(Source):
         return from_user(dict(zip(names, values, strict=True)))
 
 
+class WrappedHuggingFace(Wrapped):
+    """A `datasets.Dataset`. Its images skip Pillow, unless a format or a transform is set."""
+
+    def __getitem__(self, index: int) -> Sample:
+        has_format = self.source.format["type"] is not None
+        return self._as_sample((self.source if has_format else self._undecoded)[index])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_undecoded"}
+
+    @cached_property
+    def _undecoded(self) -> UndecodedRows:
+        return UndecodedRows(self.source)
+
+
 def _has_method(source: Any, name: str) -> bool:
     """Whether `source` defines this optional method itself, with the arguments that it should."""
     method = getattr(source, name, None)
@@ -181,4 +198,6 @@ def wrap(source: Indexable, fields: Sequence[str] | str | None = None) -> Datase
             return wrap(view.dataset, fields).subset(view.indices)
         if type(view) is torch_data.ConcatDataset:
             return Dataset(Concat(wrap(each, fields) for each in view.datasets))
+    if (hub := sys.modules.get("datasets")) and type(source) is vars(hub).get("Dataset"):
+        return Dataset(WrappedHuggingFace(source, fields))
     return Dataset(Wrapped(source, fields))

@@ -175,7 +175,8 @@ def test_check_does_not_pass_what_it_has_not_read(run, folder, tmp_path):
     ):
         (path := tmp_path / f"{len(text)}.csv").write_text(text)
         assert remedy in run("check", path)[1]["error"]
-        assert run("check", path, "--kind", "table", "--workers", 0)[0] == 0
+        code = run("check", path, "--kind", "table", "--workers", 0)[0]
+        assert code == (0 if text.startswith("file") else 2)  # The list has no header.
     assert "no splits" in run("check", folder, "--split", "val")[1]["error"]
 
 

@@ -78,6 +78,7 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_text_survives_exactly_however_it_was_saved(tmp_path, monkeypatch, name, window):
     monkeypatch.setattr(windows, "_WINDOW_BYTES", window)
+    monkeypatch.setattr(windows, "_GROWN_BYTES", window)
     monkeypatch.setattr(arrow_cache, "RUN_BYTES", 2 * window)
     monkeypatch.setattr(text_files, "_SMALL_BYTES", window)
     data = al.table(write(tmp_path / name, FORMS[name]))
@@ -220,7 +221,7 @@ def test_options_for_files_without_a_plain_header(tmp_path):
         ("t.csv", "a,b\n1,2\n".encode("utf-16"), "line 1: this is not UTF-8"),
         ("t.csv", "a,b\n", "has no rows"),
         ("t.csv", "", "is empty"),
-        ("t.csv.gz", "a", "Unpack it"),
+        ("t.csv.gz", "a", "not gzip"),
         ("t.jsonl", '{"a": 1}\n{"a": 2\n{"a": 3}\n', "line 2: this row is not valid JSON"),
         ("t.jsonl", '{"a": 1}\n{"a": "x}\n{"a": "y"}\n', "line 2: this row is not valid JSON"),
         ("t.jsonl", '{"a": 1}\n{"a": 01}\n', "line 2: this row is not valid JSON"),
@@ -274,7 +275,7 @@ def test_the_index_is_reused_and_follows_the_file(tmp_path, monkeypatch):
     path = write(tmp_path / "t.jsonl", as_lines(ROWS))
     first = al.table(path)
     with monkeypatch.context() as patch:
-        patch.delattr(windows, "open_file")
+        patch.delattr(windows, "unpacked")
         assert_holds(pickle.loads(pickle.dumps(al.table(path))), ROWS)
     assert al.table(write(tmp_path / "copy.jsonl", as_lines(ROWS))).identity == first.identity
     write(path, as_lines(ROWS[:2]))
@@ -323,7 +324,7 @@ def test_random_csv_reads_as_the_csv_module_does_or_is_refused(tmp_path, monkeyp
         content = b"a,b\n" + (mutated(rng, body) if trial % 4 else body.encode())
         path = write(tmp_path / f"{trial}.csv", content)
         try:
-            data = al.table(path, types={"a": str, "b": str})
+            data = al.table(path, types={"a": str, "b": str}, quoted=True)
         except ValueError as error:
             assert trial % 4
             assert str(path) in str(error)

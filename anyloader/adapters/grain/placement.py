@@ -140,6 +140,10 @@ class DevicePlacement:
         else:
             with np.errstate(over="ignore"):
                 lost = np.isinf(narrow := array.astype(dtype)) != np.isinf(array)
+            # Whole numbers with gaps come as floats, and ids must not be rounded either.
+            if (large := (abs(array) > 2**24) & (abs(array) <= 2**53)).any():
+                are_whole = np.array_equal(array, array.real.round(), equal_nan=True)
+                lost |= large & (narrow != array) & are_whole
         if np.count_nonzero(lost):
             raise OverflowError(
                 f"{field_name(path)} holds {array[lost][0]}, which does not fit in JAX's {dtype}. "

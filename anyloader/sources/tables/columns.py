@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,11 +27,18 @@ BYTES = "bytes"
 FILE = "file"  # Bytes and a path, as Hugging Face stores an image.
 STRAY = "stray"  # Text in a column of a CSV that seems meant for numbers. Its place has the value.
 GROUPED = "grouped"  # Such as 1.250, whose point may group thousands. Its place has the value.
+TENSOR = "tensor"  # An array of Arrow's fixed-shape type.
+# How the floats of a CSV are written. Their places have the value.
+PADDED = "padded"  # With a last zero that the number does not need, as in 1.10.
+DECIMALS = "decimals "  # Followed by how many digits come after the point.
+SCIENTIFIC = "scientific"  # Such as 1e3, which may also be a few digits of a hash.
+SIGNED = "signed"  # With a sign, an exponent or nothing before the point, as no id has.
 TYPED = "typed"  # The format itself says that a value is a number. In a CSV it only looks like one.
 
 NO_FILL: Any = ...
 TYPES = {"str": str, "int": int, "float": float, "bool": bool}
 _DTYPE_KINDS = ("bool", "int8", "int16", "int32", "int64", "uint", "float16", "float32", "float64")
+_ID_NAME = re.compile(r"(?i:(.*[ _.-])?(u?u?id|key|code|hash|version))|.*[a-z]I[dD]")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -63,7 +71,10 @@ class ColumnType:
 
     def many(self, values: Sequence[Any] | np.ndarray) -> Any:
         """A batch's values: an array for numbers, and otherwise a list."""
-        if not self.clean:
+        is_ready = (
+            self.fill is NO_FILL and isinstance(values, np.ndarray) and values.dtype == self.dtype
+        )
+        if not self.clean and not (is_ready and self.dtype is not None):
             values = values.tolist() if isinstance(values, np.ndarray) else values
             values = [self.one(value) for value in values]
         return values if self.dtype is None else np.asarray(values, self.dtype)
@@ -167,6 +178,8 @@ def decide(name: str, kinds: Kinds, wanted: type | None, fill: Any) -> ColumnTyp
             f"text. Correct it, or pass types={{{name!r}: str}} if it is text.",
             depth=4,
         )
+    if wanted is None and _holds_ids(name, kinds):
+        wanted = str
     if wanted is None and numbers:
         if (dtype := _number_type(name, kinds, numbers, gap)) is not None:
             # The text of a CSV is not yet a boolean.
@@ -178,6 +191,22 @@ def decide(name: str, kinds: Kinds, wanted: type | None, fill: Any) -> ColumnTyp
         return ColumnType(name, clean=fill is NO_FILL and not floats, fill=fill, float_paths=floats)
     clean = fill is NO_FILL and not kinds.keys() & {TYPED, NESTED, "int64"}
     return ColumnType(name, as_text=True, clean=clean, fill=fill)
+
+
+def _holds_ids(name: str, kinds: Kinds) -> bool:
+    """Whether the floats of a CSV are ids, whose digits would be lost in a number."""
+    if TYPED in kinds or TEXT in kinds or not kinds.keys() & {PADDED, SCIENTIFIC}:
+        return False
+    if _ID_NAME.fullmatch(name):
+        return True
+    # A program writes either the same number of decimals each time, or no needless zeros.
+    if PADDED in kinds and SIGNED not in kinds and sum(k.startswith(DECIMALS) for k in kinds) > 1:
+        _warn(
+            f"{kinds[PADDED]} keeps a last zero where other cells have more or fewer decimals, so "
+            f"all of {name!r} is read as text. Pass types={{{name!r}: float}} or str to choose."
+        )
+        return True
+    return False
 
 
 def _number_type(name: str, kinds: Kinds, numbers: list[str], gap: str | None) -> np.dtype | None:

@@ -1,16 +1,16 @@
-"""How a CSV or TSV file is laid out: its delimiter, any title, and its header."""
+"""How a CSV or TSV file is laid out: its delimiter, and any title above the header."""
 
 import re
-from collections import Counter
 from typing import NamedTuple
 
-from anyloader.sources.file_names import IMAGE_EXTENSIONS
-from anyloader.sources.tables.options import CsvOptions
+from anyloader.sources.tables.csv_header import FILE_NAME, TITLE_HINT
+from anyloader.sources.tables.options import TextOptions, endings
 from anyloader.sources.tables.windows import Window
 
-TITLE_HINT = "If lines come above the header, pass skip_lines=..."
 SAMPLE_LINES = 20
+_LINES_HINT = 'To make a row of each line, pass names=["text"], delimiter="\\t", quoted=False.'
 _DELIMITERS = "\t,;|"
+_TSV = (".tsv", ".tab")
 _LINE = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n)")
 _QUOTED = re.compile(r'"[^"]*"')
 _USUAL_NAME = re.compile(r"(image|img|file(name|path)?|path|caption|text|label|id)(_\w+)?", re.I)
@@ -21,11 +21,14 @@ class Dialect(NamedTuple):
     delimiter: str
     skip_spaces: bool  # As in "image, caption".
     start: int  # Of the first row, in the first window.
-    has_quotes: bool  # In the header.
+    has_quotes: bool  # Whether a name in the header is quoted.
 
 
-def find_dialect(window: Window, options: CsvOptions) -> Dialect:
-    """The dialect that the first lines of a file show, where `options` leave it open."""
+def find_dialect(window: Window, options: TextOptions) -> Dialect | None:
+    """The dialect that the first lines of a file show, where `options` leave it open.
+
+    It is None if the window does not hold a whole line.
+    """
     delimiter = options.delimiter
     lines: list[tuple[int, str]] = []
     for number, match in enumerate(_LINE.finditer(window.data[: _last_break(window.data)])):
@@ -39,22 +42,30 @@ def find_dialect(window: Window, options: CsvOptions) -> Dialect:
         if len(lines) == SAMPLE_LINES:
             break
     if not lines:
-        raise ValueError(f"{window.location} has no header and no rows.")
-    if not options.names:
-        del lines[: _title_lines([text for _, text in lines])]
+        return None
+    if not options.names and not options.header:
+        is_tsv = endings(window.location)[0] in _TSV
+        delimiters = delimiter or ("\t" if is_tsv else _DELIMITERS)
+        del lines[: _title_lines([text for _, text in lines], delimiters)]
     start, first = lines[0]
     bare = [_QUOTED.sub("q", text) for _, text in lines]
     delimiter = delimiter or _guess_delimiter(window, start, bare, options)
+    is_txt = endings(window.location)[0] == ".txt" and not (options.format or options.names)
+    if is_txt and delimiter not in bare[0]:
+        problem = "this is no header of several columns."
+        raise window.error(start, f"{problem} {_LINES_HINT}")
     parts = bare[0].split(delimiter)[1:]
     spaced = bool(parts) and all(part.startswith(" ") for part in parts) and not options.names
-    return Dialect(delimiter, spaced, start, '"' in first and not options.names)
+    return Dialect(delimiter, spaced, start, first != bare[0] and not options.names)
 
 
-def _title_lines(lines: list[str]) -> int:
+def _title_lines(lines: list[str], delimiters: str) -> int:
     """How many lines lie above a header that is wider than they are and has a usual name in it."""
     bare = [_QUOTED.sub("q", line) for line in lines]
-    for number, line in enumerate(lines):
-        for each in _DELIMITERS:
+    for number, line in enumerate(lines[:-1]):
+        if re.fullmatch(FILE_NAME, line.strip(_DELIMITERS)):
+            break
+        for each in delimiters:
             names = [cell.strip(' "') for cell in line.split(each)]
             if not any(map(_USUAL_NAME.fullmatch, names)):
                 continue
@@ -70,12 +81,15 @@ def _last_break(data: bytes) -> int:
     return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
 
 
-def _guess_delimiter(window: Window, start: int, lines: list[str], options: CsvOptions) -> str:
-    usual = "\t" if window.location.lower().endswith((".tsv", ".tab")) else ","
+def _guess_delimiter(window: Window, start: int, lines: list[str], options: TextOptions) -> str:
+    usual = "\t" if endings(window.location)[0] in _TSV else ","
     counts = {each: lines[0].count(each) for each in _DELIMITERS if each in lines[0]}
     if options.names:
         counts = {each: n for each, n in counts.items() if n == len(options.names) - 1}
-    if "\t" in counts:
+    # The commas of a TSV are text, unless every line has as many.
+    if "\t" in counts or (
+        usual == "\t" and counts and not any(_is_steady(lines, each) for each in counts)
+    ):
         return "\t"
     if len(counts) > 1:
         counts = {each: n for each, n in counts.items() if _is_steady(lines, each)} or counts
@@ -94,18 +108,3 @@ def _guess_delimiter(window: Window, start: int, lines: list[str], options: CsvO
 
 def _is_steady(lines: list[str], delimiter: str) -> bool:
     return delimiter in lines[0] and len({line.count(delimiter) for line in lines}) == 1
-
-
-def column_names(window: Window, start: int, cells: list[str]) -> list[str]:
-    """The names in the cells of the header, which begins at `start`."""
-    names = [cell.strip() for cell in cells]
-    if len(names) > 1 and not any(names[1:]):
-        problem = f"only the first of {len(names)} columns has a name."
-        raise window.error(start, f"{problem} {TITLE_HINT} Otherwise name the others.")
-    if any(name.lower().endswith(IMAGE_EXTENSIONS) or "://" in name for name in names):
-        raise window.error(start, "this is a row, not a header. Name the columns with names=[...].")
-    names = [name or f"unnamed_{number}" for number, name in enumerate(names)]
-    if twice := [name for name, count in Counter(names).items() if count > 1]:
-        problem = f"the header has {twice[0]!r} twice."
-        raise window.error(start, f"{problem} Rename one, or pass names=[...], skip_lines=1.")
-    return names

@@ -1,25 +1,28 @@
 """Which kinds of value the cells of a CSV look like. Only numbers that lose nothing count."""
 
 import re
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from anyloader.sources.tables.columns import GROUPED, HUGE, NULL, STRAY, TEXT, WIDE, Kinds
-from anyloader.sources.tables.csv_dialect import Dialect
+from anyloader.sources.tables import columns as kind
+from anyloader.sources.tables.columns import NULL, TEXT, WIDE, Kinds
+from anyloader.sources.tables.csv_header import FILE_NAME
 from anyloader.sources.tables.values import from_numpy, view
 from anyloader.sources.tables.windows import Block
 
 # A cell is of the first kind that it matches. These are numbers as programs write them, which
-# `007`, `+1` and `-0` are not.
-_WHOLE = r"(0|[1-9]\d*)"
-_EXPONENT = r"[eE][+-]?\d{1,3}"
+# `007`, `+1`, `-0` and `12e345` are not.
+_EXPONENT = r"[eE][+-]?(\d\d?|[0-2]\d\d|30[0-7])|[eE]-3\d\d"
+_DECIMAL = r"(0|[1-9]\d*)\.\d+"
 _PATTERNS = {
     "int64": r"0|-?[1-9]\d*",
     NULL: "",
     "bool": "true|false|True|False|TRUE|FALSE",
-    "float64": rf"-?({_WHOLE}?\.\d+({_EXPONENT})?|{_WHOLE}{_EXPONENT}|inf)|nan|NaN",
+    "float64": rf"-?((0|[1-9]\d*)?\.\d+({_EXPONENT})?|[1-9]\d*[eE][+-]\d\d?|\d[eE]\d\d?"
+    r"|\d[eE](-\d{1,3}|\+([0-2]?\d?\d|30[0-7]))|inf)|nan|NaN",
 }
 _KINDS = [*_PATTERNS, TEXT]
 _INTEGER, _FLOAT, _TEXT = map(_KINDS.index, ("int64", "float64", TEXT))
@@ -29,21 +32,26 @@ _EXACT_DIGITS = 15  # float64 holds every integer of this many digits.
 
 
 def typed_block(
-    location: str, columns: dict[str, pa.Array], lines: np.ndarray, dialect: Dialect
+    location: str, columns: dict[str, pa.Array], lines: np.ndarray, delimiter: str
 ) -> Block:
     """The rows with their kinds. Integers that give back their own text are stored as int64."""
     codes = _classify(pa.concat_arrays(list(columns.values()))).reshape(len(columns), -1)
     block = Block({}, {}, lines)
     for (name, cells), found in zip(columns.items(), codes, strict=True):
-        kinds = _Column(location, cells, found, lines).kinds(dialect.delimiter == ";")
-        is_exact = (
-            kinds.keys() <= {"int64", WIDE} and not pc.any(pc.match_substring(cells, " ")).as_py()
-        )
-        block.columns[name], block.kinds[name] = (
-            cells.cast(pa.int64()) if is_exact else cells,
-            kinds,
-        )
+        kinds = block.kinds[name] = _Column(location, cells, found, lines).kinds(delimiter)
+        is_exact = kinds.keys() <= {"int64", WIDE} and not _matches(cells, " .*|.* ").any()
+        block.columns[name] = cells.cast(pa.int64()) if is_exact else cells
     return block
+
+
+def text_columns(block: Block, known: set[str]) -> set[str]:
+    """The columns, other than the `known`, that hold more than numbers and names of files."""
+    names = (name for name, kinds in block.kinds.items() if TEXT in kinds and name not in known)
+    return {name for name in names if not _matches(block.columns[name], FILE_NAME).all()}
+
+
+def _lengths(cells: pa.Array) -> np.ndarray:
+    return np.array(view(pc.binary_length(cells)))
 
 
 def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
@@ -63,54 +71,59 @@ def _classify(cells: pa.Array) -> np.ndarray:
     return codes
 
 
-class _Column:
+class _Column(NamedTuple):
     """The cells of one column of a block, with their codes from `_classify`."""
 
-    def __init__(
-        self, location: str, cells: pa.Array, codes: np.ndarray, lines: np.ndarray
-    ) -> None:
-        self._location, self._cells, self._codes, self._lines = location, cells, codes, lines
+    location: str
+    cells: pa.Array
+    codes: np.ndarray
+    lines: np.ndarray
 
-    def kinds(self, points_may_group: bool) -> Kinds:
-        counts = np.bincount(self._codes, minlength=len(_KINDS))
-        firsts = {code: int(np.argmax(self._codes == code)) for code in np.flatnonzero(counts)}
+    def kinds(self, delimiter: str) -> Kinds:
+        counts = np.bincount(self.codes, minlength=len(_KINDS)).tolist()
+        firsts = {code: int(np.argmax(self.codes == code)) for code, n in enumerate(counts) if n}
         kinds = {_KINDS[code]: self._where(row) for code, row in firsts.items()}
         if _INTEGER in firsts:
             kinds |= self._long_integers()
+        if _FLOAT in firsts:
+            kinds |= self._float_forms()
         if _TEXT in firsts:
             cell = self._cell(firsts[_TEXT])
-            is_code = cell.isascii() and cell.isdigit()  # Such as 007.
+            is_code = re.fullmatch(r"[0-9][0-9a-f]*", cell)  # Such as 007 or 12e345.
             is_rare = counts[_INTEGER] + counts[_FLOAT] > counts[_TEXT]
             if _LOCAL_NUMBER.fullmatch(cell) or (is_rare and not is_code):
-                kinds[STRAY] = self._quote(firsts[_TEXT])
+                kinds[kind.STRAY] = self._quote(firsts[_TEXT])
         # Spreadsheets write semicolons in the places where 1.250 means 1250.
-        is_float = self._codes == _FLOAT
-        if (
-            points_may_group
-            and _FLOAT in firsts
-            and _matches(self._cells, _GROUPED_NUMBER)[is_float].all()
-        ):
+        may_group = delimiter == ";" and _FLOAT in firsts
+        if may_group and _matches(self.cells, _GROUPED_NUMBER)[self.codes == _FLOAT].all():
             del kinds["float64"]
-            kinds[GROUPED] = self._quote(firsts[_FLOAT])
+            kinds[kind.GROUPED] = self._quote(firsts[_FLOAT])
         return kinds
 
+    def _float_forms(self) -> Kinds:
+        """How the floats are written, which tells numbers from ids such as 1.10."""
+        rows = np.flatnonzero(self.codes == _FLOAT)
+        cells = pc.ascii_trim(self.cells.take(from_numpy(rows)), " ")
+        is_decimal = _matches(cells, _DECIMAL)
+        forms = {kind.PADDED: _matches(cells, r"\d+\.\d+0"), kind.SIGNED: ~is_decimal}
+        forms[kind.SCIENTIFIC] = _matches(cells, r"\d+[eE]\d+")
+        places = _lengths(cells) - np.array(view(pc.find_substring(cells, "."))) - 1
+        forms |= {f"{kind.DECIMALS}{n}": places == n for n in np.unique(places[is_decimal])[:2]}
+        return {form: self._quote(rows[at.argmax()]) for form, at in forms.items() if at.any()}
+
     def _long_integers(self) -> Kinds:
-        lengths = view(pc.binary_length(self._cells))
-        assert lengths is not None
-        rows = np.flatnonzero((self._codes == _INTEGER) & (lengths > _EXACT_DIGITS))
-        found: dict[str, int] = {}
-        for row, cell in zip(
-            rows.tolist(), self._cells.take(from_numpy(rows)).to_pylist(), strict=True
-        ):
+        rows = np.flatnonzero((self.codes == _INTEGER) & (_lengths(self.cells) > _EXACT_DIGITS))
+        cells, found = self.cells.take(from_numpy(rows)).to_pylist(), dict[str, int]()
+        for row, cell in zip(rows.tolist(), cells, strict=True):
             if abs(number := int(cell.strip()[:21])) > 2**53:
-                found.setdefault(WIDE if -(2**63) <= number < 2**63 else HUGE, row)
-        return {kind: self._where(row) for kind, row in found.items()}
+                found.setdefault(WIDE if -(2**63) <= number < 2**63 else kind.HUGE, row)
+        return {size: self._where(row) for size, row in found.items()}
 
     def _cell(self, row: int) -> str:
-        return self._cells[row].as_py().strip()
+        return self.cells[row].as_py().strip()
 
     def _where(self, row: int) -> str:
-        return f"{self._location}, line {self._lines[row]}"
+        return f"{self.location}, line {self.lines[row]}"
 
     def _quote(self, row: int) -> str:
         return f"{self._where(row)}: {self._cell(row)[:40]!r}"

@@ -9,18 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from anyloader.core.errors import PipelineError
 from anyloader.core.limits import MAX_COLUMNS
 from anyloader.sources.tables.csv_dialect import (
     SAMPLE_LINES,
-    TITLE_HINT,
     Dialect,
-    column_names,
     find_dialect,
 )
-from anyloader.sources.tables.csv_kinds import typed_block
-from anyloader.sources.tables.options import CsvOptions
+from anyloader.sources.tables.csv_header import SAMPLE_ROWS, TITLE_HINT, check_header, column_names
+from anyloader.sources.tables.csv_kinds import text_columns, typed_block
+from anyloader.sources.tables.options import TextOptions
+from anyloader.sources.tables.reading import TableFile
 from anyloader.sources.tables.values import arrow_file
-from anyloader.sources.tables.windows import Block, TextFile, Window, windows
+from anyloader.sources.tables.windows import Block, Window, windows
 
 _T = TypeVar("_T")
 _OPEN_QUOTE = (
@@ -29,6 +30,8 @@ _OPEN_QUOTE = (
 )
 # A quoted cell that no program would have quoted, unless it quoted the header too.
 _NEEDLESS_QUOTES = re.compile(rb'\0 *"[^\0",\t\r\n]*" *\0')
+# Stray quotes do not pair up more often than this, each pair at the start and the end of a cell.
+_CHANCE_PAIRS = 3
 _WRONG_WIDTH = re.compile(r"Row #(\d+): Expected \d+ columns, got (\d+)")
 
 
@@ -38,37 +41,59 @@ class _Quotes(NamedTuple):
     are_padded: bool  # Whether spaces follow any.
 
 
-def read_csv(file: TextFile, options: CsvOptions, keep: Callable[["CsvReading"], _T]) -> _T:
+def read_csv(file: TableFile, options: TextOptions, keep: Callable[["CsvReading"], _T]) -> _T:
     """What `keep` makes of the right reading of a file. It may be given a wrong one first."""
-    with closing(windows(file, _OPEN_QUOTE)) as each:
-        dialect = find_dialect(next(each), options)
+    with closing(windows(file, options.encoding, _OPEN_QUOTE)) as each:
+        dialect = next(filter(None, (find_dialect(window, options) for window in each)), None)
+    if dialect is None:
+        raise ValueError(f"{file.location} has no header and no rows.")
     reading = CsvReading(file, options, dialect, options.quoted is not False)
-    if options.quoted is not None or dialect.delimiter != "\t":
+    if options.quoted is not None:
         return keep(reading)
-    # Some programs quote the cells of a TSV. Others write text as it is, quotes and all.
-    plain = CsvReading(file, options, dialect, quoted=False)
+    # Programs that separate cells with tabs or bars often write text as it is, quotes and all.
+    plain, may_be_plain = CsvReading(file, options, dialect, False), dialect.delimiter in "\t|"
     try:
         kept = keep(reading)
     except ValueError:
-        with suppress(ValueError):
-            return keep(plain)
+        if may_be_plain and not dialect.has_quotes:
+            with suppress(ValueError):
+                return keep(plain)
         raise
-    # If every line is also a whole row by itself, then two stray quotes have joined some.
-    joins_rows = reading.joins_lines and len(reading.names) > 1
-    if not dialect.has_quotes and (joins_rows or reading.has_needless_quotes):
-        with suppress(ValueError):
-            return keep(plain)
-    return kept
+    if dialect.has_quotes or not (reading.joined_line or reading.has_needless_quotes):
+        return kept
+    if reading.joined_cells > _CHANCE_PAIRS and not (may_be_plain and len(reading.names) > 1):
+        return kept
+    try:
+        kept_plain = keep(plain)
+    except PipelineError:
+        raise
+    except ValueError:
+        return kept
+    # Every line is also a whole row by itself, so two stray quotes may have joined some rows.
+    if not reading.joined_line or (may_be_plain and len(plain.names) > 1):
+        return kept_plain
+    if plain.text_columns - reading.text_columns:  # Those lines do not look like the other rows.
+        return kept
+    raise ValueError(
+        f"{file.location}, line {reading.joined_line}: a quote opens here and closes on a later "
+        "line, but each of those lines could also be a row. If quotes are plain text in this "
+        "file, pass quoted=False. If the cell does hold several lines, pass quoted=True."
+    )
 
 
 class CsvReading:
     """One pass over a file, in which quotes either enclose cells or are plain text."""
 
-    def __init__(self, file: TextFile, options: CsvOptions, dialect: Dialect, quoted: bool) -> None:
-        self._file, self._dialect, self._quoted = file, dialect, quoted
+    def __init__(
+        self, file: TableFile, options: TextOptions, dialect: Dialect, quoted: bool
+    ) -> None:
+        self._file, self._options, self._dialect, self._quoted = file, options, dialect, quoted
         self.style = (options.names, dialect, quoted)  # With the text, this decides the rows.
         self.names = list(options.names or ())
-        self.joins_lines = self.has_needless_quotes = False
+        self.joined_line = 0  # The first line that ends inside quotes, if any does.
+        self.joined_cells = 0  # How many quoted cells hold the end of a line.
+        self.has_needless_quotes = False
+        self.text_columns: set[str] = set()  # Those with more than numbers and names of files.
         self._rows = 0
         at_start = rf"(?<![^{re.escape(dialect.delimiter)}\r\n]"
         rest = r'(?:[^"]++|"")*+(?:"|\Z)'
@@ -77,28 +102,45 @@ class CsvReading:
         # Arrow would keep the spaces after a closing quote, and those that follow a delimiter.
         cell = f'(?:("{rest}) *)?' if quoted else "()"
         self._padded_cell = re.compile(f"{at_start}){' *' * dialect.skip_spaces}{cell}".encode())
+        plain = rf"[^{re.escape(dialect.delimiter)}\r\n]*+"
+        self._any_cell = f'(?: *+"{rest})?+{plain}' if quoted else plain
         blank = f" \t\r\n{dialect.delimiter}".encode()
         self._is_content = bytes(byte not in blank for byte in range(256))
 
     def __iter__(self) -> Iterator[tuple[Window, list[Block]]]:
-        first = self._dialect.start
-        for window in windows(self._file, _OPEN_QUOTE):
+        first, header_line = self._dialect.start, 0
+        for window in windows(self._file, self._options.encoding, _OPEN_QUOTE):
+            if not first and window.cuts_a_long_row(self._any_cell, self._dialect.delimiter):
+                continue
             quotes = self._find_quotes(window.data[first:])
             starts, stops, lines = self._find_rows(window, first, quotes)
             window.text(0, window.used)
             if not self.names and len(starts):
                 self._read_header(window, starts[0], stops[0])
-                starts, stops, lines = starts[1:], stops[1:], lines[1:]
+                header_line, starts, stops, lines = lines[0], starts[1:], stops[1:], lines[1:]
             if len(starts):
                 is_padded = self._dialect.skip_spaces or quotes.are_padded
                 cells = self._parse(window, starts, stops, len(self.names), is_padded)
                 columns = dict(zip(self.names, cells, strict=True))
-                yield window, [typed_block(window.location, columns, lines, self._dialect)]
+                if header_line:
+                    self._check_header(header_line, [c[:SAMPLE_ROWS].to_pylist() for c in cells])
+                block, header_line = (
+                    typed_block(window.location, columns, lines, self._dialect.delimiter),
+                    0,
+                )
+                self.text_columns |= text_columns(block, self.text_columns)
+                yield window, [block]
             if quotes.stray is not None:
                 raise window.error(window.used, f"text follows a closing quote. {_OPEN_QUOTE}")
             if window.is_last and window.used < len(window.data):
                 raise window.error(window.used, f"the file ends inside this row. {_OPEN_QUOTE}")
             first = 0
+        if header_line:
+            self._check_header(header_line, [[] for _ in self.names])
+
+    def _check_header(self, line: int, below: list[list[str]]) -> None:
+        if not self._options.header:
+            check_header(f"{self._file.location}, line {line}", self.names, below)
 
     def _find_quotes(self, data: bytes) -> _Quotes:
         pieces = self._quoted_cell.split(data) if self._quoted else [data]
@@ -118,9 +160,12 @@ class CsvReading:
         data = window.data[first:][: quotes.stray]
         array = np.frombuffer(data, np.uint8)
         breaks = np.flatnonzero((array == ord("\n")) | (array == ord("\r")))
-        is_quoted = quotes.edges.searchsorted(breaks, "right") % 2 == 1
+        places = quotes.edges.searchsorted(breaks, "right")
+        is_quoted = places % 2 == 1
         bounds = np.concatenate([[0], breaks[~is_quoted] + 1])
-        self.joins_lines |= bool((breaks[is_quoted] < bounds[-1]).any())
+        if len(joined := np.flatnonzero(is_quoted & (breaks < bounds[-1]))):
+            self.joined_line = self.joined_line or window.line_at(first + breaks[joined[0]])
+            self.joined_cells += len(np.unique(places[joined]))
         window.used = first + int(bounds[-1])
         is_content = np.frombuffer(data.translate(self._is_content), bool, bounds[-1])
         kept = np.logical_or.reduceat(is_content, bounds[:-1])

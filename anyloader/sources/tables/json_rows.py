@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import reduce
 from itertools import chain
 from typing import Any
 
@@ -27,15 +28,26 @@ from anyloader.sources.tables.columns import (
     Kinds,
     number_paths,
 )
+from anyloader.sources.tables.reading import TableFile
 from anyloader.sources.tables.values import arrow_file, as_json, from_bytes, from_numpy, view
-from anyloader.sources.tables.windows import Block, TextFile, Window, windows
+from anyloader.sources.tables.windows import Block, Window, windows
 
 _SHAPE = "A table is an array of objects, or one object on each line."
+_ENDLESS = (
+    f"Is a quote or a bracket left open, or is the file one large object? {_SHAPE} If it holds "
+    "COCO's or Karpathy's captions, open it with coco_captions()."
+)
 _REMEDY = "Correct or remove this row."
 _TOO_DEEP = f"this row is nested deeper than the limit of {MAX_NESTING} levels"
 # So that rows whose keys all differ cannot make a table of rows times keys.
 _MAX_CELLS_PER_BYTE = 16
 _BETWEEN_ROWS = re.compile(r"[\0- ,]*")
+# A key and its value, by their quotes and brackets alone.
+_MEMBER = reduce(
+    lambda inner, stops: rf'(?:[^]["{{}}{stops}]++|"(?:[^"\\]++|\\.)*+"|[\[{{]{inner}[]}}])*+',
+    [""] * MAX_NESTING + [","],
+    "",
+)
 _LONGEST_TOKEN = 12  # A pair of escaped surrogates.
 _KINDS = {
     str: TEXT,
@@ -50,16 +62,18 @@ _KINDS = {
 _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
-def read_json(file: TextFile) -> Iterator[tuple[Window, list[Block]]]:
+def read_json(file: TableFile, encoding: str | None) -> Iterator[tuple[Window, list[Block]]]:
     """Each window that has rows, with those rows."""
-    in_array, is_closed, total = None, False, 0
-    for window in windows(file, f"Is a quote or a bracket left open? {_SHAPE}"):
+    in_array, is_closed = None, False
+    for window in windows(file, encoding, _ENDLESS):
+        if in_array is not None and window.cuts_a_long_row(_MEMBER, ","):
+            continue
         if in_array is None and (opening := re.match(rb"\s*(\S)", window.data)):
             in_array = opening[1] == b"["
             window.used = opening.end() if in_array else 0
+        window.in_array = bool(in_array)
         readers = [] if is_closed else [_any_rows] if in_array else [_flat_lines, _any_rows]
         if blocks := [block for read in readers if (block := read(window))]:
-            total, kinds = total + sum(len(block.lines) for block in blocks), blocks[0].kinds
             yield window, blocks
         if in_array and not is_closed and window.data.startswith(b"]", window.used):
             is_closed, window.used = True, window.used + 1
@@ -70,12 +84,21 @@ def read_json(file: TextFile) -> Iterator[tuple[Window, list[Block]]]:
             raise window.error(rest.start(), f"expected a row, and found {found!r}. {_SHAPE}")
     if in_array and not is_closed:
         raise window.error(window.used, "the file ends inside its array. Write or copy it again.")
-    is_one_object = not in_array and total == 1 and file.location.lower().endswith(".json")
-    if is_one_object and any(NESTED in each for each in kinds.values()):
-        raise ValueError(
-            f"{file.location} holds one object, with the keys {list(kinds)[:10]}. {_SHAPE} Save "
-            "the list of rows by itself. For COCO's annotations, use coco_captions()."
+
+
+def not_rows(location: str, kinds: dict[str, Kinds]) -> ValueError:
+    """The error for a file of one object, whose keys have these kinds of value."""
+    if any(NESTED in kinds.get(key, ()) for key in ("images", "annotations")):
+        remedy = "Open COCO's or Karpathy's captions with coco_captions()."
+    else:
+        remedy = (
+            "Save the list of rows by itself, or pass table() a pandas or Arrow table that you "
+            'make of them. If this object is the only row, pass format="jsonl".'
         )
+    keys = list(kinds)[:10]
+    return ValueError(
+        f"{location} holds one object, with the keys {keys!r:.300}. {_SHAPE} {remedy}"
+    )
 
 
 def check_width(location: str, rows: int, columns: int, size: int) -> None:

@@ -5,22 +5,19 @@ is kept decoded: in memory for a small dataset, and otherwise in mapped files in
 a host's processes share.
 """
 
-import os
-import zlib
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache, lru_cache
-from typing import Any, BinaryIO, NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from anyloader.core.errors import bad_sample
 from anyloader.sources.tables import arrow_cache
-from anyloader.sources.tables.values import Values, from_numpy
-from anyloader.storage import Range, Stamp, is_remote, open_file, read_range, stamp
-from anyloader.storage.retries import changed
+from anyloader.sources.tables.reading import TableFile, as_damage
+from anyloader.sources.tables.values import Values, from_numpy, plain
+from anyloader.storage import Range, open_file, read_range
 
 _STEP_BYTES, _STEP_ROWS = 1 << 22, 4096  # Decoded at a time.
 _LARGE_VALUE_BYTES = 1024
@@ -28,9 +25,7 @@ _PLACES = "anyloader places"
 
 
 class Run(NamedTuple):
-    location: str
-    stamp: Stamp
-    footer: int  # Its checksum.
+    file: TableFile
     column: str  # With a dot for a member of a struct.
     groups: range
     on_disk: bool
@@ -39,41 +34,25 @@ class Run(NamedTuple):
 class InPlaceValues(Values):
     """Large values that stay in the file. What is stored is where each of them lies."""
 
-    def __init__(self, run: Run, places: pa.Array) -> None:
+    def __init__(self, file: TableFile, places: pa.Array) -> None:
         super().__init__([places])
-        self._run = run
+        self._file = file
 
     def one(self, row: int) -> bytes | None:
         from anyloader.sources.tables.parquet_pages import ValueExtent
 
         if (numbers := super().one(row)) is None:
             return None
-        place, run = ValueExtent(*numbers.tolist()), self._run
-        _check_unchanged(run)
-        now = run.stamp if is_remote(run.location) else stamp(run.location)
-        stored = read_range(run.location, place.offset, place.size, now)
-        with as_damage(run.location):
+        place, file = ValueExtent(*numbers.tolist()), self._file
+        stored = read_range(file.location, place.offset, place.size, file.check())
+        with as_damage(file.location):
             return place.value(stored)
 
     def ranges(self, row: int) -> list[Range]:
         """What `one` will read from the file."""
         if (numbers := super().one(row)) is None:
             return []
-        return [(self._run.location, int(numbers[0]), int(numbers[1]), self._run.stamp)]
-
-
-@contextmanager
-def as_damage(origin: str) -> Iterator[None]:
-    """Arrow's complaints as a bad sample. It passes on those of the storage as they are."""
-    try:
-        yield
-    except (pa.ArrowException, OSError) as error:
-        is_arrows = isinstance(error, pa.ArrowException) or (
-            type(error) is OSError and error.errno is None
-        )
-        if not is_arrows or isinstance(error, MemoryError):
-            raise
-        raise bad_sample(origin, f"this is damaged or not Parquet ({error})") from None
+        return [(self._file.location, int(numbers[0]), int(numbers[1]), self._file.stamp)]
 
 
 def load(run: Run) -> tuple[Values, int]:
@@ -81,49 +60,31 @@ def load(run: Run) -> tuple[Values, int]:
     batches = arrow_cache.stored(run, lambda: _decode(run)) if run.on_disk else [*_decode(run)]
     chunks = [batch.column(0) for batch in batches]
     is_mapped = run.on_disk and arrow_cache.is_stored(run)
-    values = InPlaceValues(run, *chunks) if _PLACES in batches[0].schema.names else Values(chunks)
+    values = (
+        InPlaceValues(run.file, *chunks) if _PLACES in batches[0].schema.names else Values(chunks)
+    )
     return values, 0 if is_mapped else sum(chunk.nbytes for chunk in chunks)
 
 
-def footer_checksum(file: BinaryIO) -> int:
-    end = file.seek(-8, os.SEEK_END)
-    size = min(int.from_bytes(file.read(4), "little"), end)
-    file.seek(end - size)
-    return zlib.crc32(file.read(size))
-
-
-def _check_unchanged(run: Run) -> None:
-    """Another file under the same name would give other rows. Remote reads check themselves."""
-    if is_remote(run.location) or (now := stamp(run.location)) == run.stamp:
-        return
-    if now.size != run.stamp.size or _footer_of(run.location, now) != run.footer:
-        raise changed(run.location)
-
-
-@cache
-def _footer_of(location: str, version: Stamp) -> int:
-    with open_file(location) as file:
-        return footer_checksum(file)
+def leaves_of(metadata: pq.FileMetaData) -> dict[str, list[int]]:
+    """For each column, and each member of a struct, the numbers of the leaves that store it."""
+    paths, below = [column.path for column in metadata.schema], defaultdict(list)
+    for number, path in enumerate(paths):
+        while "." in path:
+            below[path := path.rpartition(".")[0]].append(number)
+    return below | {path: [number] for number, path in enumerate(paths)}
 
 
 @lru_cache(maxsize=8)
-def _metadata(location: str, version: Stamp, footer: int) -> pq.FileMetaData:
-    with open_file(location, version) as file:
-        return pq.read_metadata(file)
-
-
-def leaves_of(metadata: pq.FileMetaData, column: str) -> list[int]:
-    """The numbers of the stored columns that make up `column`."""
-    paths = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
-    exact = [number for number, path in enumerate(paths) if path == column]
-    return exact or [number for number, path in enumerate(paths) if path.startswith(f"{column}.")]
+def _footer(file: TableFile) -> tuple[pq.FileMetaData, dict[str, list[int]]]:
+    with open_file(file.location, file.stamp) as stream:
+        return (metadata := pq.read_metadata(stream)), leaves_of(metadata)
 
 
 def _decode(run: Run) -> Iterator[pa.RecordBatch]:
-    _check_unchanged(run)
-    origin = f"{run.location}, row groups {run.groups[0]} to {run.groups[-1]}"
-    with as_damage(origin), open_file(run.location, run.stamp) as file:
-        metadata = _metadata(run.location, run.stamp, run.footer)
+    origin = f"{run.file.location}, row groups {run.groups[0]} to {run.groups[-1]}"
+    with as_damage(origin), open_file(run.file.location, run.file.check()) as file:
+        metadata = _footer(run.file)[0]
         reader = pq.ParquetFile(
             file,
             metadata=metadata,
@@ -143,25 +104,24 @@ def _decode(run: Run) -> Iterator[pa.RecordBatch]:
             pending.append(array)
             size += array.nbytes
         yield pa.record_batch([pa.concat_arrays(pending)], ["values"])
+        run.file.check()  # What was read while it was being rewritten must not be kept.
 
 
-def _bytes_per_row(run: Run, metadata: pq.FileMetaData) -> float:
-    leaves = leaves_of(metadata, run.column)
+def _bytes_per_row(run: Run) -> float:
+    metadata, leaves = _footer(run.file)[0], _footer(run.file)[1][run.column]
     groups = [metadata.row_group(number) for number in run.groups]
     size = sum(group.column(leaf).total_uncompressed_size for group in groups for leaf in leaves)
     return max(size / max(sum(group.num_rows for group in groups), 1), 1)
 
 
 def _arrays(run: Run, reader: pq.ParquetFile, groups: range) -> Iterator[pa.Array]:
-    step = min(int(_STEP_BYTES / _bytes_per_row(run, reader.metadata)) + 1, _STEP_ROWS)
+    step = min(int(_STEP_BYTES / _bytes_per_row(run)) + 1, _STEP_ROWS)
     missing = sum(reader.metadata.row_group(number).num_rows for number in groups)
     for batch in reader.iter_batches(step, list(groups), [run.column], use_threads=False):
         is_member = run.column not in batch.schema.names
         array = batch.column(0).flatten()[0] if is_member else batch.column(run.column)
-        if pa.types.is_dictionary(array.type):
-            array = array.dictionary_decode()
         missing -= len(array)
-        yield array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
+        yield plain(array)
     if missing:
         raise pa.ArrowInvalid("it does not have the rows that its footer counts")
 
@@ -169,12 +129,12 @@ def _arrays(run: Run, reader: pq.ParquetFile, groups: range) -> Iterator[pa.Arra
 def _places(run: Run, reader: pq.ParquetFile, file: Any) -> pa.Array | None:
     """Where each value lies in the file, if they are large and can all be read alone."""
     metadata = reader.metadata
-    leaf, *others = leaves_of(metadata, run.column)
+    leaf, *others = _footer(run.file)[1][run.column]
     column = metadata.schema.column(leaf)
     is_bytes = column.physical_type == "BYTE_ARRAY" and column.logical_type.type == "NONE"
     if others or not is_bytes or column.path != run.column or column.max_repetition_level:
         return None
-    if _bytes_per_row(run, metadata) < _LARGE_VALUE_BYTES:
+    if _bytes_per_row(run) < _LARGE_VALUE_BYTES:
         return None
     from anyloader.sources.tables.parquet_pages import CODECS, ValueExtent, find_places
 

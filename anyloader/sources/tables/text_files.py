@@ -3,10 +3,12 @@
 import tempfile
 import zlib
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,14 @@ from anyloader.core.digest import digest
 from anyloader.core.errors import PipelineError
 from anyloader.sources.pieces import Pieces
 from anyloader.sources.tables import arrow_cache
-from anyloader.sources.tables.columns import NULL, ColumnType, Kinds, merge_kinds
-from anyloader.sources.tables.options import CsvOptions
+from anyloader.sources.tables.columns import NESTED, NULL, ColumnType, Kinds, merge_kinds
+from anyloader.sources.tables.csv_rows import read_csv
+from anyloader.sources.tables.json_rows import check_width, not_rows, read_json
+from anyloader.sources.tables.options import TextOptions, endings
+from anyloader.sources.tables.reading import TableFile, refuse_placeholder, table_files
 from anyloader.sources.tables.values import JsonValues, Values, as_json, from_numpy
-from anyloader.sources.tables.windows import Block, TextFile, Window
-from anyloader.storage import Stamp, is_remote, stamp, stamps
+from anyloader.sources.tables.windows import Block, Window
+from anyloader.storage import Stamp
 from anyloader.storage.disk_cache import disk_cache
 from anyloader.storage.index import Index, cached_index
 from anyloader.storage.mapping import MappedFile
@@ -52,6 +57,8 @@ class _Parsed:
     checksums: list[int] = field(default_factory=list)
     kinds: dict[str, Kinds] = field(default_factory=dict)
     first_row: str = ""
+    size: int = 0  # Of its text.
+    is_array: bool = False
 
 
 class _NotStoredError(Exception):
@@ -59,17 +66,19 @@ class _NotStoredError(Exception):
 
 
 class TextFiles:
-    """Files of one syntax, one after another: CSV with `options`, and JSON without."""
+    """Files that are all CSV or all JSON, one after another."""
 
     classes: list[str] | None = None
+    image_columns: Sequence[str] = ()
 
-    def __init__(self, locations: list[str], options: CsvOptions | None) -> None:
-        self.locations, self._options = locations, options
-        self._stamps = stamps(locations)
-        self._on_disk = sum(each.size for each in self._stamps) > _SMALL_BYTES
+    def __init__(self, locations: list[str], is_json: bool, options: TextOptions) -> None:
+        self.locations, self._is_json, self._options = locations, is_json, options
+        self._versions = table_files(locations)
+        known = {file.location: file.stamp for file in self._versions}
+        is_packed = any(endings(location)[1] for location in locations)
+        self._on_disk = is_packed or sum(each.size for each in known.values()) > _SMALL_BYTES
         self._open: arrow_cache.OpenRuns[_Run] = arrow_cache.OpenRuns()
-        known = dict(zip(locations, self._stamps, strict=True))
-        index = cached_index("text3", (locations, options), lambda _: self._scan(), known)
+        index = cached_index("text4", (locations, is_json, options), lambda _: self._scan(), known)
         self.kinds: dict[str, Kinds] = index.notes["kinds"]
         self.digest: str = index.notes["digest"]
         self._keys, self._files = index.arrays["keys"].tolist(), index.arrays["files"].tolist()
@@ -84,7 +93,7 @@ class TextFiles:
     def locate(self, index: int) -> str:
         number, row = self._runs.find(index)
         line = f"{self.location(index)}, line {self._run(number).lines.one(row)}"
-        if self._options or len(self) == 1:
+        if not self._is_json or len(self) == 1:
             return line
         first = self._runs.starts[bisect_left(self._files, self._files[number])]
         return f"{line}, row {index - first} (from 0)"  # A JSON array is often all on one line.
@@ -106,10 +115,7 @@ class TextFiles:
 
     def _run(self, number: int) -> _Run:
         file = self._files[number]
-        if (
-            not is_remote(location := self.locations[file])
-            and (now := stamp(location)) != self._stamps[file]
-        ):
+        if (now := self._versions[file].stamp_now()) != self._versions[file].stamp:
             self._parse_again(file, now)  # It may only have been touched.
         return self._open.get(self._keys[number], partial(self._load, file))
 
@@ -118,13 +124,13 @@ class TextFiles:
             raise _NotStoredError
 
         if not self._on_disk:
-            self._parse_again(file, self._stamps[file])
+            self._parse_again(file, self._versions[file].stamp)
         else:
             # One process parses the file again, and the others then find its runs.
             with disk_cache().claim(arrow_cache.entry_name(self.locations[file])):
                 with suppress(_NotStoredError):
                     return _Run(*arrow_cache.stored(key, missing)), 0
-                self._parse_again(file, self._stamps[file])
+                self._parse_again(file, self._versions[file].stamp)
         return self._open.get(key, partial(self._load, file)), 0
 
     def _parse_again(self, file: int, version: Stamp) -> None:
@@ -132,20 +138,18 @@ class TextFiles:
         location = self.locations[file]
         expected = self._keys[bisect_left(self._files, file) : bisect_left(self._files, file + 1)]
         try:
-            is_same = version.size == self._stamps[file].size
-            is_same = is_same and self._parse(TextFile(location, version)).keys == expected
+            is_same = version.size == self._versions[file].stamp.size
+            is_same = is_same and self._parse(TableFile(location, version)).keys == expected
         except ValueError as error:
             raise (error if isinstance(error, PipelineError) else changed(location)) from None
         if not is_same:
             raise changed(location)
-        self._stamps[file] = version
+        self._versions[file] = TableFile(location, version)
 
     def _scan(self) -> Index:
-        from anyloader.sources.tables.json_rows import check_width
-
-        files = [
-            self._parse(TextFile(*each)) for each in zip(self.locations, self._stamps, strict=True)
-        ]
+        files = [self._parse(each) for each in self._versions]
+        if self._is_json and self._options.format != "jsonl":
+            self._check_objects_are_rows(files)
         kinds: dict[str, Kinds] = {}
         filled = [each for each in files if each.keys]
         for each in filled:
@@ -155,20 +159,27 @@ class TextFiles:
             "counts": np.array([count for each in files for count in each.counts], np.int64),
             "files": np.repeat(np.arange(len(files)), [len(each.keys) for each in files]),
         }
-        size = sum(each.size for each in self._stamps)
+        size = sum(each.size for each in files)
         check_width(self.locations[0], int(arrays["counts"].sum()), len(kinds), size)
         contents = [digest(each.checksums) for each in files]
         return Index(arrays, {"kinds": kinds, "digest": digest(contents)})
 
-    def _parse(self, file: TextFile) -> _Parsed:
-        if not file.stamp.size:
-            raise ValueError(f"{file.location} is empty. Write it again, or leave it out.")
-        if self._options is None:
-            from anyloader.sources.tables.json_rows import read_json
+    def _check_objects_are_rows(self, files: list[_Parsed]) -> None:
+        """A .json file of one object is a row only if other files show that it is like theirs."""
+        single = [each.counts == [1] and not each.is_array for each in files]
+        alike = Counter(frozenset(each.kinds) for each in files)
+        of_rows = {frozenset(each.kinds) for each, s in zip(files, single, strict=True) if not s}
+        for location, parsed in compress(zip(self.locations, files, strict=True), single):
+            keys = frozenset(parsed.kinds)
+            is_flat = all(NESTED not in kinds for kinds in parsed.kinds.values())
+            is_row = keys in of_rows or (is_flat and alike[keys] > 1)
+            if not is_row and endings(location)[0] not in (".jsonl", ".ndjson"):
+                raise not_rows(location, parsed.kinds)
 
-            return self._store(read_json(file))
-        from anyloader.sources.tables.csv_rows import read_csv
-
+    def _parse(self, file: TableFile) -> _Parsed:
+        refuse_placeholder(file)
+        if self._is_json:
+            return self._store(read_json(file, self._options.encoding))
         parsed = read_csv(file, self._options, lambda reading: self._store(reading, reading.style))
         # Spreadsheets leave columns behind that have no name and no values.
         for number, (name, kinds) in enumerate([*parsed.kinds.items()]):
@@ -200,6 +211,7 @@ class TextFiles:
                 parsed.first_row, rows = parsed.first_row or where, rows + len(block.lines)
             pending += blocks
             size += window.used
+            parsed.size, parsed.is_array = parsed.size + window.used, window.in_array
             if size + 4 * rows * len(parsed.kinds) > 2 * arrow_cache.RUN_BYTES:
                 finish_run()
                 size = rows = 0
@@ -215,7 +227,7 @@ class TextFiles:
                 each.columns[name] if name in each.columns else as_json([None] * len(each.lines))
                 for each in blocks
             ]
-            if len({array.type for array in arrays}) > 1 and self._options:
+            if len({array.type for array in arrays}) > 1 and not self._is_json:
                 arrays = [array.cast(pa.string()) for array in arrays]
             elif len({array.type for array in arrays}) > 1:
                 arrays = [a if a.type == pa.binary() else as_json(a.to_pylist()) for a in arrays]

@@ -25,21 +25,34 @@ class Values:
         self._pieces = Pieces(map(len, chunks))
         self._arrays = [view(chunk) for chunk in chunks]
         kind = chunks[0].type
+        self._has_tensors = isinstance(kind, pa.FixedShapeTensorType)
         is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
         self._has_vectors = is_list and dtype_of(kind.value_type) is not None
 
     def one(self, row: int) -> Any:
-        """One row's value. A list of numbers is an array."""
+        """One row's value. A tensor, or a list of numbers, is an array."""
         number, row = self._pieces.find(row)
         scalar = self._chunks[number][row]
         if self._has_vectors and scalar.is_valid and (vector := view(scalar.values)) is not None:
             return vector
+        if self._has_tensors and scalar.is_valid:  # Arrow's `to_numpy` mistakes a permutation.
+            numbers = view(flat := scalar.value.values)
+            array = np.array(flat.to_pylist()) if numbers is None else numbers
+            return array.reshape(scalar.type.shape).transpose(
+                scalar.type.permutation or range(len(scalar.type.shape))
+            )
         return scalar.as_py()
 
     def many(self, rows: np.ndarray) -> np.ndarray | list[Any]:
-        """The values of some rows: an array for numbers with no gaps, and otherwise a list."""
-        if self._has_vectors:
+        """The values of some rows: a list, or an array where they are numbers with no gaps."""
+        if self._has_vectors or self._has_tensors:
             return [self.one(row) for row in rows.tolist()]
+        if len(self._chunks) > 1 and len(rows) < _FEW_ROWS * len(self._chunks):
+            numbers = self._pieces.starts.searchsorted(rows, "right") - 1
+            places = zip(
+                numbers.tolist(), (rows - self._pieces.starts[numbers]).tolist(), strict=True
+            )
+            return [self._chunks[number][row].as_py() for number, row in places]
         return self._pieces.gather(rows, self._take)[0]
 
     def _take(self, number: int, rows: np.ndarray) -> list[Any]:
@@ -59,6 +72,15 @@ class JsonValues(Values):
 
     def many(self, rows: np.ndarray) -> list[Any]:
         return json.loads(b"[%b]" % b",".join([text or b"null" for text in super().many(rows)]))
+
+
+def plain(array: pa.Array) -> pa.Array:
+    """The same values in one of the types that `Values` reads."""
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if isinstance(array.type, pa.ExtensionType):  # A process knows one only if it imported it.
+        array = array.storage
+    return array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
 
 
 def as_json(values: Sequence[Any]) -> pa.Array:

@@ -12,7 +12,8 @@ import numpy as np
 from anyloader.core.digest import digest
 from anyloader.core.errors import Origin
 from anyloader.sources.file_names import VIDEO_EXTENSIONS
-from anyloader.sources.tables.table import Table, table
+from anyloader.sources.tables.source import Table
+from anyloader.sources.tables.table import table
 from anyloader.sources.video.lines import (
     DELIMITERS,
     HEADER_LINES,
@@ -119,7 +120,7 @@ class ListFile:
                 first = _trimmed(below[0].cells(delimiter)) if below else []
                 if _is_header(names, first, delimiter, roles) and not _names_a_file(line, root):
                     self._skipped, self._delimiter = line.number, delimiter
-                    self._options = {"format": "csv", "delimiter": delimiter}
+                    self._options = {"format": "csv", "delimiter": delimiter, "header": True}
                     self._options["skip_lines"] = line.number - 1
                     return names, first
         # Lines above the first path are a title, unless they could be rows.

@@ -25,7 +25,7 @@ from anyloader.sources.classes import (
 )
 from anyloader.sources.file_names import VIDEO_EXTENSIONS, same_form
 from anyloader.sources.splits import training_beside
-from anyloader.sources.tables.table import Table
+from anyloader.sources.tables.source import Table
 from anyloader.sources.video.lines import Location, root_for, under
 from anyloader.sources.video.list_files import ListFile
 from anyloader.storage import resolve

@@ -1,0 +1,222 @@
+"""Text tables lose no row and gain none: headers, titles, quotes, compression, encodings, ids."""
+
+import bz2
+import gzip
+import json
+import lzma
+import random
+
+import pyarrow as pa
+import pytest
+
+import anyloader as al
+from anyloader.sources.tables import json_rows
+from tests.sources.test_tables import ROWS, as_csv, as_lines, assert_holds, write
+
+
+def column(data, name):
+    values = data.source.column(name)
+    return values if isinstance(values, list) else values.tolist()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.jpg#0\tA child in pink .\n1.jpg#1\tA girl climbs .\n",
+        "v1.mp4,cooking\nv2.mp4,running\n",
+        "1001,3\n1002,7\n",
+        "0,1\n1,0\n",
+        "img_001,cat\nimg_002,dog\n",
+        "n01440764,tench\nn01443537,goldfish\n",
+        "9f3ab2c1,cat\ne04d77aa,dog\n",
+        "train/a,cat\ntrain/b,dog\n",
+        "7,title\n8,body\n9,title\n",
+        "7,Nice image\n8,Blurry\n",
+        "2024-01-05,rain\n2024-01-06,sun\n",
+        "spam,ham\neggs,ham\n",
+        "a dog\na cat\n",
+        "The dog runs home\nBirds sing\n",
+        "1001,3\n",
+    ],
+)
+def test_a_first_line_that_looks_like_a_row_is_not_taken_for_a_header(tmp_path, text):
+    path, lines = write(tmp_path / "t.csv", text), text.splitlines()
+    with pytest.raises(ValueError, match=r"t\.csv, line 1: .*names=\[.*header=True"):
+        al.table(path)
+    names = ["a", "b"][: len(lines[0].replace("\t", ",").split(","))]
+    assert len(al.table(path, names=names)) == len(lines)
+    if len(lines) > 1:
+        assert len(al.table(path, header=True, image_column=None)) == len(lines) - 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "country,2019,2020,2021\nChad,1,2,3\n",
+        "id,0,1\n7,0.5,0.25\n",
+        "0,1,2,3\n5,6,7,8\n",
+        "First Name,Last Name\nAda,Smith\n",
+        "What is your age?,Where do you live?\n31,Lima\n",
+        "Image Name,Finding Labels\na,Mass\n",
+        "Sepal.Length,x1\n5.1,2\n",
+        "en,de\nA dog runs.,Ein Hund läuft.\n",
+        "sentence1,sentence2\nSome text,More of that\n",
+    ],
+)
+def test_ordinary_headers_need_no_argument(tmp_path, text):
+    data = al.table(write(tmp_path / "t.csv", text))
+    assert (len(data), data.source.fields) == (1, text.splitlines()[0].split(","))
+
+
+def test_no_row_is_taken_for_a_title_and_no_title_for_a_header(tmp_path):
+    cells = ["A dog", "text, image", "black, white"]
+    assert column(al.table(write(tmp_path / "t.tsv", "\n".join(["en", *cells]))), "en") == cells
+    cells = ["A dog", "id;x"]
+    assert column(al.table(write(tmp_path / "t.csv", "\n".join(["en", *cells]))), "en") == cells
+    path = write(tmp_path / "t.csv", "Export\ncaption\nA dog\n")
+    with pytest.raises(ValueError, match=r"line 1: this could be a title.*skip_lines"):
+        al.table(path)
+    assert column(al.table(path, skip_lines=1), "caption") == ["A dog"]
+    with pytest.raises(ValueError, match="line 1: this could be a title"):
+        al.table(write(path, "Details,,Values\nid,caption,votes\n1,A dog,3\n"))
+
+
+STRAYS = ["A man .", '" Open all night', "A dog .", 'A sign says stop "', "A cat ."]
+
+
+@pytest.mark.parametrize("delimiter", ["\t", "|", "| ", ",", ";"])
+def test_two_stray_quotes_join_no_rows(tmp_path, delimiter):
+    lines = [("name", "comment"), *((f"{n}.jpg", text) for n, text in enumerate(STRAYS))]
+    path = write(tmp_path / "t.csv", "\n".join(map(delimiter.join, lines)))
+    if delimiter in ",;":
+        with pytest.raises(ValueError, match=r"line 3: .*quoted=False.*quoted=True"):
+            al.table(path)
+        assert len(al.table(path, quoted=True)) == 3
+    assert (
+        column(al.table(path, quoted=None if delimiter not in ",;" else False), "comment") == STRAYS
+    )
+
+
+def test_a_cell_of_several_lines_that_are_unlike_the_rows_is_one_cell(tmp_path):
+    rows = [{"name": "1.jpg", "caption": "A dog\nrunning, fast"}, {"name": "2.jpg", "caption": "x"}]
+    assert_holds(al.table(write(tmp_path / "t.csv", as_csv(rows))), rows)
+
+
+PACKERS = {
+    "gz": lambda data: gzip.compress(data[:50]) + gzip.compress(data[50:]),
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("packing", PACKERS)
+@pytest.mark.parametrize("name", ["t.tsv", "t.jsonl"])
+def test_compressed_tables_are_the_same_as_plain_ones(tmp_path, name, packing):
+    text = as_lines(ROWS) if name == "t.jsonl" else as_csv(ROWS, delimiter="\t")
+    packed = PACKERS[packing](text.encode())
+    data = al.table(path := write(tmp_path / f"{name}.{packing}", packed))
+    assert_holds(data, ROWS)
+    assert data.identity == al.table(write(tmp_path / name, text)).identity
+    assert_holds(al.table(tmp_path), ROWS)  # The folder has both, as `gunzip --keep` leaves it.
+    with pytest.raises(ValueError, match=f"{path.name} is cut short"):
+        al.table(write(path, packed[:-20]))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_an_encoding_is_used_as_given_and_never_guessed(tmp_path, encoding):
+    rows = [{"text": "café\r\n€", "n": 1}] * 2
+    for name, text in (("t.csv", as_csv(rows)), ("t.jsonl", as_lines(rows, ensure_ascii=False))):
+        path = write(tmp_path / name, text.encode(encoding))
+        assert_holds(al.table(path, encoding=encoding), rows)
+        with pytest.raises(ValueError, match=r"not UTF-8.*encoding="):
+            al.table(path)
+        with pytest.raises(ValueError, match=f"{name} is not ascii"):
+            al.table(path, encoding="ascii")
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("x", ["12e345", "77"]),
+        ("x", ["123456e7", "12345678"]),
+        ("x", ["1.5e999", "2"]),
+        ("id", ["1.10", "2.20"]),
+        ("imageId", ["4e2", "512"]),
+    ],
+)
+def test_ids_that_look_like_floats_stay_as_written(tmp_path, name, cells):
+    assert column(al.table(write(tmp_path / "t.csv", "\n".join([name, *cells]))), name) == cells
+
+
+def test_floats_are_told_from_ids_by_how_they_are_written(tmp_path):
+    path, cells = tmp_path / "t.csv", ["1.1", "1.9", "1.10"]
+    with pytest.warns(UserWarning, match=r"line 4: '1\.10'.*types=") as caught:
+        assert column(al.table(write(path, "\n".join(["x", *cells]))), "x") == cells
+    assert caught[0].filename == __file__
+    assert column(al.table(path, types={"x": float}), "x") == [1.1, 1.9, 1.1]
+    for cells in (["1.10", "12.50", "3"], ["1.0", "0.25"], ["1e-05", "25e-4", "1e+20", "5e-324"]):
+        assert column(al.table(write(path, "\n".join(["x", *cells]))), "x") == [*map(float, cells)]
+
+
+@pytest.mark.parametrize(
+    ("content", "remedy"),
+    [
+        ({"1.jpg": "a cat", "2.jpg": "a dog"}, "pandas"),
+        ({"text": {"0": "a", "1": "b"}}, "pandas"),
+        ({"data": [{"text": "a"}]}, "list of rows by itself"),
+        ({"images": [{"id": 1}], "annotations": []}, "coco_captions"),
+    ],
+)
+def test_one_json_object_is_not_a_row(tmp_path, content, remedy):
+    path = write(tmp_path / "t.json", json.dumps(content))
+    write(tmp_path / "other.jsonl", as_lines(ROWS))
+    for given in (path, tmp_path):
+        with pytest.raises(ValueError, match=rf"t\.json holds one object.*{remedy}") as caught:
+            al.table(given)
+        assert ("coco_captions" in str(caught.value)) == (remedy == "coco_captions")
+    assert al.table(path, format="jsonl")[0] == content
+
+
+def test_files_of_one_object_are_rows_among_their_like(tmp_path):
+    rows = [{"text": "a", "tags": ["x"]}, {"text": "b", "tags": []}, {"text": "c", "tags": ["y"]}]
+    files = [write(tmp_path / f"{n}.json", as_lines(rows[n::2])) for n in range(2)]
+    assert column(al.table(files), "text") == ["a", "c", "b"]
+    files = [write(tmp_path / f"{n}.json", json.dumps(row)) for n, row in enumerate(ROWS)]
+    assert_holds(al.table(files), ROWS)
+
+
+def test_arrow_reads_json_lines_exactly_as_python_does(tmp_path, monkeypatch):
+    rng = random.Random(0)
+    texts = ["1", "-0", "1.0", "0.1", "1e400", "2.5e-3", "NaN", "true", "null", '"2020-01-01"']
+    texts += ['"\\ud83d"', '"\\udc00"', '"é\\u0000"', str(2**53 + 1), str(2**63), "[1]", "01"]
+
+    def read(path):
+        try:
+            data = al.table(path, types={"x": str})
+        except ValueError as error:
+            return str(error)
+        return [(data[n], data.source.locate(n)) for n in range(len(data))], data.identity
+
+    for trial in range(150):
+        pool = rng.sample(texts, rng.choice([1, 2]))
+        lines = [f'{{"x": {rng.choice(pool)}}}' + rng.choice(["\n"] * 9 + ["\n\n"]) for _ in "abc"]
+        found = read(path := write(tmp_path / f"{trial}.jsonl", "".join(lines)))
+        with monkeypatch.context() as patch:
+            patch.setattr(json_rows, "_flat_lines", lambda window: None)
+            patch.setenv("ANYLOADER_CACHE", str(tmp_path / "other"))
+            assert found == read(path)
+
+
+def test_whole_numbers_with_gaps_are_not_rounded_for_jax(tmp_path):
+    from anyloader.adapters.grain import DataLoader
+
+    path = write(tmp_path / "t.csv", "id,small,real\n" + "20240131,5,20240131.5\n,,1\n" * 4)
+    with pytest.warns(UserWarning, match="is empty here"):
+        data = al.table(path)
+    with pytest.raises(OverflowError, match=r"id.* holds 20240131"):
+        next(iter(DataLoader(data, 8, num_workers=0)))
+    batch = next(iter(DataLoader(data.select("small", "real"), 8, num_workers=0)))
+    assert (batch["small"][0], batch["real"][0]) == (5, 20240132)
+    filled = al.table(path, fill={"id": -1}, columns=["id"])
+    assert next(iter(DataLoader(filled, 8, num_workers=0)))["id"].tolist() == [20240131, -1] * 4
