@@ -265,25 +265,32 @@ class _ValueCollector:
         self._values[row] = value.tolist() if is_text_array else value
 
     def finish(self) -> Any:
-        values = self._values
-        kinds = set(map(type, values))
-        if len(kinds) == 1 and (kind := kinds.pop()) in (str, *_NUMBERS):
-            try:
-                return values if kind is str else np.array(values, _NUMBERS[kind])
-            except OverflowError:
-                raise PipelineError(f"{max(values, key=abs)} does not fit in int64.") from None
-        arrays: list[Any] = [_as_numbers(value) for value in values]
-        first = next((row for row, a in enumerate(arrays) if a is not None), None)
-        if first is None:
-            return values
-        model = arrays[first]
-        for row, array in enumerate(arrays):
-            if array is None or array.shape != model.shape or array.dtype != model.dtype:
-                shown = [a if np.ndim(a) else values[r] for r, a in ((first, model), (row, array))]
-                mismatch = Mismatch(_describe(shown[0]), shown[1])
-                mismatch.rows = first, row
-                raise mismatch
-        return np.array(arrays)
+        return collate_values(self._values)
+
+
+def collate_values(values: list[Any]) -> Any:
+    """The batch of one field whose values are no numeric arrays."""
+    kinds = set(map(type, values))
+    kind = kinds.pop() if len(kinds) == 1 else object
+    if issubclass(kind, np.integer | np.floating):
+        return np.array(values)
+    if kind in (str, *_NUMBERS):
+        try:
+            return values if kind is str else np.array(values, _NUMBERS[kind])
+        except OverflowError:
+            raise PipelineError(f"{max(values, key=abs)} does not fit in int64.") from None
+    arrays: list[Any] = [_as_numbers(value) for value in values]
+    first = next((row for row, a in enumerate(arrays) if a is not None), None)
+    if first is None:
+        return values
+    model = arrays[first]
+    for row, array in enumerate(arrays):
+        if array is None or array.shape != model.shape or array.dtype != model.dtype:
+            shown = [a if np.ndim(a) else values[r] for r, a in ((first, model), (row, array))]
+            mismatch = Mismatch(_describe(shown[0]), shown[1])
+            mismatch.rows = first, row
+            raise mismatch
+    return np.array(arrays)
 
 
 def _as_numbers(value: Any) -> np.ndarray | None:

@@ -1,13 +1,16 @@
 """Making a batch from whole columns, with no work for each sample.
 
-Small images in arrays go this way too, through their transforms, as one `ImageBatch`. The draws
+Small images, in arrays or in files, go through their transforms as one `ImageBatch`. The draws
 are those that each sample would get alone, and so are the bytes.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from anyloader.batch.rows import Heartbeat
+from anyloader.batch.small_files import SmallFiles
 from anyloader.core.context import Context
 from anyloader.core.errors import is_samples_fault
 from anyloader.core.kinds import ANNOTATIONS, PICTURES
@@ -15,7 +18,7 @@ from anyloader.core.randomness import RowsRng, globals_were_drawn_from, seed_glo
 from anyloader.core.trees import Allocate, Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.views import ColumnsDiffer, column_forms
-from anyloader.media.image_batch import ImageBatch
+from anyloader.media.image_batch import MAX_STACKED_PIXELS, ImageBatch
 from anyloader.media.pixels import lookup_table
 from anyloader.media.unnormalized import Unnormalized
 from anyloader.sampler.plan import Plan
@@ -31,6 +34,7 @@ class Columns:
 
     data: Dataset
     images: str | None
+    files: SmallFiles | None = None  # Gives the columns, if the dataset has none of its own.
 
     @classmethod
     def choose(cls, data: Dataset) -> "Columns | None":
@@ -38,10 +42,20 @@ class Columns:
         if data.columnar:
             return cls(data, None)
         name = _only_image_field(data.pipeline.transforms)
-        return cls(data, name) if name and _holds_small(data, name) else None
+        if not name or (bare := data.with_transforms(())).runs_user_code:
+            return None
+        if not bare.columnar:
+            return cls(data, name, SmallFiles(bare, name))
+        return cls(data, name) if _holds_small(bare, name) else None
 
     def read(
-        self, plan: Plan, rows: np.ndarray, allocate: Allocate, defers: bool, context: Context
+        self,
+        plan: Plan,
+        rows: np.ndarray,
+        allocate: Allocate,
+        defers: bool,
+        context: Context,
+        heartbeat: Heartbeat,
     ) -> Sample | None:
         """The batch of `rows`, or None if these particular rows have to go sample by sample.
 
@@ -49,9 +63,15 @@ class Columns:
         """
         data, indices = self.data, plan.indices[rows]
         if self.images is not None:
-            if len(rows) < _WORTH_BATCHING:
+            files, keys = self.files, plan.keys[rows]
+            if len(rows) < _WORTH_BATCHING or (files and not files.is_worth_trying):
                 return None
-            return self._with_images(self.images, plan, rows, allocate, defers, context)
+            if files:
+                columns = files.read(indices.tolist(), keys.tolist(), heartbeat, context)
+            else:
+                columns = data.read_columns(indices, np.empty, context)
+            rng = RowsRng(keys, context)
+            return columns and self._with_images(self.images, columns, rng, allocate, defers)
         if data.runs_user_code:
             seed_globals(0)
         try:
@@ -62,19 +82,14 @@ class Columns:
         return None if data.runs_user_code and globals_were_drawn_from(0) else batch
 
     def _with_images(
-        self,
-        name: str,
-        plan: Plan,
-        rows: np.ndarray,
-        allocate: Allocate,
-        defers: bool,
-        context: Context,
+        self, name: str, columns: Sample, rng: RowsRng, allocate: Allocate, defers: bool
     ) -> Sample:
-        columns = self.data.read_columns(plan.indices[rows], np.empty, context)
         columns[name] = ImageBatch.from_array(columns[name])
-        batch = self.data.pipeline.transform(columns, RowsRng(plan.keys[rows], context))
+        batch = self.data.pipeline.transform(columns, rng)
         if (images := batch.get(name)) is None:  # A `select` left them out.
             return batch
+        if self.files and math.prod(images.size) > MAX_STACKED_PIXELS:
+            self.files.is_worth_trying = False
         if defers and images.affine is not None:
             table, axis = lookup_table(images.affine), 1 if images.planar else 3
             batch[name] = Unnormalized(images.normalize(None).render_rows(allocate), table, axis)
@@ -98,13 +113,12 @@ def _only_image_field(steps: tuple[Transform, ...]) -> str | None:
     return names.pop() if len(names) == 1 else None
 
 
-def _holds_small(data: Dataset, name: str) -> bool:
+def _holds_small(bare: Dataset, name: str) -> bool:
     """Whether every sample has a small image in `name`, and nothing that would move with it.
 
     A column of one of our own sources has the same shape and dtype in all its rows.
     """
-    bare = data.with_transforms(())
-    if not len(data) or not bare.columnar or bare.runs_user_code:
+    if not len(bare):
         return False
     first, context = np.zeros(1, np.int64), Context()
     try:

@@ -217,7 +217,8 @@ class _Making:
         if (columns := self._way.columns) is not None:
             rows, context = self.filler.sample_rows, Context(self.plan.choices, is_batch=True)
             try:
-                batch = retrying(columns.read, self.plan, rows, allocate, defers_normalize, context)
+                given = self.plan, rows, allocate, defers_normalize, context, self.filler.heartbeat
+                batch = retrying(columns.read, *given)
             except Exception as error:
                 return self._find_bad_sample(error, allocate, defers_normalize)
             if batch is not None:

@@ -69,6 +69,11 @@ def kernel(signatures: Any = (), **options: Any) -> Callable[[Callable[..., Any]
     return lambda function: Kernel(function, declared, settings)
 
 
+def helper() -> Callable[[Callable[..., Any]], Any]:
+    """Make a function a `Kernel` that Python must never call. It compiles in half the time."""
+    return kernel(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
 def all_kernels() -> list[Kernel]:
     """The kernels of every module of the package, but those of extras that are not installed."""
     found: dict[Kernel, None] = {}

@@ -5,7 +5,7 @@ from typing import Any, cast
 import numpy as np
 
 from anyloader.core import stopwatch
-from anyloader.media.pixels import Box, Decoded, Pixels, look_up
+from anyloader.media.pixels import FILTER_RADIUS, Box, Decoded, Pixels, look_up
 
 # Larger images leave the processor's cache between the steps, and are faster one at a time.
 MAX_STACKED_PIXELS = 64 * 64
@@ -23,8 +23,27 @@ class ImageBatch(Pixels):
         return column.shape[3] <= 4 and 0 < column.shape[1] * column.shape[2] <= MAX_STACKED_PIXELS
 
     def crop(self, box: Box) -> Pixels:
-        """The box's top and left may be arrays."""
+        """The box's top and left may be arrays. If its size is too, `resize` must come next."""
+        if np.ndim(box.height):
+            return ImageBatch(Decoded(self._frames()), None, box)
         return self._moved(box, False) if np.ndim(box.top) else super().crop(box)
+
+    def resize(self, height: int, width: int, filter_: str, antialias: bool = True) -> Pixels:
+        from anyloader.media.kernels import resize as kernels
+
+        if not np.ndim(self.window.height):
+            return super().resize(height, width, filter_, antialias)
+        stage = stopwatch.enter(stopwatch.RESIZE)
+        frames, boxes = self.source.read(Box(0, 0, *self.source.shape[1:3])), np.array(self.window)
+        if (radius := FILTER_RADIUS[filter_]) and self.channels == 3:
+            resized = kernels.resize_each(frames, boxes, height, width, radius, antialias)
+        else:
+            cuts = map(Pixels.crop, map(Pixels.from_array, frames), map(Box, *boxes.tolist()))
+            resized = np.stack(
+                [cut.resize(height, width, filter_, antialias).render() for cut in cuts]
+            )
+        stopwatch.enter(stage)
+        return ImageBatch.of(Decoded(resized))
 
     def flip(self, chosen: Any = True) -> Pixels:
         """`chosen` may be an array."""

@@ -274,8 +274,7 @@ class Pixels:
         down = _axis(box.height, height, self.window.top, self.window.height, radius)
         across = _axis(box.width, width, self.window.left, self.window.width, radius)
         frames = self._read(Box(box.top + down[4], box.left + across[4], down[5], across[5]))
-        # Bytes are clipped between the passes, so their order shows. This is Pillow 13's.
-        down_first = box.height - height > max(2 * (box.width - width), 0)
+        down_first = kernels.goes_down_first(box.height, box.width, height, width)
         flip = self.flipped
         for number, axis in ((1, down[:5]), (2, across[:5]))[:: 1 if down_first else -1]:
             if not radius or frames.dtype != _UINT8 or (number == 2 and frames.shape[3] != 3):

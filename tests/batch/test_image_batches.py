@@ -1,4 +1,4 @@
-"""Small images in arrays give the same bytes a batch at a time as one at a time."""
+"""Small images, in arrays or files, give the same bytes a batch at a time as one at a time."""
 
 import random
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from anyloader import transforms as T
 from anyloader.adapters.torch import DataLoader
 from anyloader.batch.columns import Columns
 from anyloader.core.randomness import Rng, RowsRng
-from tests.helpers import assert_same
+from tests.helpers import assert_same, encode, picture
 
 
 @pytest.fixture
@@ -44,6 +44,13 @@ def random_steps(rng):
         T.RandomHorizontalFlip(rng.choice([0, 0.5, 1])),
         T.RandomHorizontalFlip(),
         T.CenterCrop(rng.randint(4, 16)),
+        T.RandomResizedCrop(
+            (rng.randint(2, 20), rng.randint(2, 20)),
+            rng.choice([(0.08, 1), (0, 0.01), (1, 1)]),
+            rng.choice([(3 / 4, 4 / 3), (3, 4)]),
+            rng.choice(["nearest", "bilinear", "bicubic"]),
+            rng.random() < 0.8,
+        ),
         T.Resize(rng.randint(4, 20), rng.choice(["nearest", "bilinear", "bicubic"])),
     ]
     ending = [step for step in (T.Normalize(0.4, 0.3), T.ChannelsFirst()) if rng.random() < 0.7]
@@ -57,11 +64,56 @@ def test_any_pipeline_gives_the_bytes_of_the_usual_way(seed):
         columns, steps = images((12, 15, rng.choice([1, 3, 3, 4]))), random_steps(rng)
         data = al.from_arrays(columns).subset(slice(1, None)).map(*steps)
         usual = one_at_a_time(columns).subset(slice(1, None)).map(*steps)
-        assert Columns.choose(data).images == "image" and not Columns.choose(usual)
+        assert Columns.choose(data).images == "image" and Columns.choose(usual).files
         options = {"seed": seed, "num_workers": 0, "last_batch": "pad", "rank": 1, "world_size": 2}
         expected = list(al.Loader(usual, 6, True, **options))
         assert_same(list(al.Loader(data, 6, True, **options)), expected)
         assert_same(list(DataLoader(data, 6, True, normalize_on_device=True, **options)), expected)
+
+
+def small_files(root, odd=None):
+    """Twenty JPEG and PNG files of one size. `odd` has other contents for some of them."""
+    for number in range(20):
+        (folder := root / "ab"[number // 10]).mkdir(exist_ok=True)
+        image, kind = picture(12, 15, number), ("JPEG", "PNG")[number % 2]
+        content = encode(image[..., 0] if number % 5 == 0 else image, kind)
+        (folder / f"{number:02}.{kind}").write_bytes((odd or {}).get(number, content))
+    return al.image_folder(root)
+
+
+def by_rows(monkeypatch, data, *arguments, **options):
+    with monkeypatch.context() as patch:
+        patch.setattr(Columns, "choose", lambda data: None)
+        return list(al.Loader(data, *arguments, **options))
+
+
+def test_small_files_give_the_bytes_of_the_usual_way(tmp_path, stacked, monkeypatch):
+    rng, folder = random.Random(0), small_files(tmp_path)
+    options = {"seed": 1, "num_workers": 0, "last_batch": "pad"}
+    for _ in range(30):
+        data = folder.map(*random_steps(rng))
+        expected = by_rows(monkeypatch, data, 8, True, **options)
+        assert_same(list(al.Loader(data, 8, True, **options)), expected)
+    assert len(stacked) == 90
+
+
+def test_a_bad_small_file_fails_alone_and_by_name(tmp_path, stacked, monkeypatch):
+    whole = encode(picture(12, 15), quality=100)
+    data = small_files(tmp_path, {6: whole[:-150] + b"\xff\xd9"}).map(T.RandomResizedCrop(9))
+    with pytest.raises(al.BadSampleError, match=r"06\.JPEG"):
+        list(al.Loader(data, 5, num_workers=0))
+    stacked.clear()
+    options = {"seed": 0, "num_workers": 0, "on_error": "mask"}
+    batches = list(al.Loader(data, 5, **options))
+    assert [int(batch["valid"].sum()) for batch in batches] == [5, 4, 5, 5] and len(stacked) == 3
+    assert_same(batches, by_rows(monkeypatch, data, 5, **options))
+
+
+def test_small_files_of_another_size_go_the_usual_way(tmp_path, stacked, monkeypatch):
+    data = small_files(tmp_path, {8: encode(picture(15, 12))}).map(T.RandomResizedCrop(9))
+    options = {"seed": 0, "num_workers": 0}
+    assert_same(list(al.Loader(data, 5, **options)), by_rows(monkeypatch, data, 5, **options))
+    assert len(stacked) == 1
 
 
 def test_draws_of_many_rows_equal_those_of_each():

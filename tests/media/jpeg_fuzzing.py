@@ -108,12 +108,12 @@ def outcome(rng, data):
     box = Box(top, left, rng.randint(1, min(height - top, 40)), rng.randint(1, width - left))
     pixels = decode.decode_baseline(data, box)
     if not header or height * width > MAX_PIXELS:
-        return "not compared"
+        return "too large" if header else "no header"
     is_sound = decode.is_sound(data, header)
     if pixels is None and not is_sound:
         return "declined"
     if (expected := by_pillow(data)) is None:
-        return "not compared"
+        return "refused by Pillow"
     assert pixels is None or np.array_equal(pixels, box.cut(expected))
     if not is_sound:
         return "equal under the crop"

@@ -1,10 +1,16 @@
 """Decoding no more of a JPEG than a crop needs."""
 
+from functools import cache
+from importlib import import_module
+from typing import Any
+
 import numpy as np
 import simplejpeg
 
 from anyloader.media.jpeg.header import Header
 from anyloader.media.pixels import Box
+
+_BYTE = np.dtype(np.uint8)
 
 
 def decode(data: bytes, header: Header, box: Box) -> np.ndarray | None:
@@ -23,19 +29,18 @@ def decode(data: bytes, header: Header, box: Box) -> np.ndarray | None:
 
 def decode_baseline(data: bytes, box: Box) -> np.ndarray | None:
     """The RGB pixels under `box` from our own decoder, or None if it declines the file."""
-    from anyloader.media.jpeg import units
-
-    out = np.empty(3 * box.height * box.width + units.OUT_PADDING, np.uint8)
-    return np.ndarray((box.height, box.width, 3), np.uint8, out) if _run(data, box, out) else None
+    units, (_, _, height, width) = _units(), box
+    out = np.empty(3 * height * width + units.OUT_PADDING, _BYTE)
+    return np.ndarray((height, width, 3), _BYTE, out) if units.run(data, box, out) else None
 
 
 def is_sound(data: bytes, header: Header, box: Box | None = None) -> bool:
     """Whether our own decoder takes the file, and finds its codes in order: all, or up to `box`."""
     box = box or Box(0, 0, header.height, header.width)
-    return not header.progressive and _run(data, box, np.empty(0, np.uint8))
+    return not header.progressive and _units().run(data, box, np.empty(0, _BYTE))
 
 
-def _run(data: bytes, box: Box, out: np.ndarray) -> bool:
-    from anyloader.media.jpeg import units, workspace
-
-    return units.decode_box(np.frombuffer(data, np.uint8), *box, out, *workspace.scratch(len(data)))
+@cache
+def _units() -> Any:
+    """The decoder's module, which loads Numba and so is imported only once it is needed."""
+    return import_module("anyloader.media.jpeg.units")

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import int64, types, uint8
 
-from anyloader.core.jit import contiguous, kernel
+from anyloader.core.jit import contiguous, helper, kernel
 from anyloader.media.jpeg import workspace as ws
 from anyloader.media.jpeg.entropy import next_tokens, start_tokens
 from anyloader.media.jpeg.layout import read_layout
@@ -46,7 +46,7 @@ def _put_highest_first(code: Code, address: Value, word: Value) -> None:
     address.store(word.call("bswap"))
 
 
-@ws.helper()
+@helper()
 def _close_interval(start: int, stop: int, marker: int, out: int) -> int:
     """Copy the bytes between two addresses with their escapes, then a marker. Returns the end."""
     for at in range(start, stop):
@@ -57,7 +57,7 @@ def _close_interval(start: int, stop: int, marker: int, out: int) -> int:
     return out + 2
 
 
-@ws.helper()
+@helper()
 def _write_tokens(work: int, codes: int, interval: int, out: int, plain: int, room: int) -> int:
     """Returns the address after the scan, or 0. Both `out` and `plain` have `room` bytes."""
     job, out_end = ws.job(work), out + room

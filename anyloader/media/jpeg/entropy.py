@@ -14,6 +14,7 @@ damage is just a state, and a lane that passes the end of the stream is put back
 
 from itertools import product
 
+from anyloader.core.jit import helper
 from anyloader.media.jpeg import workspace as ws
 from anyloader.media.jpeg.tables import MAX_SHORT_BITS
 from anyloader.media.kernels.memory import get64, put64
@@ -35,11 +36,14 @@ class _Lane:
 
     def __init__(self, bit: Value, state: Value) -> None:
         self.bit, self.state = Variable(bit), Variable(state)
-        self._word, self._table = Variable(bit), Variable(state)
+        self._word, self._table = Variable(bit), Variable((state + ws.TABLE_OF).load(64))
 
     def load(self) -> None:
         """Prepare for up to _STEPS_PER_LOAD steps."""
         self._word.value = _peek(self.bit.value)
+
+    def reload_table(self) -> None:
+        """Fetch the table again, which frees its register while other lanes work."""
         self._table.value = (self.state.value + ws.TABLE_OF).load(64)
 
     def step(self, token: Value) -> None:
@@ -78,6 +82,7 @@ def _burst(code: Code, checkpoint: Value, tokens: Value, end: Value) -> None:
             numbers = range(first, min(first + _SIDE_BY_SIDE, ws.LANES))
             for number in numbers:
                 lanes[number].load()
+                lanes[number].reload_table()
             for step, number in product(range(_STEPS_PER_LOAD), numbers):
                 lanes[number].step(tokens + at + (number * ws.LANE_BYTES + 4 * step))
     for at, lane in zip(starts, lanes, strict=True):
@@ -86,16 +91,21 @@ def _burst(code: Code, checkpoint: Value, tokens: Value, end: Value) -> None:
 
 
 @operation
-def _step(code: Code, bit: Value, state_at: Value, token: Value) -> Value:
-    """Decode one symbol. Returns the position after it."""
-    lane = _Lane(bit, state_at.load(64))
-    lane.load()
-    lane.step(token)
-    state_at.store(lane.state.value)
-    return lane.bit.value
+def _steps_until(code: Code, goal: Value, checkpoint: Value, tokens: Value) -> Value:
+    """Move one checkpoint on to `goal`, or by MAX_TOKENS. Returns the end of its tokens."""
+    lane, token = _Lane(checkpoint.load(64), (checkpoint + 8).load(64)), Variable(tokens)
+    with code.repeat() as until:
+        lane.load()
+        lane.step(token.value)
+        token.value += 4
+        is_full = token.value.compare("==", tokens + 4 * ws.MAX_TOKENS)
+        until(is_full | lane.bit.value.compare(">=", goal))
+    checkpoint.store(lane.bit.value)
+    (checkpoint + 8).store(lane.state.value)
+    return token.value
 
 
-@ws.helper()
+@helper()
 def _run_round(work: int, span: int) -> None:
     """Start a lane every `span` bits, and run until each is well into the next one's part."""
     job, checkpoint = ws.job(work), work + ws.CHECKPOINTS
@@ -112,27 +122,29 @@ def _run_round(work: int, span: int) -> None:
     job.lane, job.checkpoint, job.bursts = 0, 0, bursts
 
 
-@ws.helper()
+@helper()
 def _run_alone(work: int, goal: int) -> tuple[int, int]:
     """Decode in one lane until `goal` is reached, or there is no room for more tokens."""
     job = ws.job(work)
-    first = token = work + ws.TOKENS + ws.LANES * ws.LANE_BYTES
-    bit, state_at = job.bit, first + 4 * ws.MAX_TOKENS
-    put64(state_at, job.state)
-    while bit < goal and token < state_at:
-        bit, token = _step(bit, state_at, token), token + 4
-    job.bit, job.state = bit, get64(state_at)
-    return first, token
+    tokens = work + ws.TOKENS + ws.LANES * ws.LANE_BYTES
+    checkpoint = tokens + 4 * ws.MAX_TOKENS
+    put64(checkpoint, job.bit)
+    put64(checkpoint + 8, job.state)
+    stop = _steps_until(goal, checkpoint, tokens)
+    job.bit, job.state = get64(checkpoint), get64(checkpoint + 8)
+    return tokens, stop
 
 
-@ws.helper()
+@helper()
 def start_tokens(work: int) -> None:
     """Go to the start of the stream."""
     job = ws.job(work)
     job.bit, job.state, job.lane = job.first_bit, work + ws.RESTART_ROW * ws.ROW_BYTES, ws.LANES
+    for i in range(3):
+        ws.component(work, i).prediction = 0
 
 
-@ws.helper()
+@helper()
 def next_tokens(work: int, share: float) -> tuple[int, int]:
     """The addresses between which the next tokens lie. Past the stream's end, they are errors.
 

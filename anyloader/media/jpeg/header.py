@@ -7,6 +7,7 @@ from typing import NamedTuple
 _BASELINE = (0xC0, 0xC1)
 _PROGRESSIVE = 0xC2
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_WORTH_KEEPING = 4096  # Bytes of a header.
 _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')
 
 
@@ -21,10 +22,23 @@ class Header(NamedTuple):
     segments: list[tuple[int, int, int]]  # The marker, start and end of each one's content.
 
 
+_latest: tuple[bytes, Header | None] = b"\0", None
+
+
 def read_header(data: bytes) -> Header | None:
     """The header of an 8-bit grey or colour JPEG. None leaves the file to Pillow."""
+    global _latest
     if data[:2] != b"\xff\xd8":
         return None
+    start, header = _latest
+    if data.startswith(start):  # The files of a dataset of one size often have the same header.
+        return header
+    if (header := _parse(data)) and header.scan_at <= min(len(data), _WORTH_KEEPING):
+        _latest = data[: header.scan_at], header
+    return header
+
+
+def _parse(data: bytes) -> Header | None:
     at, frame_at, kind, exif, xmp = 2, 0, 0, 0, 0
     segments = []
     try:

@@ -4,9 +4,20 @@ That kind is sequential, with 8 bits, Huffman codes and one scan, in grey or YCb
 would refuse is declined here too, so that the library can give its own verdict.
 """
 
+from anyloader.core.jit import helper
 from anyloader.media.jpeg import workspace as ws
 from anyloader.media.jpeg.tables import ZIGZAG, build_huffman, build_states
-from anyloader.media.kernels.memory import get8, get32, get64, get_big_endian16, put8, put16, put64
+from anyloader.media.kernels.memory import (
+    compare_bytes,
+    copy_bytes,
+    get8,
+    get32,
+    get64,
+    get_big_endian16,
+    put8,
+    put16,
+    put64,
+)
 
 _JFIF, _ADOBE, _RGB = (int.from_bytes(name, "little") for name in (b"JFIF", b"Adob", b"RGB"))
 _QUANTISATION = ws.DEFINITIONS + 8 * 8
@@ -14,7 +25,7 @@ _QUANTISATION = ws.DEFINITIONS + 8 * 8
 _MAX_COEFFICIENT = 8191
 
 
-@ws.helper()
+@helper()
 def _note_tables(work: int, is_huffman: int, at: int, stop: int) -> bool:
     """Note where each table of one segment starts."""
     while at < stop:
@@ -35,7 +46,7 @@ def _note_tables(work: int, is_huffman: int, at: int, stop: int) -> bool:
     return at == stop
 
 
-@ws.helper()
+@helper()
 def _huffman_table(work: int, is_ac: int, number: int) -> int:
     """The address of a table, once it is built, or 0."""
     slot = 4 * is_ac + (number & 3)
@@ -43,7 +54,7 @@ def _huffman_table(work: int, is_ac: int, number: int) -> int:
     return table if number < 4 and found and build_huffman(table, found + 1, is_ac) else 0
 
 
-@ws.helper()
+@helper()
 def _read_components(work: int, frame: int, scan: int) -> bool:
     """`frame` and `scan` point at the lists of components in those two headers."""
     job = ws.job(work)
@@ -56,7 +67,6 @@ def _read_components(work: int, frame: int, scan: int) -> bool:
             return False
         if job.components == 1:
             part.wide = part.tall = 1
-        part.prediction = 0
         part.dc_table = _huffman_table(work, 0, selectors >> 4)
         part.ac_table = _huffman_table(work, 1, selectors & 15)
         steps, blocks = get64(work + _QUANTISATION + 8 * number), part.wide * part.tall
@@ -84,7 +94,7 @@ def _read_components(work: int, frame: int, scan: int) -> bool:
     return True
 
 
-@ws.helper()
+@helper()
 def _is_ycbcr(frame: int, has_jfif: bool, transform: int) -> bool:
     """libjpeg's rule, from the JFIF marker, Adobe's marker and the names of the components."""
     first, second, third = get8(frame), get8(frame + 3), get8(frame + 6)
@@ -94,9 +104,8 @@ def _is_ycbcr(frame: int, has_jfif: bool, transform: int) -> bool:
     return has_jfif or transform == 1 or (transform < 0 and not is_named_rgb)
 
 
-@ws.helper()
-def read_layout(work: int, data: int, end: int) -> bool:
-    """Set up the job for the file between two addresses. False leaves it to the library."""
+@helper()
+def _read_header(work: int, data: int, end: int) -> bool:
     job = ws.job(work)
     for i in range(12):
         put64(work + ws.DEFINITIONS + 8 * i, 0)
@@ -128,7 +137,7 @@ def read_layout(work: int, data: int, end: int) -> bool:
     if not frame or get8(frame) != 8:
         return False
     job.height, job.width = get_big_endian16(frame + 1), get_big_endian16(frame + 3)
-    job.components, job.scan = get8(frame + 5), at
+    job.components, job.header_size = get8(frame + 5), at - data
     if min(job.height, job.width) == 0 or max(job.height, job.width) > ws.MAX_SIDE:
         return False
     if size != 4 + 2 * job.components or get8(start) != job.components:
@@ -140,4 +149,19 @@ def read_layout(work: int, data: int, end: int) -> bool:
     if not _read_components(work, frame + 6, start + 1):
         return False
     build_states(work)
+    return True
+
+
+@helper()
+def read_layout(work: int, data: int, end: int) -> bool:
+    """Set up the job for the file between two addresses. False leaves it to the library."""
+    job, latest = ws.job(work), work + ws.LATEST_HEADER
+    size = job.header_size
+    # For tiny files, which often have the same header, reading it is a quarter of the work.
+    if not 0 < size <= min(end - data, ws.MAX_KEPT_HEADER) or compare_bytes(latest, data, size):
+        if not _read_header(work, data, end):
+            job.header_size = 0
+            return False
+        copy_bytes(latest, data, min(job.header_size, ws.MAX_KEPT_HEADER))
+    job.scan = data + job.header_size
     return True

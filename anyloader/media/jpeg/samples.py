@@ -4,6 +4,7 @@ Each component has a ring with its samples for the last two rows of units, from 
 unit to the last. A row of pixels is made as soon as the samples around it are there.
 """
 
+from anyloader.core.jit import helper
 from anyloader.media.jpeg import workspace as ws
 from anyloader.media.jpeg.idct import inverse_dct
 from anyloader.media.kernels.memory import get8, put8
@@ -68,7 +69,7 @@ def _convert_grey(code: Code, out: Value, luma: Value, count: Value) -> None:
         _store_rgb(out + x * 3, *[(luma + x).load(8, code.width)] * 3)
 
 
-@ws.helper()
+@helper()
 def start_samples(work: int) -> None:
     """Lay out the rings. Vectors run past both ends of a row, so the rows lie well apart."""
     job = ws.job(work)
@@ -80,7 +81,7 @@ def start_samples(work: int) -> None:
         part.ring = work + ws.RINGS + WIDEST + i * (job.ring_mask + 1) * job.pitch
 
 
-@ws.helper()
+@helper()
 def transform_group(work: int, row: int, column: int, count: int) -> bool:
     """Make the samples of `count` units, from the given one on. False if they are no picture's."""
     job, plane, excess = ws.job(work), work + ws.COEFFICIENTS, 0
@@ -95,7 +96,7 @@ def transform_group(work: int, row: int, column: int, count: int) -> bool:
     return excess == 0
 
 
-@ws.helper()
+@helper()
 def _full_row(work: int, component: int, y: int) -> int:
     """The address of one component's samples for row `y` of the box, with one for each pixel."""
     job = ws.job(work)
@@ -120,7 +121,7 @@ def _full_row(work: int, component: int, y: int) -> int:
     return out + job.box_left - origin
 
 
-@ws.helper()
+@helper()
 def finish_row(work: int, row: int) -> None:
     """Make the pixels that this row of units completes."""
     job = ws.job(work)

@@ -4,6 +4,7 @@ The copy has no escapes, and only the restart intervals that hold a wanted unit.
 those are the tiles under the crop. Each interval is followed by sixteen ones, which are no code.
 """
 
+from anyloader.core.jit import helper
 from anyloader.media.jpeg import workspace as ws
 from anyloader.media.kernels.memory import get8, put8, put16, trailing_zeros
 from anyloader.media.kernels.vectors import WIDEST, Code, Value, operation
@@ -24,7 +25,7 @@ def _pad(code: Code, target: Value) -> None:
     target.store(code.constant(-1, 8, ws.STREAM_PADDING))
 
 
-@ws.helper()
+@helper()
 def next_interval(work: int, unit: int) -> int:
     """The first unit of the first wanted restart interval from `unit` on."""
     job = ws.job(work)
@@ -34,7 +35,7 @@ def next_interval(work: int, unit: int) -> int:
     return wanted - wanted % job.interval
 
 
-@ws.helper()
+@helper()
 def prepare_stream(work: int, end: int, stream: int, interval_ends: int) -> bool:
     """Copy from the scan, which stops at `end` or before. False if its markers are not in order.
 

@@ -11,8 +11,9 @@ from a state leads to a slot that holds the next state. The low 16 bits of a sta
 
 import numpy as np
 
+from anyloader.core.jit import helper
 from anyloader.media.jpeg import workspace as ws
-from anyloader.media.kernels.memory import copy_bytes, get8, get64, put32, put64
+from anyloader.media.kernels.memory import compare_bytes, copy_bytes, get8, get64, put32, put64
 from anyloader.media.kernels.vectors import WIDEST, Code, Value, operation
 
 MAX_SHORT_BITS = 19  # Of a symbol with its value. Three of these fit into one load.
@@ -35,15 +36,7 @@ def _fill(code: Code, start: Value, count: Value, entry: Value) -> None:
         (start + at).store(entries)
 
 
-@ws.helper()
-def _is_built_from(table: int, specification: int, size: int) -> bool:
-    difference = 0
-    for i in range(size):
-        difference |= get8(table + ws.SPECIFICATION + WIDEST + i) ^ get8(specification + i)
-    return difference == 0
-
-
-@ws.helper()
+@helper()
 def build_huffman(table: int, specification: int, is_ac: int) -> bool:
     """Fill `table` from 16 counts and their 1 to 256 symbols. False if they are no Huffman code."""
     count = space = 0
@@ -55,9 +48,10 @@ def build_huffman(table: int, specification: int, is_ac: int) -> bool:
     for i in range(0 if is_ac else count):
         if get8(specification + 16 + i) > 15:
             return False
-    if _is_built_from(table, specification, 16 + count):  # One camera's photos share their tables.
+    built_from = table + ws.SPECIFICATION + WIDEST
+    if not compare_bytes(built_from, specification, 16 + count):  # A camera's photos share tables.
         return True
-    copy_bytes(table + ws.SPECIFICATION + WIDEST, specification, 16 + count)
+    copy_bytes(built_from, specification, 16 + count)
 
     long_entries, shift = table + ws.LONG_ENTRIES, ws.LONG_WINDOW - ws.WINDOW
     bad = 1 | (_BAD_AC if is_ac else _BAD_DC) << 8
@@ -92,7 +86,7 @@ def build_huffman(table: int, specification: int, is_ac: int) -> bool:
     return True
 
 
-@ws.helper()
+@helper()
 def _link(slot: int, count: int, state: int, table: int) -> None:
     """Make `count` slots lead to `state`, which reads its next symbol with `table`."""
     for at in range(slot, slot + 8 * count, 8):
@@ -100,7 +94,7 @@ def _link(slot: int, count: int, state: int, table: int) -> None:
         put64(at + ws.TABLE_OF, table)
 
 
-@ws.helper()
+@helper()
 def _link_block_start(work: int, state: int, block: int, is_unit_start: bool) -> None:
     """Make `state` one that expects the DC coefficient of `block`."""
     part, first_table = (
@@ -114,7 +108,7 @@ def _link_block_start(work: int, state: int, block: int, is_unit_start: bool) ->
     _link(state + 8 * _RESTART, 1, restart if is_unit_start else error, first_table)
 
 
-@ws.helper()
+@helper()
 def build_states(work: int) -> None:
     """Link the states of the job's blocks, and note where each one's coefficient goes.
 

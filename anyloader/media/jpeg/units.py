@@ -7,7 +7,7 @@ make up whole units, with each restart marker exactly where it belongs.
 import numpy as np
 from numba import int64, uint8
 
-from anyloader.core.jit import contiguous, kernel
+from anyloader.core.jit import contiguous, helper, kernel
 from anyloader.media.jpeg import workspace as ws
 from anyloader.media.jpeg.entropy import next_tokens, start_tokens
 from anyloader.media.jpeg.layout import read_layout
@@ -65,7 +65,7 @@ def _clear(code: Code, start: Value, size: Value) -> None:
         (start + at).store(code.constant(0, 8, code.width))
 
 
-@ws.helper()
+@helper()
 def _follow_units(work: int) -> bool:
     """Go through the stream as far as the last wanted unit. False if it is damaged."""
     job = ws.job(work)
@@ -178,3 +178,8 @@ def decode_box(
         return True
     _clear(work + ws.COEFFICIENTS, ws.MAX_BLOCKS * ws.GROUP_PLANE)
     return False
+
+
+def run(data: bytes, box: tuple[int, int, int, int], out: np.ndarray) -> bool:
+    """`decode_box`, with the memory that it needs."""
+    return decode_box(np.frombuffer(data, out.dtype), *box, out, *ws.scratch(len(data)))

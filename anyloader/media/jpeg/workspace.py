@@ -6,18 +6,15 @@ size here is a bound that holds for any file, however damaged. Most of the block
 
 import mmap
 import threading
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import numpy as np
 
-from anyloader.core.jit import kernel
 from anyloader.media.kernels.memory import record
 from anyloader.media.kernels.vectors import WIDEST
 
 MAX_SIDE = 65_500  # As in libjpeg.
 MAX_BLOCKS = 10  # In a unit, which is what JPEG calls an MCU.
+MAX_KEPT_HEADER = 4096
 
 # A Huffman table has an entry for the next WINDOW bits, one for the next LONG_WINDOW bits where
 # the first has none, and a copy of the counts and symbols that it was built from.
@@ -66,6 +63,7 @@ COMPONENTS = _region(512)
 QUANTISERS = _region(3 * QUANTISER_BYTES)
 BLOCKS = _region(MAX_BLOCKS)  # For each block of a unit, the number of its component.
 DEFINITIONS = _region(8 * 12)  # Where the file has its 8 Huffman and 4 quantisation tables.
+LATEST_HEADER = _region(MAX_KEPT_HEADER)
 CHECKPOINTS = _region(CHECKPOINT_BYTES * (MAX_BURSTS + 1))
 TOKENS = _region((LANES + 1) * LANE_BYTES)
 MARKS = _region(4 * (MAX_TOKENS + WIDEST))
@@ -77,7 +75,8 @@ _ALIGNMENT = 1 << 16
 
 job = record(
     # From the header. Sizes are in pixels, but `across`, `down` and `interval` count units.
-    "height width components blocks unit_height unit_width across down interval scan "
+    "height width components blocks unit_height unit_width across down interval "
+    "header_size scan "
     # The units that are wanted, and the pixels that are wanted of them.
     "top left bottom right box_top box_left box_bottom box_right out "
     # The stream: its first and last bit, and where each of its restart intervals ends.
@@ -91,9 +90,6 @@ job = record(
 # `wide` and `tall` are the sampling factors, and `columns` and `rows` the size in samples.
 # `prediction` is the last DC coefficient that was read, and `written` the last that was encoded.
 component = record("wide tall columns rows dc_table ac_table prediction written ring", COMPONENTS)
-
-# For kernels that only other kernels call. It halves the time to compile them.
-helper: Callable[..., Any] = partial(kernel, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 class _Workspace(threading.local):

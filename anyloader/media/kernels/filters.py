@@ -6,6 +6,7 @@ from numba import float64, int16, int64, uint8, uint16
 from anyloader.core.jit import kernel
 from anyloader.media.kernels import simd
 from anyloader.media.kernels.color import blend
+from anyloader.media.kernels.memory import copy_bytes, keep_alive
 
 _FRAMES = uint8[:, :, :, ::1]
 # The outermost taps are left out while all of them together weigh less than this.
@@ -78,7 +79,7 @@ def gaussian_blur(frames: np.ndarray, columns: int, rows: int, sigma: float) -> 
         read = 0
         for y in range(height):
             while read < min(y + reach + 1, height):
-                simd.copy_bytes(shifts[margin], source, pitch)
+                copy_bytes(shifts[margin], source, pitch)
                 for x in range(1, margin + 1):
                     for outside in (-x, width - 1 + x):
                         inside = margin + _reflect(outside, width)
@@ -92,7 +93,7 @@ def gaussian_blur(frames: np.ndarray, columns: int, rows: int, sigma: float) -> 
                 taps[tap] = ring_at + (_reflect(y - reach + tap, height) & mask) * stride
             _add_rows(taps, down, target, pitch)
             target += pitch
-    simd.keep_alive((frames, padded, ring, across, down))
+    keep_alive((frames, padded, ring, across, down))
     return out[: frames.size].reshape(frames.shape)
 
 

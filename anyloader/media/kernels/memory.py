@@ -42,6 +42,12 @@ def copy_bytes(code: Code, target: Value, source: Value, count: Value) -> None:
     cgutils.raw_memcpy(code.builder, *pointers, count.llvm, 1)
 
 
+@operation
+def compare_bytes(code: Code, first: Value, second: Value, count: Value) -> Value:
+    """0 if they are equal."""
+    return code.call("memcmp", ir.IntType(32), first, second, count)
+
+
 def record(fields: str, offset: int) -> Any:
     """A function `(address, number=0)` that gives one of the records at `address + offset`.
 

@@ -8,32 +8,48 @@ from the same taps as in a whole resize.
 import numpy as np
 from numba import boolean, float32, float64, int64, types, uint8
 
-from anyloader.core.jit import kernel, strided
+from anyloader.core.jit import helper, kernel, strided
 from anyloader.media.kernels import simd
+from anyloader.media.kernels.memory import copy_bytes, get8, keep_alive, put8
 
 _AXIS = types.UniTuple(int64, 5)
 _FRAMES = strided(uint8, 4)
 
 
-@kernel(inline="always")
-def _read_row(frames: np.ndarray, frame: int, y: int, row: np.ndarray) -> None:
-    """Copy one row of (T, H, W, C) into a flat buffer."""
-    width, channels = frames.shape[2], frames.shape[3]
-    if frames.strides[3] == 1 and frames.strides[2] == channels:
-        address = int64(frames.ctypes.data) + frame * frames.strides[0] + y * frames.strides[1]
-        simd.copy_bytes(int64(row.ctypes.data), address, width * channels)
+@helper()
+def _row(frames: np.ndarray, frame: int, y: int, spare: int, overrun: int) -> int:
+    """The address of one row of (T, H, W, C) as flat bytes, after which `overrun` can be read.
+
+    That is the row itself if it can be, and otherwise a copy at the address `spare`.
+    """
+    _, height, width, channels = frames.shape
+    row = int64(frames.ctypes.data) + frame * frames.strides[0] + y * frames.strides[1]
+    step, channel_step = frames.strides[2], frames.strides[3]
+    if channel_step == 1 and step == channels:
+        if (height - 1 - y) * frames.strides[1] >= overrun or not overrun:
+            return row
+        copy_bytes(spare, row, width * channels)
     elif channels == 3:
         for x in range(width):
-            row[3 * x] = frames[frame, y, x, 0]
-            row[3 * x + 1] = frames[frame, y, x, 1]
-            row[3 * x + 2] = frames[frame, y, x, 2]
+            for channel in range(3):
+                put8(spare + 3 * x + channel, get8(row + x * step + channel * channel_step))
     else:
         for x in range(width):
             for channel in range(channels):
-                row[channels * x + channel] = frames[frame, y, x, channel]
+                put8(spare + channels * x + channel, get8(row + x * step + channel * channel_step))
+    return spare
 
 
-@kernel()
+@helper()
+def _copy_frame(frames: np.ndarray, frame: int, target: int) -> None:
+    size = frames.shape[2] * frames.shape[3]
+    for y in range(frames.shape[1]):
+        row = _row(frames, frame, y, target + y * size, 0)
+        if row != target + y * size:
+            copy_bytes(target + y * size, row, size)
+
+
+@helper()
 def _taps(
     axis: tuple[int, ...], held: int, radius: int, antialias: bool
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -70,7 +86,7 @@ def _taps(
     return starts, weights[:, :most]
 
 
-@kernel()
+@helper()
 def _fixed_point(weights: np.ndarray, multiple: int) -> np.ndarray:
     """int16 weights, padded to a multiple. Rounding the running sum keeps each total exact."""
     count, taps = weights.shape
@@ -85,7 +101,7 @@ def _fixed_point(weights: np.ndarray, multiple: int) -> np.ndarray:
     return fixed
 
 
-@kernel()
+@helper()
 def _across_tables(
     starts: np.ndarray, weights: np.ndarray, flip: bool
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -114,13 +130,14 @@ def resize_across(
     offsets, table = _across_tables(starts, weights, flip)
     blocks, groups, pitch = len(table), table.shape[1] // 2, 3 * len(starts)
     # Vectors run past the end of a row, and zero weights past its last tap: hence the padding.
-    row = np.zeros(3 * held + 12 * groups + 16, np.uint8)
+    overrun = 12 * groups + 16
+    spare = np.empty(3 * held + overrun, np.uint8)
     out = np.empty(count * height * pitch + 32, np.uint8)
-    row_at, target = int64(row.ctypes.data), int64(out.ctypes.data)
+    spare_at, target = int64(spare.ctypes.data), int64(out.ctypes.data)
     offsets_at, table_at = int64(offsets.ctypes.data), int64(table.ctypes.data)
     for frame in range(count):
         for y in range(height):
-            _read_row(frames, frame, y, row)
+            row_at = _row(frames, frame, y, spare_at, overrun)
             for block in range(blocks):
                 starts_at, weights_at = offsets_at + 32 * block, table_at + 256 * groups * block
                 sums = simd.add_across(simd.start_sums(), row_at, starts_at, weights_at)
@@ -129,7 +146,7 @@ def resize_across(
                     sums = simd.add_across(sums, row_at + 12 * group, starts_at, at)
                 simd.store_across(sums, target + 24 * block)
             target += pitch
-    simd.keep_alive((row, offsets, table))
+    keep_alive((spare, offsets, table))
     return out[: count * height * pitch].reshape(count, height, len(starts), 3)
 
 
@@ -142,24 +159,28 @@ def resize_down(
     tops, weights = _taps(axis, held, radius, antialias)
     fixed = _fixed_point(weights, 2)
     taps, pitch = fixed.shape[1], width * channels
-    # The rows in use, each read once into a ring that stays in the first-level cache. It has
-    # a power of two of them, so the zero weights at the bottom edge point at valid memory.
+    # The addresses of the rows in use, with room for a copy of each, in a ring. It has a power of
+    # two of them, so the zero weights at the bottom edge point at valid memory.
     mask = 1
     while mask < taps:
         mask = 2 * mask + 1
     stride = (pitch + 31) & -32
-    ring = np.empty((mask + 1, stride), np.uint8)
-    rows = np.empty(taps, np.int64)
+    spare = np.empty((mask + 1) * stride, np.uint8)
+    spare_at, rows = int64(spare.ctypes.data), np.empty(taps, np.int64)
+    ring = np.empty(mask + 1, np.int64)
+    for place in range(mask + 1):
+        ring[place] = spare_at
     out = np.empty(count * len(tops) * pitch + 32, np.uint8)
     target = int64(out.ctypes.data)
     for frame in range(count):
         read = 0
         for y in range(len(tops)):
             for wanted in range(max(read, tops[y]), min(tops[y] + taps, held)):
-                _read_row(frames, frame, wanted, ring[wanted & mask])
+                place = wanted & mask
+                ring[place] = _row(frames, frame, wanted, spare_at + place * stride, stride - pitch)
                 read = wanted + 1
             for tap in range(taps):
-                rows[tap] = int64(ring.ctypes.data) + ((tops[y] + tap) & mask) * stride
+                rows[tap] = ring[(tops[y] + tap) & mask]
             weights_at, first, second = int64(fixed.ctypes.data) + 2 * taps * y, rows[0], rows[1]
             for x in range(0, stride, 32):
                 sums = simd.add_down(simd.start_sums(), first + x, second + x, weights_at)
@@ -169,7 +190,7 @@ def resize_down(
                     )
                 simd.store_down(sums, target + x)
             target += pitch
-    simd.keep_alive((ring, fixed))
+    keep_alive((spare, fixed))
     return out[: count * len(tops) * pitch].reshape(count, len(tops), width, channels)
 
 
@@ -197,13 +218,38 @@ def cut_each(frames: np.ndarray, moves: np.ndarray, height: int, width: int) -> 
     """A box of each frame. `moves` has their tops, their lefts, and whether to mirror them."""
     count, _, _, channels = frames.shape
     out = np.empty((count, height, width, channels), np.uint8)
-    rows = out.reshape(count * height, width * channels)
     for frame in range(count):
         top, left, mirrored = moves[:, frame]
         box = frames[frame : frame + 1, top : top + height, left : left + width]
         box = box[:, :, :: -1 if mirrored else 1]
-        for y in range(height):
-            _read_row(box, 0, y, rows[frame * height + y])
+        _copy_frame(box, 0, int64(out[frame].ctypes.data))
+    return out
+
+
+@kernel((int64, int64, int64, int64))
+def goes_down_first(height: int, width: int, new_height: int, new_width: int) -> bool:
+    """Bytes are clipped between the two passes, so their order shows. This is Pillow 13's."""
+    return height - new_height > max(2 * (width - new_width), 0)
+
+
+@kernel((_FRAMES, int64[:, ::1], int64, int64, int64, boolean))
+def resize_each(
+    frames: np.ndarray, boxes: np.ndarray, height: int, width: int, radius: int, antialias: bool
+) -> np.ndarray:
+    """Resize a box of each RGB frame. `boxes` has their tops, lefts, heights and widths."""
+    out = np.empty((len(frames), height, width, 3), np.uint8)
+    for frame in range(len(frames)):
+        top, left, rows, columns = boxes[:, frame]
+        box = frames[frame : frame + 1, top : top + rows, left : left + columns]
+        down, across = (rows, height, 0, height, 0), (columns, width, 0, width, 0)
+        if goes_down_first(rows, columns, height, width):
+            half = resize_down(box, down, radius, antialias)
+            done = resize_across(half, across, radius, antialias, False)
+        else:
+            half = resize_across(box, across, radius, antialias, False)
+            done = resize_down(half, down, radius, antialias)
+        copy_bytes(int64(out[frame].ctypes.data), int64(done.ctypes.data), done.size)
+        keep_alive(done)
     return out
 
 
@@ -212,8 +258,7 @@ def write_bytes(frames: np.ndarray, out: np.ndarray) -> None:
     """Copy (T, H, W, C), however it is strided, into flat `out`."""
     count, height, width, channels = frames.shape
     for frame in range(count):
-        for y in range(height):
-            _read_row(frames, frame, y, out[(frame * height + y) * width * channels :])
+        _copy_frame(frames, frame, int64(out.ctypes.data) + frame * height * width * channels)
 
 
 @kernel((_FRAMES, strided(float32, 2), float32[::1]))
@@ -221,16 +266,16 @@ def write_floats(frames: np.ndarray, affine: np.ndarray, out: np.ndarray) -> Non
     """As `write_bytes`, with each channel times affine[0] plus affine[1]."""
     count, height, width, channels = frames.shape
     pitch = width * channels
-    row = np.empty(pitch, np.uint8)
+    pixels = np.empty(height * pitch, np.uint8)
     scale, shift = np.empty(pitch, np.float32), np.empty(pitch, np.float32)
     for x in range(width):
         for channel in range(channels):
             scale[x * channels + channel] = affine[0, channel]
             shift[x * channels + channel] = affine[1, channel]
     for frame in range(count):
+        _copy_frame(frames, frame, int64(pixels.ctypes.data))
         for y in range(height):
-            _read_row(frames, frame, y, row)
-            line = out[(frame * height + y) * pitch :]
+            row, line = pixels[y * pitch :], out[(frame * height + y) * pitch :]
             for i in range(pitch):
                 line[i] = float32(row[i]) * scale[i] + shift[i]
 
@@ -245,8 +290,7 @@ def write_planes(frames: np.ndarray, affine: np.ndarray, out: np.ndarray, is_cli
     area = height * width
     pixels, planes = np.empty(channels * area, np.uint8), np.empty((channels, area), np.uint8)
     for frame in range(count):
-        for y in range(height):
-            _read_row(frames, frame, y, pixels[y * width * channels :])
+        _copy_frame(frames, frame, int64(pixels.ctypes.data))
         if channels == 3:  # A constant stride vectorises.
             red, green, blue = planes[0], planes[1], planes[2]
             for i in range(area):
@@ -259,7 +303,7 @@ def write_planes(frames: np.ndarray, affine: np.ndarray, out: np.ndarray, is_cli
             place = channel * count + frame if is_clip else frame * channels + channel
             plane, target = planes[channel], out[place * area :]
             if out.itemsize == 1:
-                simd.copy_bytes(int64(target.ctypes.data), int64(plane.ctypes.data), area)
+                copy_bytes(int64(target.ctypes.data), int64(plane.ctypes.data), area)
             else:
                 scale, shift = affine[0, channel], affine[1, channel]
                 for i in range(area):

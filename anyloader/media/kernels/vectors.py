@@ -234,6 +234,15 @@ class Code:
         latch.terminator.set_metadata("llvm.loop", hints)
 
     @contextmanager
+    def repeat(self) -> Iterator[Callable[[Value], Any]]:
+        """Repeat the block. It must end by calling the given function with when to stop."""
+        body, after = self.builder.append_basic_block(), self.builder.append_basic_block()
+        self.builder.branch(body)
+        self.builder.position_at_end(body)
+        yield lambda condition: self.builder.cbranch(condition.llvm, after, body)
+        self.builder.position_at_end(after)
+
+    @contextmanager
     def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
         """Run the block only if `condition` holds."""
         with self.builder.if_then(condition.llvm, likely):

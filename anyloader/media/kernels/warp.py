@@ -12,7 +12,7 @@ from numba import float64, int64, types, uint8
 from numba.extending import intrinsic
 
 from anyloader.core.jit import contiguous, kernel, strided
-from anyloader.media.kernels import simd
+from anyloader.media.kernels.memory import copy_bytes, keep_alive
 
 Matrix = tuple[float, float, float, float, float, float]
 
@@ -96,7 +96,7 @@ def _with_margin(frame: np.ndarray) -> np.ndarray:
     padded = np.empty((height + 5, width + 4, channels), np.uint8)
     for y in range(height + 4):
         row, line = frame[min(max(y - 2, 0), height - 1)], padded[y]
-        simd.copy_bytes(int64(line[2:].ctypes.data), int64(row.ctypes.data), width * channels)
+        copy_bytes(int64(line[2:].ctypes.data), int64(row.ctypes.data), width * channels)
         for x in range(2):
             for c in range(channels):
                 line[x, c], line[width + 2 + x, c] = row[0, c], row[width - 1, c]
@@ -144,17 +144,17 @@ def warp(frames: np.ndarray, matrix: Matrix, radius: int, fill: np.ndarray) -> n
                     u, v, at = u + across, v + down, at + size
             elif across == 1 << _BITS and not down:
                 start = source + (v >> _BITS) * stride + (u >> _BITS) * size
-                simd.copy_bytes(at, start, (stop - first) * size)
+                copy_bytes(at, start, (stop - first) * size)
             elif size == 3:  # A constant size is a move, not a call.
                 for _ in range(first, stop):
-                    simd.copy_bytes(at, source + (v >> _BITS) * stride + (u >> _BITS) * 3, 3)
+                    copy_bytes(at, source + (v >> _BITS) * stride + (u >> _BITS) * 3, 3)
                     u, v, at = u + across, v + down, at + 3
             else:
                 for _ in range(first, stop):
-                    simd.copy_bytes(at, source + (v >> _BITS) * stride + (u >> _BITS) * size, size)
+                    copy_bytes(at, source + (v >> _BITS) * stride + (u >> _BITS) * size, size)
                     u, v, at = u + across, v + down, at + size
-            simd.copy_bytes(target, blank_at, first * size)
-            simd.copy_bytes(target + stop * size, blank_at, (width - stop) * size)
+            copy_bytes(target, blank_at, first * size)
+            copy_bytes(target + stop * size, blank_at, (width - stop) * size)
             target += pitch
-        simd.keep_alive((image, blank, weights))
+        keep_alive((image, blank, weights))
     return out[: frames.size].reshape(frames.shape)

@@ -6,6 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from anyloader.core.errors import (
     check_choice,
     check_integer,
@@ -132,7 +134,7 @@ class RandomResizedCrop(Sized):
     ratio: Sequence[float] = (3 / 4, 4 / 3)
     interpolation: Any = "bilinear"
     antialias: bool | None = True
-    follows = frozenset({"crop_scale"})
+    batches_images, follows = "uint8", frozenset({"crop_scale"})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -140,6 +142,10 @@ class RandomResizedCrop(Sized):
         check_range("ratio", self.ratio, 1e-6)
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
+        draw_box = self._draw_boxes if rng.context.is_batch else self._draw_box
+        return Geometry(None, draw_box(rng, height, width), self._step_size(rng))
+
+    def _draw_box(self, rng: Rng, height: int, width: int) -> Box:
         narrowest, widest = self.ratio
         for _ in range(10):
             area = height * width * rng.uniform(*self.scale)
@@ -147,12 +153,24 @@ class RandomResizedCrop(Sized):
             rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
             if 0 < rows <= height and 0 < columns <= width:
                 top, left = rng.below(height - rows + 1), rng.below(width - columns + 1)
-                break
-        else:  # The largest centred box of an allowed shape.
-            rows = min(height, max(round(width / narrowest), 1))
-            columns = min(width, max(round(height * widest), 1))
-            top, left = (height - rows) // 2, (width - columns) // 2
-        return Geometry(None, Box(top, left, rows, columns), self._step_size(rng))
+                return Box(top, left, rows, columns)
+        # The largest centred box of an allowed shape.
+        rows = min(height, max(round(width / narrowest), 1))
+        columns = min(width, max(round(height * widest), 1))
+        return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
+
+    def _draw_boxes(self, rng: Any, height: int, width: int) -> Box:
+        """The box of each row of a batch, as arrays. Rows whose first attempt fails go alone."""
+        narrowest, widest = self.ratio
+        area = height * width * rng.uniform(*self.scale)
+        # Python's power, since NumPy's may differ from it in the last bit.
+        aspect = narrowest * np.array([(widest / narrowest) ** x for x in rng.random().tolist()])
+        rows, columns = np.rint(np.sqrt([area / aspect, area * aspect])).astype(np.uint64)
+        places = rng.below(height - rows + 1), rng.below(width - columns + 1)
+        boxes = np.array([*places, rows, columns], np.int64)
+        for row in np.flatnonzero((rows * columns == 0) | (rows > height) | (columns > width)):
+            boxes[:, row] = self._draw_box(Rng(int(rng.key[row]), rng.context), height, width)
+        return Box(*boxes)
 
 
 @dataclass(frozen=True)
