@@ -1,12 +1,12 @@
 """Making a batch sample by sample, under the loader's `on_error` policy.
 
-Rows go through two stages, a group at a time. First each is loaded, and its transforms draw their
-parameters. Then the group's images are decoded, straight into the batch.
+Each row is loaded, its transforms draw their parameters, and its images are then decoded straight
+into the batch.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,17 +15,14 @@ from anyloader.batch.failures import Failure
 from anyloader.core import stopwatch
 from anyloader.core.context import Context
 from anyloader.core.errors import BadSampleError, OnError, cause_of, is_mistake, is_samples_fault
-from anyloader.core.kinds import NO_KINDS, FieldKinds
+from anyloader.core.kinds import NO_KINDS
 from anyloader.core.randomness import Rng
 from anyloader.dataset.dataset import Dataset
-from anyloader.media.pixels import Pixels
 from anyloader.sampler.plan import Plan
 from anyloader.storage.retries import retrying
 
 NO_SAMPLE = -1
 _SUBSTITUTES = 100
-# A group ends once its files are this large together, so that they stay in the processor's cache.
-_GROUP_BYTES = 1 << 20
 
 # Told which sample is about to be worked on, and NO_SAMPLE after the last. It may raise.
 Heartbeat = Callable[[int], None]
@@ -33,14 +30,6 @@ Heartbeat = Callable[[int], None]
 Load = Callable[[int, int, Context], Any]
 # Takes a sample for one place of the batch, and decodes it.
 Put = Callable[[int, Any], None]
-
-
-class _Loaded(NamedTuple):
-    """A row after the first stage: its sample, or a problem that `on_error` covers."""
-
-    sample: Any
-    kinds: FieldKinds
-    problem: str | None = None  # Not the error, whose traceback would keep the whole group alive.
 
 
 @dataclass
@@ -69,67 +58,24 @@ class RowFiller:
         indices = self.plan.indices[self.sample_rows].tolist()
         keys = self.plan.keys[self.sample_rows].tolist()
         self.data.prefetch(indices)
-        start = 0
-        while start < len(indices):
-            group = self._load_group(indices, keys, start)
-            self._decode_group(group, indices, keys, start, put)
-            start += len(group)
+        for place, (index, key) in enumerate(zip(indices, keys, strict=True)):
+            if problem := self._attempt(index, key, place, put):
+                self._replace(index, key, place, put, problem)
         self.heartbeat(NO_SAMPLE)
 
-    def _load_group(self, indices: list[int], keys: list[int], start: int) -> list[_Loaded]:
-        """The rows from `start` on, for as long as they hold only files that wait to be decoded."""
-        group, size = [], 0
-        for place in range(start, len(indices)):
-            group.append(loaded := self._load(indices[place], keys[place]))
-            waiting = self._waiting_bytes(loaded.sample)
-            if not waiting or (size := size + waiting) >= _GROUP_BYTES:
-                break
-        return group
-
-    def _decode_group(
-        self, group: list[_Loaded], indices: list[int], keys: list[int], start: int, put: Put
-    ) -> None:
-        for place, loaded in enumerate(group, start):
-            if problem := self._put(loaded, indices[place], place, put):
-                self._replace(indices[place], keys[place], place, put, problem)
-
-    def _waiting_bytes(self, sample: Any) -> int:
-        """The size of a sample's undecoded files, or 0 if it should be written at once.
-
-        Decoded pixels are large, a video keeps a decoder open, and users' code may reuse an array.
-        """
-        size = 0
-        for value in sample.values() if isinstance(sample, dict) else ():
-            if isinstance(value, Pixels):
-                if not (encoded := value.source.encoded_bytes):
-                    return 0
-                size += encoded
-            elif isinstance(value, np.ndarray | dict | list) and self.data.runs_user_code:
-                return 0
-        return size
-
-    def _load(self, index: int, key: int) -> _Loaded:
+    def _attempt(self, index: int, key: int, place: int, put: Put) -> str | None:
+        """Put one sample in its place, and return what is wrong if `on_error` covers that."""
         context = self.plan.context()
         context.skips_pixels = self.skips_pixels
         try:
             self.heartbeat(index)
-            return _Loaded(retrying(self.load, index, key, context), context.kinds)
-        except Exception as error:
-            return _Loaded(None, NO_KINDS, self._covered(error, index))
-
-    def _put(self, loaded: _Loaded, index: int, place: int, put: Put) -> str | None:
-        """Decode one row into its place, and return what is wrong if `on_error` covers that."""
-        if loaded.problem:
-            return loaded.problem
-        try:
-            self.heartbeat(index)
-            retrying(put, place, loaded.sample)
+            retrying(put, place, retrying(self.load, index, key, context))
         except Mismatch as mismatch:
             mismatch.rows = mismatch.rows or (0, place)
             raise
         except Exception as error:
             return self._covered(error, index)
-        self.kinds = loaded.kinds
+        self.kinds = context.kinds
         return None
 
     def _covered(self, error: Exception, index: int) -> str:
@@ -151,7 +97,7 @@ class RowFiller:
         rng = Rng(key ^ 1)
         for _ in range(_SUBSTITUTES):
             index = self.plan.substitute(failed, rng)
-            if self._put(self._load(index, rng.bits()), index, place, put) is None:
+            if self._attempt(index, rng.bits(), place, put) is None:
                 break
         else:
             raise BadSampleError(

@@ -68,7 +68,8 @@ class SmallFiles:
         stopwatch.enter(stopwatch.COLLATE)
         columns = {field: [sample[field] for sample in samples] for field in samples[0]}
         # Anything but a number or a string might have to move with the image.
-        if not all(issubclass(kind, _PLAIN) for each in columns.values() for kind in {*map(type, each)}):
+        types = {type(value) for values in columns.values() for value in values}
+        if not all(issubclass(each, _PLAIN) for each in types):
             return None
         context.kinds = own.kinds
         return {field: collate_values(each) for field, each in columns.items()} | {name: stack}

@@ -41,10 +41,6 @@ class Derived(PixelSource):
         Derived.__init__(new, self.image.take(frames, upcoming))
         return new
 
-    @property
-    def encoded_bytes(self) -> int:
-        return self.image.source.encoded_bytes
-
     def timing(self) -> Timing | None:
         return self.image.source.timing()
 

@@ -95,10 +95,6 @@ class EncodedImage(PixelSource):
         return replace(self.decoding, exif=self.decoding.exif or not self._is_tagged).words()
 
     @property
-    def encoded_bytes(self) -> int:
-        return len(self.data)
-
-    @property
     def is_rgb(self) -> bool:
         """Whether it is decoded as a picture, and not as the values that it stores."""
         return self._kept is None

@@ -49,11 +49,6 @@ class PixelSource(ABC):
     def read(self, box: Box) -> np.ndarray:
         """The pixels under `box`, with any strides. The caller does not write to them."""
 
-    @property
-    def encoded_bytes(self) -> int:
-        """The size of the image file that it has yet to decode, or 0 if it is no such file."""
-        return 0
-
     def through(self, cache: "ImageCache") -> "PixelSource":
         """The same pixels, from the cache's tiled copy if there can be one."""
         return self
