@@ -54,12 +54,10 @@ class EncodedImage(PixelSource):
         self,
         data: bytes,
         origin: object,
-        decoding: Decoding | bool = DEFAULT,
+        decoding: Decoding = DEFAULT,
         kind: Kind | None = "image",
         is_cached: bool = False,
     ) -> None:
-        if isinstance(decoding, bool):
-            decoding = DEFAULT if decoding else Decoding(exif=False)
         self.data, self.origin, self.decoding = data, origin, decoding
         self._kind, self._is_cached = kind, is_cached
         self._header = jpeg_header.read_header(data) if kind in PICTURES or not kind else None
@@ -172,9 +170,7 @@ def _keeps_values(image: ImageReader, kind: Kind | None) -> bool:
     return kind not in PICTURES if kind else image.has_palette or image.dtype.itemsize > 1
 
 
-def open_image(  # type: ignore[misc]
-    data: bytes, origin: object, exif: bool = True, **decoding: Unpack[ImageOptions]
-) -> Pixels:
+def open_image(data: bytes, origin: object, **decoding: Unpack[ImageOptions]) -> Pixels:
     """What a source puts in a sample for an image file, so that only its crop is ever decoded.
 
     Every source of images takes the last four arguments too.
@@ -183,7 +179,7 @@ def open_image(  # type: ignore[misc]
         data: The bytes of the file: JPEG, PNG, WebP, GIF, BMP, TIFF, PPM, AVIF, JPEG 2000 or, with
             the `heic` extra, HEIC.
         origin: What to call it in an error, such as its path.
-        exif: Whether to turn it upright by its orientation tag.
+        exif: Whether to turn it upright by its orientation tag. True by default.
         background: The colour that shows through a transparent image: a name such as "black", a
             grey level, or (red, green, blue) from 0 to 255. It is white by default. None drops the
             alpha channel, as Pillow's `convert("RGB")` does.
@@ -197,12 +193,11 @@ def open_image(  # type: ignore[misc]
         Pixels of uint8 (H, W, 3). In a field whose kind is a mask or a depth map, they become the
         values that the file stores instead.
     """
-    choices = Decoding.of(decoding if exif else {**decoding, "exif": False})
-    return Pixels.of(EncodedImage(bytes(data), origin, choices))
+    return Pixels.of(EncodedImage(bytes(data), origin, Decoding.of(decoding)))
 
 
 def open_image_file(
-    location: str, decoding: Decoding | bool = DEFAULT, cache: ImageCache | None = None
+    location: str, decoding: Decoding = DEFAULT, cache: ImageCache | None = None
 ) -> Pixels:
     """As `open_image`, for an image that is a file of its own."""
     data = cache.of_file(location) if cache else read_file(location)
