@@ -210,7 +210,8 @@ class Loader(Generic[Batch]):
         """The position after the last batch that was handed over, as a dict of JSON values.
 
         It is the same on every rank, and does not count batches that were only prefetched. Nor
-        does it count a peek, which is an iterator that was dropped after its first batch.
+        does it count a peek, which is an iterator that was dropped after its first batch, except
+        on a new loader that has neither run a loop nor been restored.
         """
         with self._lock:
             identity = self._bind().identity

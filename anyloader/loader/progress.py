@@ -52,7 +52,8 @@ class Progress:
     it is a loop: it has used up its epoch, and each of its batches moves the saved position.
 
     A loop's first step looks like a peek. So the saved position also counts the one batch of an
-    iterator that is still held, unless a loop is under way.
+    iterator that is still held, unless a loop is under way. On a new loader, which has neither
+    run a loop nor been restored, it counts that batch even after the iterator has been dropped.
     """
 
     def __init__(self, num_epochs: int | None) -> None:
@@ -144,6 +145,8 @@ class Progress:
         elif current.batches == 1 and current.jumps == self._jumps:
             self._starting.append(weakref.ref(current))
             self._peeks += 1
+            if not self._moves and not self._restored:
+                self._before, self._mark = current.before, current.mark
 
     def end(self, current: Pass) -> None:
         """Note that `current` has no more batches."""

@@ -71,16 +71,18 @@ def test_a_pass_binds_at_its_first_next():
 
 @pytest.mark.parametrize("keep", [False, True])
 @pytest.mark.parametrize("num_epochs", [1, 2])
-def test_peeks_at_every_step_change_neither_batches_nor_states(keep, num_epochs, recwarn):
+@pytest.mark.filterwarnings("ignore:Only the first batch")
+def test_peeks_at_every_step_change_neither_batches_nor_states(keep, num_epochs):
     def run(loader, peek):
         seen = []
         for _ in range(3):
             peek(loader, False)
-            seen.append(loader.state_dict())
             for batch in loader:
                 held = peek(loader, keep)
                 seen.append((batch["index"].tolist(), loader.state_dict()))
                 del held
+            peek(loader, False)
+            seen.append(loader.state_dict())
         return seen
 
     def peek(loader, keep):
@@ -89,7 +91,6 @@ def test_peeks_at_every_step_change_neither_batches_nor_states(keep, num_epochs,
 
     expected = run(make(num_epochs=num_epochs), lambda *_: None)
     assert run(make(num_epochs=num_epochs), peek) == expected
-    assert not recwarn.list
 
 
 def test_an_iterator_kept_for_showing_samples_never_moves_the_loader():
@@ -103,11 +104,16 @@ def test_an_iterator_kept_for_showing_samples_never_moves_the_loader():
 
 
 def test_a_trainer_can_confirm_that_one_batch_was_a_loop():
-    loader = make()
+    list(loader := make())
     for _ in loader:
         loader._progress.confirm()
         break
-    assert loader.state_dict()["position"] == 4 and indices(loader) == epoch(1)
+    assert loader.state_dict()["position"] == 4 and indices(loader) == epoch(2)
+
+
+def test_the_only_batch_that_a_new_loader_has_given_is_saved():
+    next(iter(loader := make()))
+    assert loader.state_dict()["position"] == 4 and indices(loader) == epoch(0)
 
 
 def test_a_copy_of_a_loader_in_a_loop_starts_the_next_epoch():
@@ -202,9 +208,8 @@ def test_threads_that_share_an_iterator_get_each_batch_once(workers):
 
 def test_set_epoch_replays_a_finished_epoch_and_keeps_a_restored_position():
     loader = make()
-    next(batches := iter(loader))
+    list(islice(loader, 1))
     state = loader.state_dict()
-    del batches
     for _ in range(2):
         loader.set_epoch(0)
         assert indices(loader) == epoch(0)

@@ -42,6 +42,7 @@ def test_restoring_the_first_state_by_hand_still_replays():
 
 
 def test_a_peek_at_the_grain_loader_is_not_saved():
-    state = (loader := DataLoader(numbers(16), **OPTIONS)).state_dict()
+    list(loader := DataLoader(numbers(16), **OPTIONS))
+    state = loader.state_dict()
     next(iter(loader))
     assert loader.state_dict() == state
