@@ -70,6 +70,8 @@ def test_imagenet_shards_give_the_batches_of_an_image_folder(tmp_path, file_form
 def test_a_label_is_renumbered_only_on_request(tmp_path):
     sample = al.tfrecord(write_imagenet(tmp_path))[2]
     assert sample["image/class/label"] == 3 and "label" not in sample
+    with pytest.raises(ValueError, match="first_label=1 for the classic"):
+        al.tfrecord(tmp_path).select("image", "label")
     data = al.tfrecord(tmp_path, first_label=2)
     with pytest.raises(ValueError, match="record 0 has the label 1, which is below first_label=2"):
         al.Loader(data.select("label"), 2, on_error="replace", num_workers=0).batch_at(0)

@@ -159,6 +159,11 @@ class ExampleFiles(Source):
 
     def _check_names(self, names: Iterable[str], known: Mapping[str, object]) -> None:
         for name in names:
+            if name == "label" and name not in known and _LABELS[1] in known:
+                raise ValueError(
+                    f"{self!r} has no 'label' until it is told the number of the first class in "
+                    f"{_LABELS[1]!r}. Pass first_label=1 for the classic ImageNet shards, or 0."
+                )
             if name not in known:
                 raise ValueError(f"{self!r} has no {name!r}. {suggest(name, known)}")
 
