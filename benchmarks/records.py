@@ -65,13 +65,13 @@ def main() -> None:
         os.environ["ANYLOADER_CACHE"] = f"{name}/cache"
         harness.isolated(partial(write, folder, options.folder))
         tfrecord = partial(al.tfrecord, folder / "tfrecord", first_label=1)
+        array_record = partial(al.tfrecord, folder / "array_record", first_label=1)
         sources = {
             "image_folder": partial(al.image_folder, options.folder),
             "TFRecord, 15 features": tfrecord,
             "TFRecord, image and label": partial(tfrecord, fields=("image", "label")),
-            "ArrayRecord, 15 features": partial(
-                al.tfrecord, folder / "array_record", first_label=1
-            ),
+            "ArrayRecord, 15 features": array_record,
+            "ArrayRecord, image and label": partial(array_record, fields=("image", "label")),
             "Karpathy's JSON": partial(al.coco_captions, folder / "dataset_coco.json", folder),
         }
         settings = {"batch_size": 64, "num_workers": options.workers}

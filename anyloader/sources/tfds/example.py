@@ -7,7 +7,7 @@ from typing import Any
 from anyloader.core.errors import needs_extra
 
 
-def parse_example(data: bytes) -> Mapping[str, Any]:
+def parse_example(data: bytes | memoryview) -> Mapping[str, Any]:
     """The features of a tf.train.Example, by key."""
     example, damaged = _example_class()
     try:

@@ -82,7 +82,9 @@ class ExampleFiles(Source):
         for feature in self._fields.values():
             self._check_alike(feature, surveys[feature.name])
         # One number is no annotation, though many files call their count of channels `depth`.
-        self.kinds = {name: "plain" for name, each in self._fields.items() if each.is_number}
+        self.kinds = {
+            n: "plain" for n, each in self._fields.items() if each.is_number and implied_kind(n)
+        }
 
     def __len__(self) -> int:
         return len(self._pieces)
@@ -98,7 +100,7 @@ class ExampleFiles(Source):
         try:
             stored = _features_of(data)
             for name, feature in self._fields.items():
-                sample[name] = feature.decode(stored, implied_kind(name), origin, self.decoding)
+                sample[name] = feature.decode(stored, name, origin, self.decoding)
         except (BadSampleError, PipelineError):
             raise
         except ValueError as error:
@@ -182,7 +184,7 @@ class ExampleFiles(Source):
             )
 
 
-def _features_of(data: bytes | None) -> Mapping[str, Any]:
+def _features_of(data: records.Record | None) -> Mapping[str, Any]:
     if data is None:
         raise ValueError("it is damaged")
     if not (features := parse_example(data)):

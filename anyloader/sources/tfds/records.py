@@ -26,13 +26,15 @@ _AGAIN = "Copy or prepare the dataset again."
 # How every file in Riegeli's format starts.
 _ARRAY_RECORD_START = bytes.fromhex("83af70d10d884a3f00000000")
 
+Record = bytes | memoryview
+
 logger = logging.getLogger("anyloader")
 
 
 class Records(Protocol):
     """Random access to the records of some shards."""
 
-    def read(self, shard: int, record: int) -> bytes: ...
+    def read(self, shard: int, record: int) -> Record: ...
 
     def prefetch(self, wanted: Iterable[tuple[int, int]]) -> None: ...
 
@@ -55,7 +57,7 @@ class TfRecords:
         self._remote = storage.is_remote(locations[0])
         self._bytes = sum(each.size for each in self._stamps)
 
-    def read(self, shard: int, record: int) -> bytes:
+    def read(self, shard: int, record: int) -> Record:
         if (data := _verified(storage.read_range(*self._range(shard, record)))) is None:
             raise bad_sample(f"{self._locations[shard]}, record {record}", "its checksum is wrong")
         return data
@@ -78,14 +80,14 @@ def _crc32c() -> Any:
     return google_crc32c.value
 
 
-def masked_crc(data: bytes) -> int:
-    crc = _crc32c()(data)
+def masked_crc(data: Record) -> int:
+    crc = _crc32c()(np.frombuffer(data, np.uint8))  # Older versions take no memoryview.
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def _verified(framed: bytes) -> bytes | None:
+def _verified(framed: bytes) -> Record | None:
     """A record's bytes without the checksum that follows them, or None if that is wrong."""
-    data = framed[: -_CHECKSUM.size]
+    data = memoryview(framed)[: -_CHECKSUM.size]
     return data if masked_crc(data) == _CHECKSUM.unpack_from(framed, len(data))[0] else None
 
 
@@ -128,7 +130,7 @@ def _frames(file: BinaryIO, location: str, size: int) -> Iterator[tuple[int, int
         raise ValueError(f"{location}, record {record} (at byte {at:,}): {problem}. {_AGAIN}")
 
 
-def each_tfrecord(location: str, stamp: Stamp, offsets: "array[int]") -> Iterator[bytes | None]:
+def each_tfrecord(location: str, stamp: Stamp, offsets: "array[int]") -> Iterator[Record | None]:
     """All the records of a file, with None for a bad one. `offsets` gains those of `TfRecords`."""
     with storage.open_file(location, stamp) as file:
         for at, length in _frames(file, location, stamp.size):
@@ -163,7 +165,7 @@ class ArrayRecords:
         self._shards = list(zip(locations, counts, storage.stamps(locations), strict=True))
         _array_reader(*self._shards[0], os.getpid())
 
-    def read(self, shard: int, record: int) -> bytes:
+    def read(self, shard: int, record: int) -> Record:
         reader = _array_reader(*self._shards[shard], os.getpid())
         try:
             return reader.read([record])[0]
@@ -201,7 +203,7 @@ def _open_array_record(location: str, options: str, buffer_bytes: int) -> Any:
     return reader
 
 
-def each_array_record(location: str) -> Iterator[bytes | None]:
+def each_array_record(location: str) -> Iterator[Record | None]:
     """All the records of a file, with None for a bad one."""
     open_reader = partial(_open_array_record, location, "max_parallelism:0", 1 << 20)
     reader = open_reader()
@@ -234,7 +236,7 @@ class ParquetRecords:
             if found != count:
                 raise _wrong_count(location, found, count)
 
-    def read(self, shard: int, record: int) -> bytes:
+    def read(self, shard: int, record: int) -> Record:
         row = self._firsts[shard] + record
         if not isinstance(data := self._files.value(row, self._COLUMN), bytes):
             raise bad_sample(self._files.locate(row), f"it has no bytes in {self._COLUMN!r}")

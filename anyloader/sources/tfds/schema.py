@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from anyloader.core.errors import BadSampleError, check_choice
-from anyloader.core.kinds import Kind
+from anyloader.core.kinds import implied_kind
 from anyloader.media.decoding import Decoding
 from anyloader.media.image import EncodedImage
 
@@ -130,7 +130,7 @@ class Feature:
         return self.is_single and self.content == "number"
 
     def decode(
-        self, stored: Mapping[str, Any], kind: Kind | None, origin: object, decoding: Decoding
+        self, stored: Mapping[str, Any], field: str, origin: object, decoding: Decoding
     ) -> Any:
         """The field's value, from the features of one record."""
         # Looking up a name that is absent gives an empty feature.
@@ -140,7 +140,10 @@ class Feature:
                 value = values[0] if values else self.fill
                 return value if self.stored_as == "int64_list" else np.float32(value)
             return np.array(self._padded(values[:]), _DTYPES[self.stored_as])
+        if self.content == "text" and self.is_single and values:
+            return values[0].decode()
         if self.content == "image":
+            kind = implied_kind(field)
             items = [EncodedImage(each, origin, decoding, kind).pixels() for each in values]
         else:
             items = [each.decode() for each in values] if self.content == "text" else values[:]

@@ -11,7 +11,7 @@ import numpy as np
 from anyloader.core.errors import PipelineError
 from anyloader.core.kinds import ANNOTATIONS, COORDINATES, PICTURES, PIXEL_MAPS, FieldKinds, Kind
 from anyloader.core.randomness import Rng
-from anyloader.core.trees import Sample, write_field
+from anyloader.core.trees import Sample, is_flat_list, write_field
 from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.transforms.base import Effects, Field, Transform, as_names, require_field
 from anyloader.transforms.image.targets import Size, Targets, annotations_of, as_map, named_targets
@@ -176,10 +176,12 @@ class ImageTransform(Transform):
 
 
 def _has_no_arrays_beside(sample: Sample) -> bool:
-    """Whether every field but "image" is a number or a string, which no transform has to move."""
+    """Whether every field but "image" is a number, a string or one row of them, and stays put."""
     for name, value in sample.items():
         if not isinstance(value, _SCALARS) and name != "image":
-            return False
+            is_row = value.ndim == 1 if isinstance(value, np.ndarray) else is_flat_list(value)
+            if not is_row or name in ANNOTATIONS:
+                return False
     return True
 
 
