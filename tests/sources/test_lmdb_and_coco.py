@@ -235,6 +235,7 @@ def test_karpathys_flickr_has_no_folders_and_no_coco_ids(tmp_path):
         '{"caption": "a"}\n{"caption": "b"}\n',
         '{"images": [{"imgid": 0, "filename": "a", "sentences": [{"raw": "a"}]}]}',
         '{"images": [], "annotations": [{"image_id": 1, "caption": "a"}]}',
+        '{"data": [{"caption": "a"}], "version": 1}',
     ],
 )
 def test_a_reader_that_an_error_recommends_opens_the_file(tmp_path, text):
