@@ -5,7 +5,7 @@
     (cd ../release && python -m tests.released.make)
     cp ../release/tests/released/{files.tar.xz,states.json} tests/released/
 
-In that copy, `pytest tests/released` shows that the release itself passes these tests.
+In that copy, `pytest tests/released/test_stored.py` shows that the release passes those tests.
 
 `files.tar.xz` holds, under `data`, the files that the cases read and the packs and the portable
 index that the release wrote. Under `manual` it holds each page of the release's manual that has
