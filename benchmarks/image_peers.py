@@ -153,18 +153,24 @@ def grain(job: Job, processes: bool) -> Iterator[int]:
 def dali(job: Job) -> Iterator[int]:
     from nvidia.dali import fn, pipeline_def, types
 
-    @pipeline_def(batch_size=job.batch_size, num_threads=job.workers, device_id=None)
+    gpu, decoder = (0, "mixed") if job.device == "cuda" else (None, "cpu")
+
+    @pipeline_def(batch_size=job.batch_size, num_threads=job.workers, device_id=gpu)
     def define() -> Any:
         data, labels = fn.readers.file(files=job.files, labels=job.labels, random_shuffle=True)
         output = (
             {"dtype": types.UINT8} if job.uint8 else {"mean": MEAN.tolist(), "std": STD.tolist()}
         )
         if job.validation:
-            images = fn.decoders.image(data)
+            images = fn.decoders.image(data, device=decoder)
             images = fn.resize(images, resize_shorter=RESIZED, interp_type=types.INTERP_LINEAR)
             return fn.crop_mirror_normalize(images, crop=[job.size, job.size], **output), labels
         images = fn.decoders.image_random_crop(
-            data, random_area=[0.08, 1], random_aspect_ratio=[3 / 4, 4 / 3], num_attempts=10
+            data,
+            device=decoder,
+            random_area=[0.08, 1],
+            random_aspect_ratio=[3 / 4, 4 / 3],
+            num_attempts=10,
         )
         images = fn.resize(images, size=[job.size, job.size], interp_type=types.INTERP_LINEAR)
         return fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), **output), labels

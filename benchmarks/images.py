@@ -46,7 +46,7 @@ def peers_for(job: image_peers.Job, scratch: Path, options: Any) -> dict[str, ha
         "torch, decode_image, v2": partial(image_peers.tuned_torchvision, job),
     }
     if job.device != "cpu":
-        return peers
+        return peers | {"DALI (GPU)": partial(image_peers.dali, job)}
     peers |= {
         "SPDL, OpenCV": partial(image_peers.spdl, job),
         "Grain threads, OpenCV": partial(image_peers.grain, job, processes=False),

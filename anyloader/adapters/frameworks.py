@@ -31,7 +31,14 @@ def installed() -> list[str]:
 def loaders(config: Given | Recipe, framework: str = "numpy", **options: Any) -> dict[str, Loader]:
     """A loader for each split, for "numpy", "torch" or "jax".
 
-    All get `options`, but those that would drop or repeat samples go to training splits only.
+    Args:
+        config: A `Recipe`, or a config as a dict or a path.
+        framework: Which of the three loaders to make.
+        **options: Loader arguments. Those that would drop or repeat samples go only to the splits
+            for training.
+
+    Returns:
+        The loaders by the names of their splits.
     """
     loader = loader_class(framework)
     recipe = config if isinstance(config, Recipe) else from_config(config)

@@ -34,12 +34,24 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 class DataModule(LightningDataModule):
     """The train, val, test and predict loaders of `source`, which is opened on first use.
 
-    `source` is a `Recipe` or a dict of datasets by split, a function that returns one, a config
-    (a dict or a path), or a builder (a `Builder`, its class or its name) with its `config`.
+    Example:
+        >>> splits = {"train": al.wrap(range(100), "x"), "val": al.wrap(range(21), "x")}
+        >>> data = DataModule(splits, batch_size=8, drop_last=True, val={"batch_size": 16})
+        >>> len(data.train_dataloader()), len(data.val_dataloader())
+        (12, 2)
 
-    `options` go to every loader, but those that would make an evaluation miss or repeat samples,
-    such as `drop_last`, only to training's. `train`, `val`, `test` and `predict` hold one stage's
-    own options, and may name its `split`, or a list of splits for a loader each.
+    Args:
+        source: A `Recipe` or a dict of datasets by split, a function that returns one, a config (a
+            dict or a path), or a builder (a `Builder`, its class or its name).
+        config: The config of a builder.
+        train: Loader arguments for training alone, which shuffles by default. The key "split"
+            names its split, or a list of splits for a loader each.
+        val: Likewise for validation. By default it takes the split "val", "validation", "valid" or
+            "dev", and `fit` goes on without one.
+        test: Likewise for testing.
+        predict: Likewise for prediction, which falls back on the split "test".
+        **options: Arguments of the torch loader, for every stage. Those that would make an
+            evaluation miss or repeat samples, such as `drop_last`, go only to training.
     """
 
     def __init__(
@@ -80,26 +92,32 @@ class DataModule(LightningDataModule):
         )
 
     def setup(self, stage: str) -> None:
+        """Open the source."""
         # Not in prepare_data, since builders take turns by a lock on every filesystem.
         self.recipe  # noqa: B018
         self._loaders.clear()  # They were made for another run's device.
 
     def teardown(self, stage: str) -> None:
+        """Stop the loaders' workers."""
         for loaders in self._loaders.values():
             for loader in loaders:
                 loader.close()
 
-    def train_dataloader(self) -> Any:
+    def train_dataloader(self) -> DataLoader | list[DataLoader]:
+        """The loader for training, or one for each of its splits."""
         return self._for("train")
 
-    def val_dataloader(self) -> Any:
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        """The loader for validation, or one for each of its splits."""
         is_fitting = self.trainer is not None and self.trainer.state.fn == "fit"
         return [] if is_fitting and not self._splits("val") else self._for("val")
 
-    def test_dataloader(self) -> Any:
+    def test_dataloader(self) -> DataLoader | list[DataLoader]:
+        """The loader for testing, or one for each of its splits."""
         return self._for("test")
 
-    def predict_dataloader(self) -> Any:
+    def predict_dataloader(self) -> DataLoader | list[DataLoader]:
+        """The loader for prediction, or one for each of its splits."""
         return self._for("predict")
 
     def _splits(self, stage: str) -> list[str]:

@@ -1,6 +1,8 @@
 """The Hugging Face Trainer."""
 
 import pickle
+import re
+import runpy
 
 import numpy as np
 import pytest
@@ -182,3 +184,12 @@ def test_what_cannot_work_says_what_to_write(tmp_path):
     made.args.train_sampling_strategy = "group_by_length"
     with pytest.raises(ValueError, match="LengthBuckets"):
         made.train()
+
+
+def test_the_example_resumes_to_the_loss_of_an_unbroken_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    main, losses = runpy.run_path(str(ROOT / "examples/train_transformers.py"))["main"], []
+    for folder, steps in (("stopped", 13), ("stopped", 19), ("unbroken", 19)):
+        main(tmp_path / folder, steps)
+        losses.append(float(re.search(r"Loss (\S+), .* of 101 images", capsys.readouterr().out)[1]))
+    assert losses[0] > losses[1] == pytest.approx(losses[2], abs=2e-4)
