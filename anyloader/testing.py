@@ -109,10 +109,12 @@ def _windows(loader: Loader, steps: int) -> list[tuple[dict[str, Any], int]]:
 
 
 def _on_host(batch: Any) -> Fields:
-    return {
-        path: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
-        for path, leaf in leaves(from_user(batch))
-    }
+    def copied(array: np.ndarray) -> np.ndarray:
+        # Torch's bfloat16 comes to the host as float32, which holds it exactly.
+        return np.array(array, np.float32 if array.dtype.name == "bfloat16" else None)
+
+    found = leaves(from_user(batch))
+    return {path: copied(leaf) if isinstance(leaf, np.ndarray) else leaf for path, leaf in found}
 
 
 def _compare(expected: list[Fields], found: list[Fields], way: str, narrowed: bool = False) -> None:

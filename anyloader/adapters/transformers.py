@@ -154,7 +154,7 @@ class TrainerMixin(_Base):
                 collate_rows, self._get_collator_with_removed_columns(collator, purpose)
             )
             finish = Rows._make
-        loader = DataLoader(data, collate_fn=collator, as_tuple=None, **options)
+        loader = DataLoader(data, collate_fn=collator, as_tuple=None, with_index=True, **options)
         loader._link = AcceleratorLink(loader, self.accelerator)
         return loader, finish
 

@@ -10,7 +10,7 @@ from anyloader.core.context import Context
 from anyloader.core.kinds import COORDINATES, PICTURES, PIXEL_MAPS, FieldKinds, Kind
 from anyloader.core.trees import Sample, leaves
 from anyloader.dataset.dataset import Dataset
-from anyloader.media.pixels import Pixels, as_pixels
+from anyloader.media.pixels import Pixels, as_pixels, is_float
 from anyloader.transforms.base import Transform
 from anyloader.transforms.image.targets import as_map
 from anyloader.transforms.text.tokens import Tokenize
@@ -105,7 +105,9 @@ def _kind_of(name: str, kinds: FieldKinds) -> Kind | None:
 
 
 def _as_picture(name: str, kind: Kind | None, value: Any) -> Pixels | None:
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in "buif" or not value.size:
+    if not isinstance(value, np.ndarray) or not value.size:
+        return None
+    if value.dtype.kind not in "bui" and not is_float(value.dtype):
         return None
     if kind in PIXEL_MAPS and 2 <= value.ndim <= 4:
         pixels = as_map("preview", name, value, kind, None)

@@ -13,6 +13,7 @@ from anyloader import transforms as T
 from anyloader.adapters.grain import DataLoader as GrainLoader
 from anyloader.adapters.torch import DataLoader as TorchLoader
 from anyloader.media.unnormalized import Unnormalized
+from anyloader.testing import assert_parity
 from tests.helpers import numbers
 
 GRID = Mesh(np.array(jax.devices("cpu")[:4]).reshape(2, 2), ("data", "model"))
@@ -92,6 +93,10 @@ def test_sixteen_bits_are_float32_as_torch_rounds_it(dtype, shape, layout, befor
 
     found, expected = images(dtype), torch.from_numpy(images("float32")).to(getattr(torch, dtype))
     assert found.dtype.name == dtype and bits(found) == bits(expected)
+
+
+def test_the_check_of_parity_takes_bfloat16():
+    assert_parity(pictures().map(T.Normalize(0.4, 0.3, dtype="bfloat16")), num_workers=0)
 
 
 def test_a_dtype_may_be_any_frameworks():

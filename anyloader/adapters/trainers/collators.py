@@ -29,7 +29,7 @@ def collate_rows(collator: Callable[[list[Any]], Any], samples: list[Any]) -> Ro
 def rows_of_batch(keep_used: Callable[[list[Any]], Any], batch: Mapping[str, Any]) -> Rows:
     """The loader's own batch, in the form that `default_data_collator` would have given it."""
     fields = keep_used([_own_fields(batch)])
-    inputs = {name: value for name, value in fields.items() if not is_flat_list(value)}
+    inputs = {n: v for n, v in fields.items() if not (isinstance(v, str) or is_flat_list(v))}
     for name in ("label_ids", "label"):
         if isinstance(labels := inputs.get(name), torch.Tensor):
             # Several values in a `label` are the targets of several yes-or-no questions.
