@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from anyloader.core.errors import PipelineError, check_choice
@@ -20,7 +19,7 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
-_DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+_DTYPES = ("float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class Normalize(ImageTransform):
         scale, shift = _affine(self.mean, self.std, image.channels, 1)
         values = image.render().astype(np.float32, copy=False)
         values = (np.moveaxis(values, 0, -1) if image.planar else values) * scale + shift
-        values = values.astype(_DTYPES[self.dtype], copy=False)
+        values = values.astype(_as_dtype(self.dtype), copy=False)
         return (
             Pixels.from_array(values).channels_first()
             if image.planar
@@ -87,6 +86,14 @@ class Normalize(ImageTransform):
         return values * np.array(self.std, np.float32) + np.array(self.mean, np.float32)
 
 
+def _as_dtype(name: str) -> np.dtype:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # Only now, because it would double the time that a worker takes to start.
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
 @lru_cache(maxsize=64)
 def _affine(
     mean: tuple[float, ...], std: tuple[float, ...], channels: int, top: int, dtype: str = "float32"
@@ -97,7 +104,9 @@ def _affine(
         )
     affine = np.empty((2, channels), np.float32)
     affine[0], affine[1] = 1 / (top * np.array(std)), -np.array(mean) / std
-    return affine if dtype == "float32" else lookup_table(affine).astype(_DTYPES[dtype], order="C")
+    return (
+        affine if dtype == "float32" else lookup_table(affine).astype(_as_dtype(dtype), order="C")
+    )
 
 
 @dataclass(frozen=True)
