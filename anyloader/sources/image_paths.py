@@ -30,7 +30,7 @@ def open_image_at(
     root: str,
     path: str,
     origin: object,
-    decoding: Decoding | bool,
+    decoding: Decoding,
     cache: ImageCache | None,
     kind: Kind | None = "image",
 ) -> Pixels:

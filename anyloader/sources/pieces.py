@@ -8,6 +8,8 @@ import numpy as np
 
 
 class Pieces:
+    """Finds rows in pieces of these `sizes`. `starts` has each piece's first row, and the total."""
+
     def __init__(self, sizes: Iterable[int]) -> None:
         self.starts = np.cumsum([0, *sizes])
 
@@ -29,11 +31,10 @@ class Pieces:
         rows = rows[order]
         cuts = enumerate(pairwise(rows.searchsorted(self.starts).tolist()))
         found = [read(piece, rows[a:b] - self.starts[piece]) for piece, (a, b) in cuts if a < b]
-        back = order.argsort()
-        columns = map(join, zip(*found, strict=True))
+        places = (back := order.argsort()).tolist()
         return [
-            each[back] if isinstance(each, np.ndarray) else [each[row] for row in back.tolist()]
-            for each in columns
+            each[back] if isinstance(each, np.ndarray) else [each[row] for row in places]
+            for each in map(join, zip(*found, strict=True))
         ]
 
 

@@ -185,9 +185,9 @@ class CsvReading:
         self, window: Window, starts: np.ndarray, stops: np.ndarray, width: int, is_padded: bool
     ) -> list[pa.Array]:
         """The cells of these rows, as one array of strings for each column."""
-        lengths = np.diff(np.stack([starts, stops], 1).ravel(), prepend=0)
-        wanted = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
-        rows = np.frombuffer(window.data, np.uint8, len(wanted))[wanted].tobytes()
+        gaps = np.flatnonzero(starts[1:] > stops[:-1] + 1)  # Arrow passes over an empty line.
+        spans = zip(starts[np.r_[0, gaps + 1]], stops[np.r_[gaps, -1]], strict=True)
+        rows = b"".join(window.data[start:stop] for start, stop in spans)
         if is_padded:
             rows = self._padded_cell.sub(rb"\1", rows)
         names = [str(number) for number in range(width)]

@@ -117,7 +117,7 @@ def _flat_lines(window: Window) -> Block | None:
         first = json.loads(data[: data.index(b"\n")])
         if type(first) is not dict or not 0 < len(first) <= MAX_COLUMNS:
             return None
-        check_width(window.location, data.count(b"\n"), len(first), len(data))
+        check_width(window.location, lines := data.count(b"\n"), len(first), len(data))
         schema = pa.schema({name: _ARROW_TYPES[type(value)] for name, value in first.items()})
         table = pyarrow.json.read_json(
             arrow_file(data),
@@ -127,7 +127,7 @@ def _flat_lines(window: Window) -> Block | None:
         table.validate(full=True)
     except (ValueError, KeyError, RecursionError):
         return None
-    block = Block({}, {}, window.line + np.arange(data.count(b"\n")))
+    block = Block({}, {}, window.line + np.arange(lines))
     for name, column in zip(first, table.columns, strict=True):
         values, kind = pa.concat_arrays(column.chunks), type(first[name])
         if values.null_count or len(values) != len(block.lines):
