@@ -12,6 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from anyloader.core.digest import digest
+from anyloader.core.trees import Sample
+from anyloader.dataset.source import Source
+from anyloader.media.pixels import Pixels
 from anyloader.sources.classes import Training, checked_classes, in_class_order, number_classes
 from anyloader.sources.file_names import is_hidden, same_form
 from anyloader.sources.splits import (
@@ -126,15 +129,13 @@ class _Tree(NamedTuple):
         return in_class_order(tree.filled(tree.unwrapped(folder)))
 
 
-class ClassFolders:
+class ClassFolders(Source):
     """The files below a folder, and their labels if they lie in class folders.
 
     Attributes:
         root: The folder that holds the class folders, or the files if there are no classes.
         files: The path of each file from there.
         labels: int64 (N,), or None.
-        classes: The name of each label, or None.
-        digest: Identifies the files and the classes.
     """
 
     def __init__(
@@ -149,7 +150,6 @@ class ClassFolders:
         index = cached_index("folder2", key, partial(_scan, tree, root))
         self.files, folders = Strings(index, "files"), index.notes["folders"]
         self.labels: np.ndarray | None = None
-        self.classes: list[str] | None = None
         spelled = None
         if folders:
             if given is None:
@@ -163,7 +163,20 @@ class ClassFolders:
             raise ValueError(
                 f"classes were given, but the {media.noun} of {root} are not in subfolders."
             )
-        self.digest = digest(index.notes["digest"], spelled)
+        self._digest = digest(index.notes["digest"], spelled)
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def labelled(self, index: int, **fields: Pixels) -> Sample:
+        """A sample with these fields, and with its label if there are any."""
+        return {**fields} if self.labels is None else {**fields, "label": self.labels[index]}
+
+    def locate(self, index: int) -> str:
+        return f"{self.root}/{self.files[index]}"
+
+    def column(self, name: str) -> np.ndarray | None:
+        return self.labels if name == "label" else None
 
 
 def _scan(tree: _Tree, root: str, depend_on: DependOn) -> Index:

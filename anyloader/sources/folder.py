@@ -5,11 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Unpack
 
-import numpy as np
-
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
-from anyloader.dataset.source import Source
 from anyloader.media.decoding import Decoding, ImageOptions
 from anyloader.media.image import open_image_file
 from anyloader.media.image_cache import ImageCache
@@ -34,15 +31,18 @@ _IMAGES = Media(
 )
 
 
-class ImageFolder(Source):
+class ImageFolder(ClassFolders):
     """The source of `image_folder`."""
 
-    def __init__(self, folders: ClassFolders, decoding: Decoding) -> None:
-        self.root, self.files, self.decoding = folders.root, folders.files, decoding
-        self.labels, self.classes, self._digest = folders.labels, folders.classes, folders.digest
-
-    def __len__(self) -> int:
-        return len(self.files)
+    def __init__(
+        self,
+        root: str,
+        classes: Sequence[str] | None,
+        ignore: str | Sequence[str],
+        decoding: Decoding,
+    ) -> None:
+        super().__init__(root, _IMAGES, classes, ignore)
+        self.decoding = decoding
 
     def __repr__(self) -> str:
         return f"image_folder({self.root!r})"
@@ -51,18 +51,7 @@ class ImageFolder(Source):
         return self.read_cached(index, None)
 
     def read_cached(self, index: int, cache: ImageCache | None) -> Sample:
-        image = open_image_file(self.locate(index), self.decoding, cache)
-        return (
-            {"image": image}
-            if self.labels is None
-            else {"image": image, "label": self.labels[index]}
-        )
-
-    def locate(self, index: int) -> str:
-        return f"{self.root}/{self.files[index]}"
-
-    def column(self, name: str) -> np.ndarray | None:
-        return self.labels if name == "label" else None
+        return self.labelled(index, image=open_image_file(self.locate(index), self.decoding, cache))
 
     def identity(self) -> str:
         return f"image_folder:{self._digest}"
@@ -96,4 +85,4 @@ def image_folder(
     root = local_path(root, "image_folder")
     if not os.path.isdir(root):
         raise FileNotFoundError(f"{root} is not a folder.")
-    return Dataset(ImageFolder(ClassFolders(root, _IMAGES, classes, ignore), Decoding.of(decoding)))
+    return Dataset(ImageFolder(root, classes, ignore, Decoding.of(decoding)))

@@ -63,7 +63,7 @@ class RgbConverter:
         """A view of a part. The frame's own cropping would change it for those who hold it."""
         form = part, frame.format.name, frame.colorspace, frame.color_range
         if self._cutter is None or self._cutter[0] != form:
-            graph = av.filter.Graph()
+            graph = av.filter.Graph()  # type: ignore[attr-defined]
             graph.threads = 1
             source = (
                 f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:"

@@ -95,7 +95,8 @@ def _first_size(encoded: VideoBytes) -> tuple[int, int]:
 
 def from_decoding(encoded: VideoBytes) -> Index:
     """The timeline of any video, from decoding it once."""
-    tags, keys, sizes = array("q"), [], []
+    tags, keys = array("q"), []
+    sizes: list[tuple[int, int]] = []
     with encoded.open() as (container, stream), encoded.reporting():
         if _is_transport(stream):  # Only the decoder can tell a join from lost data.
             stream.codec_context.options = {"err_detect": "explode"}

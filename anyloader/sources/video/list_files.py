@@ -141,7 +141,8 @@ class ListFile:
                 if line.number > self._skipped:
                     numbers.append(line.number)
                     cells = _trimmed(line.cells(self._delimiter)) if self._delimiter else ()
-                    yield _Row(*cells) if len(cells) == 2 else _split(line, self._separator)
+                    is_plain = len(cells) == 2
+                    yield _Row(cells[0], cells[1]) if is_plain else _split(line, self._separator)
 
         index = _index(self.location, rows(), lambda row: f"{self.location}, line {numbers[row]}")
         return Index(index.arrays | {"lines": np.array(numbers)}, index.notes)
@@ -212,15 +213,14 @@ def _table_rows(source: Table, roles: Roles) -> Iterator[_Row]:
         row: dict[str | None, str] = {
             name: (cell or "").strip() for name, cell in zip(roles.columns, cells, strict=True)
         }
-        path, stretch = row[roles.video], ()
+        path = row[roles.video]
         try:
             if roles.is_kinetics and path:
                 start, end = as_integer(row[roles.start]), as_integer(row[roles.end])
                 if start is None or end is None:
                     raise ValueError("time_start and time_end must be whole seconds")
                 path = f"{path}_{start:06}_{end:06}.mp4"
-            elif roles.has_stretch:
-                stretch = roles.stretch(row)
+            stretch = roles.stretch(row) if roles.has_stretch else ()
         except ValueError as error:
             raise ValueError(f"{source.locate(number)}: {error}. Correct the row.") from None
         yield _Row(path, row.get(roles.label, ""), stretch)

@@ -41,28 +41,14 @@ _TAKEN = ("video", "label", "index", "valid")  # Fields that no other column may
 _MOST_NAMES_USED_ONCE = 1000
 
 
-class VideoFolder(Source):
+class VideoFolder(ClassFolders):
     """The source of `video_list` for a folder."""
-
-    def __init__(self, folders: ClassFolders) -> None:
-        self.root, self.files, self._digest = folders.root, folders.files, folders.digest
-        self.labels, self.classes = folders.labels, folders.classes
-
-    def __len__(self) -> int:
-        return len(self.files)
 
     def __repr__(self) -> str:
         return f"video_list({self.root!r})"
 
     def __getitem__(self, index: int) -> Sample:
-        label = {} if self.labels is None else {"label": self.labels[index]}
-        return {"video": open_video(self.locate(index)), **label}
-
-    def locate(self, index: int) -> str:
-        return f"{self.root}/{self.files[index]}"
-
-    def column(self, name: str) -> np.ndarray | None:
-        return self.labels if name == "label" else None
+        return self.labelled(index, video=open_video(self.locate(index)))
 
     def identity(self) -> str:
         return f"video_folder:{self._digest}"
@@ -259,7 +245,7 @@ def video_list(
     if os.path.isdir(location):
         if separator or roles or columns or types or fill or first_label is not None:
             raise ValueError(f"{location} is a folder, for which only classes and ignore apply.")
-        return Dataset(VideoFolder(ClassFolders(location, _VIDEOS, classes, ignore)))
+        return Dataset(VideoFolder(location, _VIDEOS, classes, ignore))
     if ignore:
         raise ValueError(f"ignore is for a folder, and {location} is a list.")
     start, names = root_for(location, root), checked_classes(classes)
