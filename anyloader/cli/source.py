@@ -41,9 +41,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "loader, a recipe, or a function that returns one)",
     )
     parser.add_argument("--kind", choices=_KINDS, help="what SOURCE is, if its name does not say")
-    parser.add_argument("--split", help="of a config, a recipe, TFDS or Karpathy's captions")
+    parser.add_argument("--split", help="of a config, a recipe, or a dataset with several")
     parser.add_argument("--root", help="the folder that a table's or a list's paths start from")
     parser.add_argument("--image-column", default="image", help="of a table")
+    parser.add_argument(
+        "--ignore", action="append", default=[], help="a pattern for what to leave out of a folder"
+    )
 
 
 def open_source(arguments: argparse.Namespace) -> Dataset:
@@ -55,8 +58,8 @@ def open_source(arguments: argparse.Namespace) -> Dataset:
     else:
         kind = arguments.kind or _kind(name)
         found = {
-            "folder": lambda: image_folder(name),
-            "table": lambda: table(name, root, arguments.image_column),
+            "folder": lambda: image_folder(name, ignore=arguments.ignore),
+            "table": lambda: table(name, root, arguments.image_column, split=arguments.split),
             "shards": lambda: webdataset(name),
             "coco": lambda: coco_captions(
                 name, root or os.path.dirname(name), split=arguments.split
@@ -64,12 +67,14 @@ def open_source(arguments: argparse.Namespace) -> Dataset:
             "lmdb": lambda: lmdb(name),
             "tfds": lambda: tfds(name, arguments.split or "train"),
             "tfrecord": lambda: tfrecord(name),
-            "videos": lambda: video_list(name, root or os.path.dirname(name)),
+            "videos": lambda: video_list(name, root, ignore=arguments.ignore),
             "config": lambda: from_config(name),
         }[kind]()
         if kind == "table" and not arguments.kind:
             _refuse_unread_files(name, found)
-        if arguments.split and kind not in ("coco", "tfds", "config"):
+        if arguments.ignore and kind not in ("folder", "videos"):
+            raise ValueError(f"--ignore is for a folder of images or videos, which {name} is not.")
+        if arguments.split and kind not in ("table", "coco", "tfds", "config"):
             raise ValueError(
                 f"{name} has no splits. Leave out --split, and name that split's files."
             )

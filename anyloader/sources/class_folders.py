@@ -196,7 +196,11 @@ def _scan(tree: _Tree, root: str, depend_on: DependOn) -> Index:
     folders.sort(key=int if all(map(str.isdecimal, folders)) else str)
     files = list(chain.from_iterable(found[name] for name in folders)) or loose
     if not files:
-        raise ValueError(f"{root} has no {noun}. Looked for: {' '.join(tree.media.extensions)}.")
+        raise ValueError(
+            f"{root} has no {noun}. Looked for: {' '.join(tree.media.extensions)}. A folder of "
+            "images is opened by image_folder(), one of videos by video_list(), and one of "
+            "Parquet or Arrow files by table()."
+        )
     if odd := next((name for name in files if name.lower().endswith(tree.media.unreadable)), None):
         raise ValueError(
             f"{root}/{odd} is in a format that anyloader does not decode. Convert such {noun}, or "

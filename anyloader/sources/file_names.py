@@ -1,6 +1,5 @@
 """What a file's name says about it."""
 
-import os
 import unicodedata
 
 IMAGE_EXTENSIONS = (
@@ -24,9 +23,6 @@ def same_form(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def as_on_disk(root: str, path: str) -> str:
-    """A path from a local `root`, in the Unicode form in which the file exists, if in any."""
-    if path.isascii():
-        return path
-    forms = path, same_form(path), unicodedata.normalize("NFD", path)
-    return next((form for form in forms if os.path.exists(os.path.join(root, form))), path)
+def unicode_forms(path: str) -> list[str]:
+    """The spellings that a file may have on the disk, beginning with the one given."""
+    return [*dict.fromkeys([path, same_form(path), unicodedata.normalize("NFD", path)])]

@@ -12,6 +12,8 @@ from anyloader.media.image import open_image_file
 from anyloader.media.image_cache import ImageCache
 from anyloader.sources.class_folders import ClassFolders, Media
 from anyloader.sources.file_names import IMAGE_EXTENSIONS
+from anyloader.sources.tables.finding import lists_images
+from anyloader.sources.tables.table import table
 from anyloader.storage.locations import local_path
 
 _IMAGES = Media(
@@ -76,7 +78,8 @@ def image_folder(
 
     Returns:
         A dataset with `image`, uint8 (H, W, 3), and `label`, int64. If there are no class
-        folders, it has only `image`.
+        folders, it has only `image`. A Hugging Face folder with a `metadata.jsonl` is opened by
+        `table`, unless `classes` or `ignore` is given.
 
     Raises:
         ValueError: If the folders are splits, or an image has no class or cannot be decoded in
@@ -85,4 +88,29 @@ def image_folder(
     root = local_path(root, "image_folder")
     if not os.path.isdir(root):
         raise FileNotFoundError(f"{root} is not a folder.")
-    return Dataset(ImageFolder(root, classes, ignore, Decoding.of(decoding)))
+    may_hand_over = classes is None and not ignore
+    try:
+        source = ImageFolder(root, classes, ignore, Decoding.of(decoding))
+    except ValueError:
+        if may_hand_over and _has_metadata(root):  # Which says how its folders are meant.
+            return table(root, **decoding)
+        raise
+    folders = root, source.root, os.path.dirname(source.locate(0))
+    has_classes = len(source.classes or ()) > 1
+    described = next(filter(_has_metadata, folders[: 2 if has_classes else 3]), None)
+    if not (may_hand_over and described):
+        return Dataset(source)
+    data = table(described, **decoding)
+    if has_classes or len(data) < len(source):
+        doubt = "class folders" if has_classes else "images that it does not list"
+        raise ValueError(
+            f"{described} has a Hugging Face metadata file, and also {doubt}. Open it with "
+            "table() to follow the metadata, or pass ignore='metadata.*' to follow the folders."
+        )
+    return data
+
+
+def _has_metadata(folder: str) -> bool:
+    """Whether a folder has the metadata file of a Hugging Face image folder."""
+    paths = (f"{folder}/metadata.{form}" for form in ("jsonl", "csv", "parquet"))
+    return any(os.path.isfile(path) and lists_images(path) for path in paths)

@@ -1,7 +1,6 @@
 """Images that a table or an annotation file names by path."""
 
 import os
-import unicodedata
 from contextlib import suppress
 from itertools import islice
 
@@ -12,7 +11,7 @@ from anyloader.media.decoding import Decoding
 from anyloader.media.image import EncodedImage, open_image_file
 from anyloader.media.image_cache import ImageCache
 from anyloader.media.pixels import Pixels
-from anyloader.sources.file_names import IMAGE_EXTENSIONS
+from anyloader.sources.file_names import IMAGE_EXTENSIONS, unicode_forms
 
 _ENDINGS = [form for each in IMAGE_EXTENSIONS for form in (each, each.upper())]
 _LISTED = 100  # How many of a folder's entries are searched for a hint.
@@ -59,8 +58,7 @@ def open_image_at(
 
 def _find(root: str, path: str, origin: object) -> str:
     """The one local file that `path` stands for, or else just the two joined."""
-    forms = dict.fromkeys([path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))])
-    places = [os.path.join(root, form) for form in forms]
+    places = [os.path.join(root, form) for form in unicode_forms(path)]
     if found := next(filter(os.path.isfile, places), None):
         return found
     # A filesystem that ignores letter case finds one file under two endings.

@@ -185,3 +185,10 @@ def test_errors_speak_of_flags_and_name_their_type(run, tmp_path):
     assert "--on-error replace" in run("bench", tmp_path, "--workers", 0)[1]["error"]
     assert run("check", script(tmp_path, "{}['x']"))[1]["error"] == "KeyError: 'x'"
     assert "pipeline.py:loader" in run("check", tmp_path / "pipeline.py")[1]["error"]
+
+
+def test_a_folder_may_hold_videos_or_files_to_ignore(run, tmp_path):
+    clips = write_kinetics(tmp_path, videos=2) / "clips"
+    options = "--kind", "videos", "--workers", 0, "--ignore", "* 0.mp4"
+    code, found = run("check", clips, *options)
+    assert (code, found["good"]) == (0, 1)

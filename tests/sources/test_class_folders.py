@@ -150,3 +150,16 @@ def test_random_trees_are_read_as_torchvision_reads_them(tmp_path):
         root = tree(tmp_path / f"{number}/data", " ".join(paths))
         source, reference = al.image_folder(root).source, torchvision.datasets.ImageFolder(root)
         assert [(source.locate(n), source.labels[n]) for n in range(len(source))] == reference.imgs
+
+
+@pytest.mark.parametrize(("folder", "inner"), [("", ""), ("", "images/"), ("zip/", "")])
+def test_a_folder_with_metadata_is_opened_with_its_captions(tmp_path, folder, inner):
+    tree(tmp_path, f"{folder}{inner}1.jpg")
+    row = f'{{"file_name": "{inner}1.jpg", "text": "A cat"}}\n'
+    (tmp_path / f"{folder}metadata.jsonl").write_text(row)
+    (sample,) = al.image_folder(tmp_path)
+    assert (sample["image"].shape, sample["text"]) == ((8, 8, 3), "A cat")
+    tree(tmp_path, f"{folder}{inner}2.jpg")
+    with pytest.raises(ValueError, match=r"does not list.*table\(\)"):
+        al.image_folder(tmp_path)
+    assert len(al.image_folder(tmp_path, ignore="metadata.*")) == 2

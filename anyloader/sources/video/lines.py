@@ -8,7 +8,7 @@ from collections.abc import Generator
 from typing import NamedTuple
 
 from anyloader.core.limits import MAX_LINE
-from anyloader.sources.file_names import as_on_disk
+from anyloader.sources.file_names import unicode_forms
 from anyloader.storage import is_remote, join, open_file, parent, resolve
 
 Location = str | os.PathLike[str]
@@ -73,5 +73,5 @@ def under(root: str, path: str) -> str:
     """The location of a path in a list, which may have been written on Windows or a Mac."""
     if is_remote(path):
         return resolve(path)
-    path = path.replace("\\", "/")
-    return join(root, path if is_remote(root) else as_on_disk(root, path))
+    places = [join(root, form) for form in unicode_forms(path.replace("\\", "/"))]
+    return next(filter(os.path.exists, places), places[0]) if len(places) > 1 else places[0]

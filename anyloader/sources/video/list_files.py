@@ -12,6 +12,7 @@ import numpy as np
 from anyloader.core.digest import digest
 from anyloader.core.errors import Origin
 from anyloader.sources.file_names import VIDEO_EXTENSIONS
+from anyloader.sources.tables.options import FORMATS, endings
 from anyloader.sources.tables.source import Table
 from anyloader.sources.tables.table import table
 from anyloader.sources.video.lines import (
@@ -26,7 +27,6 @@ from anyloader.sources.video.lines import (
 from anyloader.sources.video.list_columns import Roles, find_roles, role_of
 from anyloader.storage import exists, is_remote
 from anyloader.storage.index import DependOn, Index, Strings, cached_index
-from anyloader.storage.locations import bare
 
 _EXTENSIONS = "|".join(map(re.escape, VIDEO_EXTENSIONS))
 # The path ends with the last extension, so both it and the label may hold any separator.
@@ -37,7 +37,6 @@ _RECORD = re.compile(
 )
 _SEVERAL_NUMBERS = re.compile(r"[\[(]?[-+.0-9]+(?:[\s,;|]+[-+.0-9]+)+[\])]?|-?[0-9]*\.[0-9]+")
 _LAST_WORD = re.compile(rf"(?<![\s{DELIMITERS}])[\s{DELIMITERS}]++[^\s{DELIMITERS}]*+$")
-_ALWAYS_TABLES = (".json", ".jsonl", ".ndjson", ".parquet", ".pq", ".gz")
 
 
 class _Row(NamedTuple):
@@ -64,7 +63,8 @@ class ListFile:
         self._options: dict[str, Any] = {}
         self._skipped, self._delimiter = 0, ""
         names: Sequence[str] = ()
-        if bare(location).lower().endswith(_ALWAYS_TABLES):
+        form, packing = endings(location)
+        if packing or FORMATS.get(form, "csv") != "csv":
             names = self.read_table(None).fields
             self.roles = find_roles(location, names, (), roles)
         elif header := self._find_header(root, roles):
