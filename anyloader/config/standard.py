@@ -13,7 +13,7 @@ from anyloader.config.reading import resolve
 from anyloader.core.registry import Registry, call_with, parameters
 from anyloader.dataset.dataset import Dataset
 from anyloader.recipes.recipe import Recipe
-from anyloader.sources.classes import Training, training_of
+from anyloader.sources.classes import Training, UnsureOfClassesError, training_of
 
 _SOURCES = (
     *("image_folder", "table", "coco_captions", "lmdb", "webdataset", "tfds"),
@@ -38,10 +38,16 @@ class FunctionBuilder(Builder):
         return parameters(self._function)
 
     def load(self, config: Config, split: str) -> Any:
-        made = self._make(config)
+        takes_classes = "classes" in (self.keys() or ()) and config.get("classes") is None
+        try:
+            made = self._make(config)
+        except UnsureOfClassesError:
+            if not self._training:
+                raise
+            # The config settles it, since it calls them splits of one dataset.
+            return self._make(config | {"classes": self._training[0].classes})
         if isinstance(made, Recipe):
             return made[split]
-        takes_classes = "classes" in (self.keys() or ()) and config.get("classes") is None
         if takes_classes and isinstance(made, Dataset) and (own := made.source.classes):
             # Splits that share a class must give it one number, wherever their files lie.
             self._training = self._training or [Training(split, list(own))]

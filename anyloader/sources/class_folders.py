@@ -15,7 +15,13 @@ from anyloader.core.digest import digest
 from anyloader.core.trees import Sample
 from anyloader.dataset.source import Source
 from anyloader.media.pixels import Pixels
-from anyloader.sources.classes import Training, checked_classes, in_class_order, number_classes
+from anyloader.sources.classes import (
+    Training,
+    UnsureOfClassesError,
+    checked_classes,
+    in_class_order,
+    number_classes,
+)
 from anyloader.sources.file_names import is_hidden, same_form
 from anyloader.sources.splits import (
     is_held_out,
@@ -265,7 +271,7 @@ def _unnamed_splits(tree: _Tree, root: str, folders: list[str]) -> Iterator[Trai
         if is_held_out(name) and theirs == every:
             yield other
         elif every[: len(own)] != own:
-            raise ValueError(
+            raise UnsureOfClassesError(
                 f"{root} has most of its classes in common with {other.location}, but lacks "
                 f"{sorted(set(every) - set(own))[:5]}, so their labels would differ. If they are "
                 f"splits of one dataset, give both classes={every!r:.300}. If not, pass "

@@ -9,6 +9,10 @@ from anyloader.core.errors import suggest
 from anyloader.sources.file_names import same_form
 
 
+class UnsureOfClassesError(ValueError):
+    """Nothing says whether some data is a split of the data beside it."""
+
+
 class Training(NamedTuple):
     """A training split that some data may belong with."""
 

@@ -44,3 +44,12 @@ def test_other_data_beside_a_training_split_keeps_its_own_classes(tmp_path, open
     assert opened(tmp_path / "flowers", "xy").classes == ["x", "y"]
     with pytest.raises(ValueError, match=r"'x' is not among the classes of .*train"):
         opened(tmp_path / "test", "xy")
+
+
+@pytest.mark.parametrize("val", ["there/second", "here/second"])
+def test_the_splits_of_a_config_agree_wherever_they_lie(tmp_path, val):
+    write_folder(tmp_path / "here/first", "abc", 1)
+    write_folder(tmp_path / val, "bc", 1)
+    splits = {"val": {"root": val}, "train": {"root": "here/first"}}
+    recipe = al.from_builder("image_folder", {"splits": splits}, data_dir=tmp_path)
+    assert (recipe.val.classes, recipe.val[0]["label"]) == (["a", "b", "c"], 1)

@@ -117,7 +117,10 @@ def from_decoding(encoded: VideoBytes) -> Index:
         table = list_packets(encoded, stream, decoded())
         packets = np.array(tags)
         if not len(packets):
-            raise bad_sample(encoded.origin, "the video has no frame that can be decoded")
+            problem = (
+                f"it has no frame that can be decoded within the limit of {MAX_PIXELS:,} pixels"
+            )
+            raise bad_sample(encoded.origin, problem)
         starts, ticks = np.full(len(packets), -1), None
         if _is_rising(order := np.sort(packets)) and order[0] >= 0 and order[-1] < len(table):
             starts[:] = 0
