@@ -25,8 +25,10 @@ from .packing.writer import pack
 from .sampler.orders import Schedule, Setting
 from .sources.arrays import from_arrays
 from .sources.coco import coco_captions
+from .sources.coco_detection import coco_detection
 from .sources.folder import image_folder
 from .sources.lmdb import lmdb
+from .sources.paired_files import paired_files
 from .sources.tables.table import table
 from .sources.tar.webdataset import webdataset
 from .sources.tfds.dataset import tfds
@@ -62,6 +64,7 @@ __all__ = [
     "Weighted",
     "ava",
     "coco_captions",
+    "coco_detection",
     "concat",
     "frame_list",
     "from_arrays",
@@ -75,6 +78,7 @@ __all__ = [
     "open_image",
     "open_video",
     "pack",
+    "paired_files",
     "pool_views",
     "preview",
     "recipes",

@@ -8,7 +8,17 @@ from typing import Any, Protocol
 import numpy as np
 
 from anyloader.core.errors import PipelineError
-from anyloader.core.trees import Allocate, Path, Ragged, Record, Sample, field_name, leaves
+from anyloader.core.trees import (
+    Allocate,
+    Listed,
+    Path,
+    Ragged,
+    Record,
+    Sample,
+    field_name,
+    leaves,
+    map_leaves,
+)
 from anyloader.media.derived import Patched
 from anyloader.media.pixels import Pixels, lookup_table
 from anyloader.media.unnormalized import Patch, Unnormalized
@@ -85,6 +95,8 @@ class Collator:
         return self._root.finish()
 
     def _collector(self, first: Any) -> Collector:
+        if isinstance(first, Listed):
+            return _ListCollector(self)
         if isinstance(first, Ragged):
             return _RaggedCollector(self.rows)
         if _is_numeric_array(first):
@@ -197,6 +209,27 @@ def _unpatched(image: Pixels) -> tuple[Pixels, Patch | None]:
     if isinstance(image.source, Patched) and replace(image, planar=False).is_untouched:
         return replace(image.source.image, planar=image.planar), image.source.patch
     return image, None
+
+
+class _ListCollector:
+    """Values that are not stacked. Each row's images are decoded into memory of their own."""
+
+    def __init__(self, collator: Collator) -> None:
+        self._allocate = collator.allocate
+        self._values: list[Any] = [None] * collator.rows
+
+    def put(self, row: int, value: Any) -> None:
+        if not isinstance(value, Listed):
+            raise Mismatch("a value that is kept in a list", value)
+        self._values[row] = map_leaves(self._finished, value.value)
+
+    def finish(self) -> list[Any]:
+        return self._values
+
+    def _finished(self, _: Path, leaf: Any) -> Any:
+        if isinstance(leaf, Pixels):
+            return leaf.render(self._allocate(leaf.shape, leaf.dtype))
+        return np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
 class _RaggedCollector:

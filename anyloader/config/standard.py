@@ -17,7 +17,7 @@ from anyloader.sources.classes import Training, UnsureOfClassesError, training_o
 
 _SOURCES = (
     *("image_folder", "table", "coco_captions", "lmdb", "webdataset", "tfds"),
-    *("tfrecord", "video_list", "frame_list"),
+    *("coco_detection", "tfrecord", "video_list", "frame_list"),
 )
 _RECIPES = ("retrieval", "clip", "captioning", "kinetics", "something_something", "ava")
 

@@ -1,18 +1,19 @@
 """Field kinds: what a field holds, which decides how it is decoded and how it is transformed."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-Kind = Literal["image", "video", "mask", "masks", "depth", "boxes", "keypoints", "plain"]
+Kind = Literal["image", "video", "mask", "masks", "depth", "boxes", "keypoints", "per_box", "plain"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+Pairs = Sequence[Sequence[int]]
 PICTURES = frozenset({"image", "video"})
 # These have a value for each pixel of their picture, which must never be blended or rescaled.
 PIXEL_MAPS = frozenset({"mask", "masks", "depth"})
 COORDINATES = frozenset({"boxes", "keypoints"})
 ANNOTATIONS = PIXEL_MAPS | COORDINATES
 
-_IMPLIED: dict[object, Kind] = {kind: kind for kind in KINDS}
+_IMPLIED: dict[object, Kind] = {kind: kind for kind in KINDS if kind != "per_box"}
 
 
 def implied_kind(name: object) -> Kind | None:
@@ -29,10 +30,12 @@ class FieldKinds:
             key inside the field "json".
         owners: For a field that does not go with the sample's main image, the picture that it
             goes with. Each of several views is its own, and owns its annotations.
+        keypoint_pairs: The keypoints that are each other's left and right, if the source knows.
     """
 
     declared: Mapping[str, Kind] = field(default_factory=dict)
     owners: Mapping[str, str] = field(default_factory=dict)
+    keypoint_pairs: Pairs | None = None
 
     def of(self, name: str) -> Kind | None:
         """The kind of a field, or None if neither a declaration nor its name gives one."""
@@ -46,7 +49,7 @@ class FieldKinds:
 
     def declare(self, kinds: Mapping[str, Kind], owner: str | None = None) -> "FieldKinds":
         owners = self.owners if owner is None else {**self.owners, **dict.fromkeys(kinds, owner)}
-        return FieldKinds({**self.declared, **kinds}, owners)
+        return FieldKinds({**self.declared, **kinds}, owners, self.keypoint_pairs)
 
     def shared(self) -> dict[str, Kind]:
         """The declarations of the fields that go with the main image."""
@@ -57,6 +60,7 @@ class FieldKinds:
         return FieldKinds(
             {name: kind for name, kind in self.declared.items() if name not in names},
             {name: owner for name, owner in self.owners.items() if name not in names},
+            self.keypoint_pairs,
         )
 
     def renamed(self, names: Mapping[str, str]) -> "FieldKinds":
@@ -73,7 +77,7 @@ class FieldKinds:
             elif new in _IMPLIED:
                 declared.pop(new, None)
         owners = {names.get(n, n): names.get(owner, owner) for n, owner in self.owners.items()}
-        return FieldKinds(declared, owners)
+        return FieldKinds(declared, owners, self.keypoint_pairs)
 
 
 NO_KINDS = FieldKinds()

@@ -62,6 +62,10 @@ class Rng:
         """A uniform number from 0 up to, but not including, 1."""
         return (self.bits() >> 11) * 2.0**-53
 
+    def randoms(self, count: int) -> np.ndarray:
+        """`count` numbers like those of `random`, at once."""
+        return (hash_at(self.bits(), np.arange(count, dtype=np.uint64)) >> 11) * 2.0**-53
+
     def uniform(self, low: float, high: float) -> float:
         """A uniform number between `low` and `high`."""
         return low + (high - low) * self.random()

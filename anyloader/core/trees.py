@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,13 @@ class Record(dict[str, Any]):
 
     The default collate gives a batch every key that any of its samples has.
     """
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A value that the default collate keeps as it is, in a list with those of the other rows."""
+
+    value: Any
 
 
 def read_field(sample: Sample, name: str) -> Any:

@@ -64,7 +64,7 @@ class Dataset:
         self.parts: Sequence[Dataset] = () if self.view is None else self.view.parts
         self.pipeline: Compose = Compose(transforms, earlier=[p.pipeline for p in self.parts])
         self._size = len(source)
-        self._kinds = FieldKinds({**source.kinds, **self.reader.kinds})
+        self._kinds = FieldKinds({**source.kinds, **self.reader.kinds}, {}, source.keypoint_pairs)
 
     def __len__(self) -> int:
         return self._size
@@ -160,6 +160,7 @@ class Dataset:
         | `"mask"`, `"masks"`, `"depth"` | (H, W), (N, H, W) and (H, W), which only ever move |
         | `"boxes"` | (N, 4): x1, y1, x2, y2 in pixels |
         | `"keypoints"` | (..., 2): x, y in pixels. Or (..., 3), with visibility |
+        | `"per_box"` | A row for each box, which is dropped together with that box |
         | `"plain"` | Anything that transforms leave alone unless `field=` names it |
         """
         kinds = {**(kinds or {}), **more}
@@ -229,6 +230,14 @@ class Dataset:
         if self.source.classes is None:
             raise AttributeError(f"{self.source!r} has no class names.")
         return list(self.source.classes)
+
+    @property
+    def category_ids(self) -> np.ndarray:
+        """For each label, the id of its category in COCO's files: `data.category_ids[labels]`."""
+        found = [each.source.category_ids for each in self.walk() if not each.parts]
+        if found[0] is None or any(each != found[0] for each in found):
+            raise AttributeError(f"{self.source!r} has no one list of category ids.")
+        return np.array(found[0])
 
     # The rest is for loaders and for sources made of other datasets.
 

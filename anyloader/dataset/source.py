@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anyloader.core.context import Context
-from anyloader.core.kinds import Kind
+from anyloader.core.kinds import Kind, Pairs
 from anyloader.core.trees import Allocate, Sample
 from anyloader.media.image_cache import ImageCache
 
@@ -24,11 +24,15 @@ class Source(ABC):
         classes: The name of each label, in order, or None.
         kinds: The kind of each field whose name does not say it, as `Dataset.with_kinds` takes
             them.
+        keypoint_pairs: The numbers of each left keypoint and its right one, which a flip swaps.
+        category_ids: For each label, the id that it has in the source's own files.
         nbytes: The size of the stored data, or 0 if it is not known. `ShardLocal` reads it.
     """
 
     classes: Sequence[str] | None = None
     kinds: Mapping[str, Kind] = MappingProxyType({})
+    keypoint_pairs: Pairs | None = None
+    category_ids: Sequence[int] | None = None
     nbytes: int = 0
     # Whether reading calls users' code, around which the global generators are seeded.
     runs_user_code: bool = False

@@ -57,6 +57,7 @@ class Wrapped(Source):
         self._grain = GrainEpochs.of(source)
         if isinstance(source, Source):
             self.kinds, self.nbytes = dict(source.kinds), source.nbytes
+            self.keypoint_pairs = source.keypoint_pairs
 
     def __len__(self) -> int:
         return len(self.source)

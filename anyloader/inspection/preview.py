@@ -1,6 +1,7 @@
 """`al.preview`: any step of any epoch, as the model gets it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from anyloader.batch.collate import CollateError
@@ -29,12 +30,16 @@ def preview(
     data = wrap(data)
     options = override(override({"batch_size": _USUAL_BATCH_SIZE}, data.defaults), options)
     options |= {"num_workers": 0, "as_tuple": None, "collate_fn": None, "with_index": True}
-    try:
-        batch = Loader(data, **options).batch_at(step, epoch)
-        if not isinstance(batch, Mapping) or "index" not in batch:
-            raise TypeError("This step comes from a dataset of the mix with its own collate_fn.")
-        samples = split_rows(batch)
-    except CollateError:
+    samples = None
+    if not any(stage.lists_rows for each in data.steps() if (stage := each.batch_stage())):
+        with suppress(CollateError):
+            batch = Loader(data, **options).batch_at(step, epoch)
+            if not isinstance(batch, Mapping) or "index" not in batch:
+                raise TypeError(
+                    "This step comes from a dataset of the mix with its own collate_fn."
+                )
+            samples = split_rows(batch)
+    if samples is None:
         # Any transform makes a wrapped dataset give dicts, and this one changes nothing.
         options["collate_fn"] = list
         samples = Loader(data.rename(), **options).batch_at(step, epoch)

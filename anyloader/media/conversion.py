@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from anyloader.core.kinds import PIXEL_MAPS, FieldKinds, implied_kind
-from anyloader.core.trees import PLAIN_TYPES, Path, Sample, map_leaves, read_field, write_field
+from anyloader.core.trees import (
+    PLAIN_TYPES,
+    Listed,
+    Path,
+    Sample,
+    map_leaves,
+    read_field,
+    write_field,
+)
 from anyloader.media.pixels import Pixels
 
 _FILE_KINDS = PIXEL_MAPS | {"image"}
@@ -21,6 +29,8 @@ def for_user(tree: Any) -> Any:
             return leaf.render()
         if isinstance(leaf, np.ndarray):
             return np.array(leaf)
+        if isinstance(leaf, Listed):
+            return for_user(leaf.value)
         return leaf.copy() if isinstance(leaf, list) else leaf
 
     return map_leaves(own, tree)

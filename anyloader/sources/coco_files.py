@@ -6,8 +6,11 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from anyloader.core.errors import suggest
 from anyloader.storage import MAX_RECORD_BYTES, open_file, stamp
@@ -58,6 +61,14 @@ class Entry:
             raise self._expected("an integer or text", name)
         return value
 
+    def numbers(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """One finite number, or a list of them of this length."""
+        with suppress(TypeError, ValueError, OverflowError):
+            values = np.array(self.get(name), np.float64)
+            if values.shape == shape and np.isfinite(values).all():
+                return values
+        raise self._expected(f"{shape[0]} numbers" if shape else "a number", name)
+
     def entries(self, name: str) -> Iterator["Entry"]:
         if not isinstance(items := self.get(name), list):
             raise self._expected("a list", name)
@@ -66,7 +77,7 @@ class Entry:
     def _expected(self, what: str, name: str) -> ValueError:
         return ValueError(
             f"{self}: expected {what} in {name!r}, and found {self.content!r:.200}. Correct that "
-            "entry, or check that these are captions."
+            "entry, or check that this is the right file."
         )
 
 

@@ -1,5 +1,6 @@
 from .base import Effects, Transform
 from .batch.boxes import ClipBoxes, JoinBoxes, PadBoxes
+from .batch.lists import AsList, ListTargets
 from .batch.mixup import CutMix, MixUp
 from .choice import RandomApply, RandomChoice
 from .compose import Compose
@@ -7,7 +8,15 @@ from .image.auto_augment import RandAugment, TrivialAugmentWide
 from .image.base import ImageTransform
 from .image.blur import GaussianBlur
 from .image.buckets import ResizeToBucket
-from .image.color import ColorJitter, RandomGrayscale, RandomSolarize
+from .image.color import ColorJitter, RandomGrayscale, RandomPhotometricDistort, RandomSolarize
+from .image.detection import (
+    Pad,
+    PadToSize,
+    RandomIoUCrop,
+    RandomShortestSize,
+    RandomZoomOut,
+    ScaleJitter,
+)
 from .image.erasing import RandomErasing
 from .image.geometry import (
     CenterCrop,
@@ -26,6 +35,7 @@ from .image.output import (
     Normalize,
 )
 from .image.spatial import RandomShortSide, ReverseChannels, ViewCrop
+from .image.warps import RandomAffine, RandomRotation
 from .text.captions import (
     CleanText,
     FirstCaption,
@@ -47,6 +57,7 @@ __all__ = [
     "CLIP_STD",
     "IMAGENET_MEAN",
     "IMAGENET_STD",
+    "AsList",
     "CenterCrop",
     "ChannelsFirst",
     "CleanText",
@@ -60,11 +71,15 @@ __all__ = [
     "ImageTransform",
     "JoinBoxes",
     "KeyframeClip",
+    "ListTargets",
     "MixUp",
     "Normalize",
+    "Pad",
     "PadBoxes",
+    "PadToSize",
     "Pathways",
     "RandAugment",
+    "RandomAffine",
     "RandomApply",
     "RandomCaption",
     "RandomChoice",
@@ -73,15 +88,21 @@ __all__ = [
     "RandomGrayscale",
     "RandomHorizontalFlip",
     "RandomHorizontalFlipWithText",
+    "RandomIoUCrop",
+    "RandomPhotometricDistort",
     "RandomResizedCrop",
+    "RandomRotation",
     "RandomShortSide",
+    "RandomShortestSize",
     "RandomSolarize",
     "RandomVerticalFlip",
+    "RandomZoomOut",
     "Resize",
     "ResizeToBucket",
     "ReverseChannels",
     "SampleClip",
     "SampleSegments",
+    "ScaleJitter",
     "SelectFrames",
     "Tokenize",
     "Transform",

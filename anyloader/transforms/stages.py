@@ -47,6 +47,8 @@ class BatchStage(ABC):
     reads_pixels = False
     # Whether its work can be done only by a loader, so that a pack of samples would lose it.
     shapes_batch = True
+    # Whether the batch has lists with one value for each row, in place of stacked arrays.
+    lists_rows = False
 
     @abstractmethod
     def finish(self, batch: Sample, step: StepView) -> Sample:

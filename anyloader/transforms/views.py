@@ -14,6 +14,7 @@ from anyloader.media.derived import Shared
 from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.transforms.base import Effects, Field, Transform, as_names, require_field
 from anyloader.transforms.compose import Compose, TransformLike
+from anyloader.transforms.image.objects import per_box_fields
 from anyloader.transforms.image.targets import Targets, annotations_of, named_targets
 
 
@@ -57,7 +58,7 @@ class Views(Transform):
         targets = self._targets(sample, context.kinds)
         first = next(iter(targets))
         main = "video" if first == "video" else "image"
-        given, shared, kinds = {}, {}, FieldKinds()
+        given, shared, kinds = {}, {}, FieldKinds({}, {}, context.kinds.keypoint_pairs)
         for name, kind in targets.items():
             inner, value = main if name == first else name, read_field(sample, name)
             remove_field(sample, name)
@@ -92,7 +93,11 @@ class Views(Transform):
         targets = named_targets("Views", visual or names, sample, kinds, moves=True)
         size = as_pixels(require_field(sample, next(iter(targets)), "Views"), "Views").size
         others: Targets = {name: "plain" for name in names or () if name not in targets}
-        return targets | others | annotations_of("Views", targets | others, sample, kinds, size)
+        targets |= others | annotations_of("Views", targets | others, sample, kinds, size)
+        if "boxes" in targets.values():  # Each view drops its own.
+            for name in per_box_fields(sample, kinds, targets):
+                targets.setdefault(name, "per_box")
+        return targets
 
     def children(self) -> tuple[Transform, ...]:
         return tuple(self.views.values())

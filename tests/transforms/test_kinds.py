@@ -82,6 +82,9 @@ def test_annotations_lie_on_their_object_after_any_chain(seed):
     for number in range(40):
         found = T.Compose(rng.choices(choices, k=rng.randint(1, 5)))(scene(), number)
         on = found["image"][..., 0] > 0
+        if not len(found["boxes"]):
+            assert not on.any() and not len(found["keypoints"])
+            continue
         assert np.array_equal(found["mask"], on * 1000)
         assert np.array_equal(found["depth"], on * 40000)
         assert np.array_equal(found["masks"][0], on) and not found["masks"][1][on].any()

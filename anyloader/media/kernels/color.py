@@ -238,3 +238,10 @@ def mix(
         others = spare[at] if at < 0 else rows[at]
         for i in range(len(values)):
             values[i] = values[i] * own + others[i] * other + half
+
+
+@kernel((_FRAMES, int64, int64, int64))
+def reorder(frames: np.ndarray, first: int, second: int, third: int) -> None:
+    """Put the three channels in this order."""
+    for pixel in frames.reshape(-1, 3):
+        pixel[0], pixel[1], pixel[2] = pixel[first], pixel[second], pixel[third]

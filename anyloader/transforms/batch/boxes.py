@@ -6,11 +6,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 import numpy as np
 
 from anyloader.core.errors import PipelineError, check_integer
+from anyloader.core.kinds import ANNOTATIONS
 from anyloader.core.randomness import Rng
 from anyloader.core.trees import Ragged, Sample, read_field, write_field
-from anyloader.media.pixels import as_pixels
+from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.transforms.base import Effects, Field, Transform, as_names, require_field
 from anyloader.transforms.image.coordinates import as_boxes
+from anyloader.transforms.image.objects import USUAL_PER_BOX, per_box_fields
 from anyloader.transforms.image.targets import annotations_of, named_targets
 from anyloader.transforms.stages import BatchStage, StepView
 
@@ -115,7 +117,17 @@ class JoinBoxes(_Layout):
 
 @dataclass(frozen=True)
 class PadBoxes(_Layout):
-    """Pad boxes and `per_box` fields with zeros to `count` rows. `mask` is true on real ones."""
+    """Pad a sample's objects with zeros to one number of rows, so that they can be stacked.
+
+    Their `labels`, `iscrowd`, `area`, masks and keypoints are padded too, and so is any field whose
+    kind is "per_box".
+
+    Args:
+        count: The number of rows. A sample with more boxes is an error.
+        boxes: The fields of boxes.
+        per_box: Any other fields with a row for each box.
+        mask: The name of a new boolean field, which is true on the rows that are objects.
+    """
 
     count: int
     _: KW_ONLY
@@ -127,13 +139,26 @@ class PadBoxes(_Layout):
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         arrays, count = self._arrays(sample)
+        kinds = rng.context.kinds
+        for name in per_box_fields(sample, kinds, {self.boxes[0]: "boxes"}) if self.boxes else ():
+            value = read_field(sample, name)
+            if isinstance(value, Pixels):
+                arrays[name] = value.render()
+            elif name not in arrays and (value := np.asarray(value)).dtype.kind not in "OSUT":
+                is_untyped = not count and value.ndim == 1 and value.dtype == np.float64
+                arrays[name] = value.astype(np.int64) if is_untyped else value
         if count > self.count:
             raise PipelineError(f"A sample has {count} boxes. Pad to more than {self.count}.")
         for name, array in arrays.items():
-            sample[name] = np.zeros((self.count, *array.shape[1:]), array.dtype)
-            sample[name][:count] = array
+            padded = np.zeros((self.count, *array.shape[1:]), array.dtype)
+            padded[:count] = array
+            write_field(sample, name, padded)
         sample[self.mask] = np.arange(self.count) < count
         return sample
+
+    def effects(self) -> Effects:
+        named = (*self.boxes, *self.per_box)
+        return Effects(named, (*named, *USUAL_PER_BOX, self.mask), ANNOTATIONS, draws=False)
 
     def renamed(self, names: Mapping[str, str]) -> "PadBoxes":
         return replace(self, mask=names.get(self.mask, self.mask))

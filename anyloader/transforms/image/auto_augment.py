@@ -1,22 +1,14 @@
 """RandAugment and TrivialAugmentWide, with torchvision's operations, arguments and defaults."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyloader.core.errors import PipelineError, check_integer
+from anyloader.core.errors import check_integer
 from anyloader.core.randomness import Rng
-from anyloader.media.derived import edited
-from anyloader.media.pixels import FILTER_RADIUS, Pixels
-from anyloader.transforms.image.color import ByteTransform
-from anyloader.transforms.image.coordinates import as_boxes, as_keypoints, hide_outside
-from anyloader.transforms.image.geometric import filter_name
-
-Fill = float | Sequence[float] | None
+from anyloader.transforms.image.warps import Fill, Matrix, Warping
 
 _WARPS = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
 _BLENDS = ("Brightness", "Color", "Contrast", "Sharpness")
@@ -60,12 +52,8 @@ class _Limits(NamedTuple):
         return Operation(name)
 
 
-class _Policy(ByteTransform):
+class _Policy(Warping):
     """Applies a list of operations. Annotations get only those that move pixels."""
-
-    interpolation: Any
-    fill: Fill
-    mask_fill: int
 
     def edit(self, frames: np.ndarray, drawn: list[Operation]) -> np.ndarray:
         from anyloader.media.kernels import color as color_kernels
@@ -74,7 +62,8 @@ class _Policy(ByteTransform):
         for name, amount in drawn:
             if name in _WARPS:
                 radius = 0 if name.startswith("Translate") else self._radius
-                frames = _warp(frames, name, amount, radius, self._fill_for(frames.shape[3]))
+                for matrix in self.matrices([Operation(name, amount)], frames.shape[1:3]):
+                    frames = self._warp(frames, matrix, radius)
             elif name == "Sharpness":
                 frames = filter_kernels.sharpness(frames, amount)
             elif name in ("AutoContrast", "Equalize"):
@@ -84,64 +73,12 @@ class _Policy(ByteTransform):
                 getattr(color_kernels, kernel)(frames, amount)
         return frames
 
-    def apply_to_mask(self, mask: Pixels, drawn: list[Operation]) -> Pixels:
-        return self._warp_map(mask, drawn, self.mask_fill)
-
-    def apply_to_values(self, values: Pixels, drawn: list[Operation]) -> Pixels:
-        return self._warp_map(values, drawn, 0)
-
-    def _warp_map(self, mask: Pixels, drawn: list[Operation], level: int) -> Pixels:
-        warps = [each for each in drawn if each.name in _WARPS]
-
-        def move(frames: np.ndarray) -> np.ndarray:
-            fill = np.full(mask.channels, level, mask.dtype).view(np.uint8)
-            frames = frames.view(np.uint8)  # Nearest neighbour only copies, so any dtype will do.
-            for name, amount in warps:
-                frames = _warp(frames, name, amount, 0, fill)
-            return frames.view(mask.dtype)
-
-        return edited(mask, move) if warps else mask
-
-    def apply_to_boxes(self, boxes: Any, drawn: list[Operation], size: tuple[int, int]) -> Any:
-        boxes = as_boxes(boxes)
-        for name, amount in drawn:
-            if name in _WARPS:
-                x, y = _moved(boxes[:, [0, 2, 0, 2]], boxes[:, [1, 1, 3, 3]], name, amount, size)
-                x, y = x.clip(0, size[1]), y.clip(0, size[0])
-                boxes = np.stack([x.min(1), y.min(1), x.max(1), y.max(1)], axis=1)
-        return boxes
-
-    def apply_to_keypoints(
-        self, keypoints: Any, drawn: list[Operation], size: tuple[int, int]
-    ) -> np.ndarray:
-        points = as_keypoints(keypoints)
-        for name, amount in drawn:
-            if name in _WARPS:  # A keypoint numbers a pixel, whose centre is half a pixel further.
-                x, y = _moved(points[..., 0] + 0.5, points[..., 1] + 0.5, name, amount, size)
-                points[..., 0], points[..., 1] = x - 0.5, y - 0.5
-                hide_outside(points, *size)
-        return points
-
-    @cached_property
-    def _radius(self) -> int:
-        return FILTER_RADIUS[filter_name(self.interpolation)]
-
-    @cached_property
-    def _fill(self) -> np.ndarray:
-        levels = np.ravel(0 if self.fill is None else self.fill)
-        numbers = levels.dtype.kind in "iuf" and len(levels) in (1, 3)
-        if not numbers or not all(0 <= level <= 255 for level in levels):
-            raise ValueError(f"fill must be one or three levels from 0 to 255, not {self.fill!r}.")
-        return np.resize(levels.astype(np.uint8), 3)
-
-    def _fill_for(self, channels: int) -> np.ndarray:
-        if channels == 1 and np.ptp(self._fill):
-            raise PipelineError(f"fill={self.fill} is a colour, but the image is grey.")
-        return self._fill
+    def matrices(self, drawn: list[Operation], size: tuple[int, int]) -> list[Matrix]:
+        return [_matrix(name, amount, *size) for name, amount in drawn if name in _WARPS and amount]
 
 
-def _matrix(name: str, amount: float, height: int, width: int) -> tuple[float, ...]:
-    """The map from the result back to the source, as `warp_kernels` takes it."""
+def _matrix(name: str, amount: float, height: int, width: int) -> Matrix:
+    """The map from the result back to the source, for one of the operations that move pixels."""
     if name == "Rotate":  # Anticlockwise, about the centre.
         x, y = width / 2, height / 2
         # Rounded, because the last bit differs between maths libraries.
@@ -153,22 +90,6 @@ def _matrix(name: str, amount: float, height: int, width: int) -> tuple[float, .
         "TranslateX": (1.0, 0.0, -amount, 0.0, 1.0, 0.0),
         "TranslateY": (1.0, 0.0, 0.0, 0.0, 1.0, -amount),
     }[name]
-
-
-def _moved(
-    x: np.ndarray, y: np.ndarray, name: str, amount: float, size: tuple[int, int]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Where a warp takes some points. None changes areas, so the inverse needs no division."""
-    a, b, c, d, e, f = _matrix(name, amount, *size)
-    x, y = x - c, y - f
-    return e * x - b * y, a * y - d * x
-
-
-def _warp(frames: np.ndarray, name: str, amount: float, radius: int, fill: Any) -> np.ndarray:
-    from anyloader.media.kernels.warp import warp
-
-    _, height, width, _ = frames.shape
-    return warp(frames, _matrix(name, amount, height, width), radius, fill) if amount else frames
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,21 @@ from typing import Any, ClassVar
 import numpy as np
 
 from anyloader.core.errors import PipelineError
-from anyloader.core.kinds import ANNOTATIONS, COORDINATES, PICTURES, PIXEL_MAPS, FieldKinds, Kind
+from anyloader.core.kinds import (
+    ANNOTATIONS,
+    COORDINATES,
+    PICTURES,
+    PIXEL_MAPS,
+    FieldKinds,
+    Kind,
+    Pairs,
+)
 from anyloader.core.randomness import Rng
-from anyloader.core.trees import Sample, is_flat_list, write_field
+from anyloader.core.trees import Sample, is_flat_list, read_field, write_field
 from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.transforms.base import Effects, Field, Transform, as_names, require_field
+from anyloader.transforms.image.coordinates import swap_sides
+from anyloader.transforms.image.objects import USUAL_PER_BOX, drop_emptied
 from anyloader.transforms.image.targets import Size, Targets, annotations_of, as_map, named_targets
 
 
@@ -75,8 +85,9 @@ class ImageTransform(Transform):
         names = as_names(self.field)
         kinds = (frozenset() if names else PICTURES) | (ANNOTATIONS if self.moves_pixels else set())
         names = names or ()
+        writes = (*names, *USUAL_PER_BOX) if self.moves_pixels else names  # Boxes may be dropped.
         return Effects(
-            names, names, kinds, self.is_random, follows=self.follows, is_linear=self.is_linear
+            names, writes, kinds, self.is_random, follows=self.follows, is_linear=self.is_linear
         )
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
@@ -99,10 +110,28 @@ class ImageTransform(Transform):
         lead, size = self._lead(sample, targets)
         if self.moves_pixels and not context.is_batch:
             targets |= annotations_of(user, targets, sample, context.kinds, size)
-        drawn = self.draw(rng, *size)
+        boxes = next((read_field(sample, n) for n in targets if targets[n] == "boxes"), None)
+        drawn = self.draw_beside(rng, size, boxes)
         for name, kind in targets.items():
-            write_field(sample, name, self._applied(sample, name, kind, drawn, lead, size))
+            value = self._applied(sample, name, kind, drawn, lead, size)
+            if kind == "keypoints" and self.mirrors(drawn):
+                value = swap_sides(user, value, self.keypoint_sides(context.kinds))
+            write_field(sample, name, value)
+        if boxes is not None and self.moves_pixels:
+            drop_emptied(sample, context.kinds, targets, boxes)
         return sample
+
+    def draw_beside(self, rng: Rng, size: Size, boxes: Any) -> Any:
+        """As `draw`, for a transform that chooses by the sample's boxes. They may be None."""
+        return self.draw(rng, *size)
+
+    def mirrors(self, drawn: Any) -> bool:
+        """Whether this draw turns left into right, so that keypoints have to swap."""
+        return False
+
+    def keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
+        """The pairs of keypoints that swap then."""
+        return kinds.keypoint_pairs
 
     def acts_on(self, name: str, kind: Kind | None) -> bool:
         """Whether a field of this name and kind is among those that it is pointed at."""
@@ -138,7 +167,7 @@ class ImageTransform(Transform):
         apply: Callable[[Pixels, Any], Any]
         if self._is_picture(kind):
             pixels, apply = self._picture(sample, name, kind), self.apply
-        elif not self.moves_pixels:
+        elif not self.moves_pixels or kind == "per_box":
             return value
         elif kind in COORDINATES:
             move = self.apply_to_boxes if kind == "boxes" else self.apply_to_keypoints

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -118,3 +119,48 @@ class RandomSolarize(_Adjusting):
 
     def draw(self, rng: Rng, height: int, width: int) -> Adjustments:
         return [("solarize", float(self.threshold))] if rng.random() < self.p else []
+
+
+@dataclass(frozen=True)
+class RandomPhotometricDistort(_Adjusting):
+    """SSD's colour augmentation: four changes and a shuffle of the channels, each by chance.
+
+    Args:
+        brightness: The least and the most factor.
+        contrast: The same. It comes before or after the next two, by a fair coin.
+        saturation: The same.
+        hue: The least and the most shift, as a share of a full turn.
+        p: The probability of each of the five.
+    """
+
+    brightness: Sequence[float] = (0.875, 1.125)
+    contrast: Sequence[float] = (0.5, 1.5)
+    saturation: Sequence[float] = (0.5, 1.5)
+    hue: Sequence[float] = (-0.05, 0.05)
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        check_probability(self.p)
+        _ = self._ranges
+
+    @cached_property
+    def _ranges(self) -> list[tuple[str, float, float]]:
+        return ColorJitter(self.brightness, self.contrast, self.saturation, self.hue)._ranges
+
+    def draw(self, rng: Rng, height: int, width: int) -> Adjustments:
+        ranges = self._ranges
+        if rng.random() < 0.5:
+            ranges = sorted(ranges, key=lambda each: each[0] == "contrast")
+        drawn = [(name, rng.uniform(*bounds)) for name, *bounds in ranges if rng.random() < self.p]
+        return drawn + [("channels", rng.below(6))] * (rng.random() < self.p)
+
+    def edit(self, frames: np.ndarray, drawn: Adjustments) -> np.ndarray:
+        from anyloader.media.kernels.color import reorder
+
+        *changes, (last, number) = drawn
+        if last != "channels":
+            return super().edit(frames, drawn)
+        frames = super().edit(frames, changes)
+        if frames.shape[3] == 3:
+            reorder(frames, *list(permutations(range(3)))[int(number)])
+        return frames

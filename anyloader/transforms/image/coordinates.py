@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from anyloader.core.errors import PipelineError
+from anyloader.core.kinds import Pairs
 
 
 def as_boxes(value: Any) -> np.ndarray:
@@ -31,6 +32,25 @@ def hide_outside(points: np.ndarray, height: int, width: int) -> None:
     if points.shape[-1] == 3:
         inside = (points[..., :2] > -1) & (points[..., :2] < (width, height))
         points[..., 2] *= inside.all(-1)
+
+
+def swap_sides(user: str, points: np.ndarray, pairs: Pairs | None) -> np.ndarray:
+    """Mirrored keypoints (..., K, C), with each left one in the place of its right one."""
+    count = points.shape[-2] if points.ndim > 1 else 1
+    if pairs is None and count > 1 and points.size:
+        raise PipelineError(
+            f"{user} does not know which of the {count} keypoints are left and right, which must "
+            "swap. Give it keypoint_pairs=[(1, 2), (3, 4), ...] with their numbers, or "
+            "keypoint_pairs=[] if none has a side."
+        )
+    if not pairs or not points.size:
+        return points
+    order = list(range(count))
+    for left, right in pairs:
+        if not (0 <= left < count and 0 <= right < count):
+            raise PipelineError(f"{user} has the pair {left, right}, for {count} keypoints.")
+        order[left], order[right] = order[right], order[left]
+    return points[..., order, :]
 
 
 def _as_floats(value: Any) -> np.ndarray | None:

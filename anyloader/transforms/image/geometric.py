@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from anyloader.core.errors import (
 )
 from anyloader.core.randomness import Rng
 from anyloader.media.pixels import FILTER_RADIUS, Box, Pixels
+from anyloader.media.regrid import Regridded
 from anyloader.transforms.image.base import ImageTransform
 from anyloader.transforms.image.coordinates import as_boxes, as_keypoints, hide_outside
 
@@ -39,6 +40,7 @@ class Geometric(ImageTransform):
     interpolation: Any = "bilinear"
     antialias: bool | None = True
     fill: Any = 0
+    mask_fill: int | None = None
     padding_mode: str = "constant"
     inclusive_boxes: bool = False
 
@@ -46,13 +48,23 @@ class Geometric(ImageTransform):
     def draw(self, rng: Rng, height: int, width: int) -> Geometry: ...
 
     def apply(self, image: Pixels, drawn: Geometry) -> Pixels:
-        return self._move(image, drawn, self._filter, self.fill)
+        if drawn.pad:
+            image = image.pad(drawn.pad, self.fill, self.padding_mode)
+        if drawn.crop:
+            image = image.crop(drawn.crop)
+        if drawn.size:
+            image = image.resize(*drawn.size, self._filter, self.antialias is not False)
+        return image.flip(drawn.flip)
 
     def apply_to_mask(self, mask: Pixels, drawn: Geometry) -> Pixels:
-        return self._move(mask, drawn, "nearest", self.fill if isinstance(self.fill, int) else 0)
+        usual = self.fill if isinstance(self.fill, int) else 0
+        return self._regrid(mask, drawn, usual if self.mask_fill is None else self.mask_fill)
 
     def apply_to_values(self, values: Pixels, drawn: Geometry) -> Pixels:
-        return self._move(values, drawn, "nearest", 0)
+        return self._regrid(values, drawn, 0)
+
+    def mirrors(self, drawn: Geometry) -> bool:
+        return drawn.flip
 
     def apply_to_boxes(self, boxes: Any, drawn: Geometry, size: tuple[int, int]) -> np.ndarray:
         corners = as_boxes(boxes).reshape(-1, 2, 2)  # Box, corner, (x, y).
@@ -72,14 +84,22 @@ class Geometric(ImageTransform):
             points[..., 0] = width - 1 - points[..., 0]
         return points
 
-    def _move(self, image: Pixels, drawn: Geometry, filter_: str, fill: Any) -> Pixels:
-        if drawn.pad:
-            image = image.pad(drawn.pad, fill, self.padding_mode)
-        if drawn.crop:
-            image = image.crop(drawn.crop)
-        if drawn.size:
-            image = image.resize(*drawn.size, filter_, self.antialias is not False)
-        return image.flip(drawn.flip)
+    def _regrid(self, values: Pixels, drawn: Geometry, fill: int) -> Pixels:
+        grid = Regridded.of(values, fill if drawn.pad else None)
+        axes = [grid.rows, grid.columns]
+        for axis, places in enumerate(axes):
+            if drawn.pad and self.padding_mode == "constant":
+                before, after = (np.full(count, -1) for count in drawn.pad[1 - axis :: 2])
+                places = np.concatenate([before, places, after])
+            elif drawn.pad:
+                places = np.pad(places, drawn.pad[1 - axis :: 2], cast(Any, self.padding_mode))
+            if drawn.crop:
+                places = places[drawn.crop[axis] : drawn.crop[axis] + drawn.crop[axis + 2]]
+            if drawn.size:  # The pixel under each new one's centre.
+                count = drawn.size[axis]
+                places = places[np.arange(1, 2 * count, 2) * len(places) // (2 * count)]
+            axes[axis] = places
+        return grid.showing(axes[0], axes[1][::-1] if drawn.flip else axes[1])
 
     @cached_property
     def _filter(self) -> str:
@@ -116,6 +136,21 @@ def as_size(size: Size) -> tuple[int, int]:
     if len(sides) not in (1, 2):
         raise ValueError(f"size must be one number or (height, width), not {size!r}.")
     return check_integer("size", sides[0], 1), check_integer("size", sides[-1], 1)
+
+
+def as_sides(padding: Size | None) -> tuple[int, int, int, int]:
+    """Left, top, right and bottom, from one number, two or four."""
+    sides = list(padding) if isinstance(padding, Sequence) else [padding or 0]
+    if len(sides) not in (1, 2, 4):
+        raise ValueError(f"padding must be 1, 2 or 4 numbers, not {padding!r}.")
+    left, top, right, bottom = [check_integer("padding", n) for n in sides] * (4 // len(sides))
+    return left, top, right, bottom
+
+
+def check_padding(fill: Any, mode: str = "constant") -> None:
+    check_choice("padding_mode", mode, ("constant", "edge", "reflect", "symmetric"))
+    if isinstance(fill, dict):
+        raise TypeError("fill is the image's own, and no dict. Give a mask's as mask_fill=255.")
 
 
 def short_side_to(short: int, height: int, width: int, rounding: str = "floor") -> tuple[int, int]:

@@ -10,10 +10,10 @@ import numpy as np
 
 from anyloader.core.errors import (
     check_choice,
-    check_integer,
     check_probability,
     check_range,
 )
+from anyloader.core.kinds import FieldKinds, Pairs
 from anyloader.core.randomness import Rng
 from anyloader.media.derived import upside_down
 from anyloader.media.pixels import Box, Pixels
@@ -25,6 +25,8 @@ from anyloader.transforms.image.geometric import (
     Geometry,
     Size,
     Sized,
+    as_sides,
+    check_padding,
     short_side_to,
 )
 
@@ -64,13 +66,14 @@ class Resize(Sized):
 
 @dataclass(frozen=True)
 class CenterCrop(Sized):
-    """Cut out the centre. A smaller image is first padded with zeros.
+    """Cut out the centre. A smaller image is first padded with zeros, a mask with `mask_fill`.
 
     `rounding` places the box when the margin is odd: "round" as in torchvision, "floor" or "ceil".
     """
 
     _: KW_ONLY
     rounding: str = "round"
+    mask_fill: int | None = None
     batches_images, is_random = "uint8", False
 
     def __post_init__(self) -> None:
@@ -88,27 +91,27 @@ class CenterCrop(Sized):
 
 @dataclass(frozen=True)
 class RandomCrop(Sized):
-    """Cut out a uniformly placed box, after any padding."""
+    """Cut out a uniformly placed box, after any padding.
+
+    A mask is padded with `mask_fill`. By default that is `fill` if it is one integer, and else 0.
+    """
 
     padding: Size | None = None
     pad_if_needed: bool = False
     fill: Any = 0
     padding_mode: str = "constant"
+    _: KW_ONLY
+    mask_fill: int | None = None
     batches_images, follows = "uint8", frozenset({"crop_scale"})
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice(
-            "padding_mode", self.padding_mode, ("constant", "edge", "reflect", "symmetric")
-        )
+        check_padding(self.fill, self.padding_mode)
         _ = self._sides
 
     @cached_property
-    def _sides(self) -> list[int]:
-        sides = list(self.padding) if isinstance(self.padding, Sequence) else [self.padding or 0]
-        if len(sides) not in (1, 2, 4):
-            raise ValueError(f"padding must be 1, 2 or 4 numbers, not {self.padding!r}.")
-        return [check_integer("padding", side) for side in sides] * (4 // len(sides))
+    def _sides(self) -> tuple[int, int, int, int]:
+        return as_sides(self.padding)
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         rows, columns = self._step_size(rng)
@@ -178,12 +181,14 @@ class RandomHorizontalFlip(Geometric):
     """Mirror left and right with probability `p`.
 
     A box's x becomes width - x, or with `inclusive_boxes` width - 1 - x. A keypoint's becomes
-    width - 1 - x, as in torchvision.
+    width - 1 - x, as in torchvision. The left and right keypoints in `keypoint_pairs` swap. By
+    default these are the source's.
     """
 
     p: float = 0.5
     _: KW_ONLY
     inclusive_boxes: bool = False
+    keypoint_pairs: Pairs | None = None
     batches_images = "uint8"
 
     def __post_init__(self) -> None:
@@ -192,12 +197,17 @@ class RandomHorizontalFlip(Geometric):
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         return Geometry(None, None, None, rng.random() < self.p)
 
+    def keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
+        return kinds.keypoint_pairs if self.keypoint_pairs is None else self.keypoint_pairs
+
 
 @dataclass(frozen=True)
 class RandomVerticalFlip(ImageTransform):
-    """Mirror top and bottom with probability `p`."""
+    """Mirror top and bottom with probability `p`. `keypoint_pairs` swap, as in any mirror."""
 
     p: float = 0.5
+    _: KW_ONLY
+    keypoint_pairs: Pairs | None = None
 
     def __post_init__(self) -> None:
         check_probability(self.p)
@@ -222,3 +232,9 @@ class RandomVerticalFlip(ImageTransform):
         if drawn:
             points[..., 1] = size[0] - 1 - points[..., 1]
         return points
+
+    def mirrors(self, drawn: bool) -> bool:
+        return drawn
+
+    def keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
+        return kinds.keypoint_pairs if self.keypoint_pairs is None else self.keypoint_pairs

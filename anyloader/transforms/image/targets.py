@@ -91,7 +91,7 @@ def annotations_of(
     found: Targets = {}
     if not any(kind in PICTURES for kind in targets.values()):
         return found
-    for name, kind, value in _arrays(sample, kinds):
+    for name, kind, value in array_fields(sample, kinds):
         if name in targets:
             continue
         if kind is None and size and _has_size(value, size):
@@ -109,7 +109,7 @@ def annotations_of(
     return found
 
 
-def _arrays(
+def array_fields(
     fields: Mapping[str, Any], kinds: FieldKinds, parent: str | None = None
 ) -> Iterator[tuple[str, Kind | None, Any]]:
     """The name, kind and value of each field that is more than a number, nested ones too."""
@@ -119,7 +119,7 @@ def _arrays(
         name = key if parent is None else f"{parent}.{key}"
         kind = kinds.of(name) if parent is None else kinds.inside(parent, key)
         if isinstance(value, dict) and kind not in ANNOTATIONS:
-            yield from _arrays(value, kinds, name)
+            yield from array_fields(value, kinds, name)
         else:
             yield name, kind, value
 

@@ -1,0 +1,66 @@
+"""Batches that hold a list of each row's value, where rows differ in shape."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from anyloader.core.errors import PipelineError
+from anyloader.core.randomness import Rng
+from anyloader.core.trees import Listed, Sample
+from anyloader.transforms.base import Effects, Transform, require_field
+from anyloader.transforms.image.targets import main_picture
+from anyloader.transforms.stages import BatchStage, StepView
+
+
+class _Listing(Transform, BatchStage):
+    lists_rows = True
+
+    def batch_stage(self) -> BatchStage:
+        return self
+
+    def finish(self, batch: Sample, step: StepView) -> Sample:
+        if step.joined:
+            raise PipelineError(
+                f"{type(self).__name__} gives lists of arrays of any shape, which JAX cannot "
+                "shard. Give every sample one shape with PadToSize and PadBoxes."
+            )
+        return batch
+
+
+@dataclass(frozen=True)
+class AsList(_Listing):
+    """Collate some fields as a list with one value for each row, in place of stacking them.
+
+    Put it after every transform of those fields.
+
+    Args:
+        fields: A field's name, or several.
+    """
+
+    fields: str | Sequence[str]
+
+    def effects(self) -> Effects:
+        return Effects(self._names(), self._names(), draws=False)
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        return sample | {name: Listed(require_field(sample, name, self)) for name in self._names()}
+
+    def _names(self) -> tuple[str, ...]:
+        return (self.fields,) if isinstance(self.fields, str) else tuple(self.fields)
+
+
+@dataclass(frozen=True)
+class ListTargets(_Listing):
+    """Collate as torchvision's detection models want: `model(batch["image"], batch["targets"])`.
+
+    `image` becomes a list of images, which may differ in size. `targets` becomes a list of dicts,
+    each with all the other fields of its row. Put it last.
+    """
+
+    def effects(self) -> Effects:
+        return Effects(None, None, draws=False)
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        name = main_picture(sample, rng.context.kinds) or "image"
+        image = require_field(sample, name, "ListTargets")
+        others = {key: value for key, value in sample.items() if key != name}
+        return {name: Listed(image), "targets": Listed(others)}
