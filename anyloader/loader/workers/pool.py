@@ -13,7 +13,8 @@ import select
 import sys
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -79,12 +80,9 @@ class Pool:
         self.workers: list[Worker] = []
         self._finalizer = weakref.finalize(self, _shut_down, self._owner, self.workers, self._slots)
         self._snapshot = Snapshot(job)
-        try:
+        with self._closed_on_error():
             self._snapshot.update()
             self.workers.extend(self._start(number) for number in range(size))
-        except BaseException:
-            self.close()
-            raise
 
     @property
     def is_open(self) -> bool:
@@ -100,7 +98,7 @@ class Pool:
 
         Returns whether they have. Raises `Unsendable` if the job can no longer be pickled.
         """
-        try:
+        with self._closed_on_error():
             if not self._snapshot.update():
                 return False
             while self._window:
@@ -110,37 +108,37 @@ class Pool:
             self._largest = 0
             self._slots.collect()
             self._slots.trim(0)
-        except BaseException:  # Some workers may have the change and others not.
-            self.close()
-            raise
         return True
 
     def is_ready(self, at: Cursor) -> bool:
         """Whether `get` would return at once."""
-        try:
+        with self._closed_on_error():
             self._collect(0)
-        except BaseException:
-            self.close()
-            raise
         return bool(self._window) and self._window[0].at == at and self._window[0].done is not None
 
     def get(self, at: Cursor, locate: Locate) -> tuple[MadeBatch, SlotMemory | None]:
         """The step at `at`, and the shared memory that its large arrays lie in, if any."""
-        try:
+        with self._closed_on_error():
             while self._window and self._window[0].at != at:
                 self._cancel_first()
             ticket = self._wait_for_first(at, locate)
             if not isinstance(ticket.done, Exception):
                 result, mapping = self._unpack(ticket)
                 self._fill(ticket.following, locate)
-        except BaseException:  # After Ctrl-C, half a message may have been read.
-            self.close()
-            raise
         if isinstance(ticket.done, Exception):
             raise ticket.done
         if isinstance(result, Raised):
             raise result.error()
         return result, mapping
+
+    @contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        """After Ctrl-C, say, half a message may have been read or only some workers told."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
 
     def _start(self, number: int) -> Worker:
         worker = Worker(number)
