@@ -27,7 +27,7 @@ def two_ranks(monkeypatch):
 
 def peers(store, name="rank 0"):
     made = GroupPeers(None)
-    made._store, made.name = store, name
+    made._store, made.name, made.leads = store, name, name == "rank 0"
     return made
 
 
@@ -35,14 +35,13 @@ def test_a_backend_without_a_store_is_not_compared(two_ranks):
     assert indices(DataLoader(numbers(8), 2)) == [[0, 1], [4, 5]]
 
 
-def test_a_late_rank_is_told_at_once_and_the_first_at_its_next_check(two_ranks):
+def test_a_late_rank_that_differs_is_found_by_both_at_their_next_check(two_ranks):
     store, first, late = dist.HashStore(), agreement.Agreement(), agreement.Agreement()
-    late._key = first._key
-    first.check(peers(store), {"seed": 0}, START, 0, False)
-    with pytest.raises(ValueError, match="seed is 0 on rank 0 and 1 on rank 1"):
-        late.check(peers(store, "rank 1"), {"seed": 1}, START, 0, False)
-    with pytest.raises(ValueError, match="seed is 0 on rank 0 and 1 on rank 1"):
-        first.check(peers(store), {"seed": 0}, START, 1, False)
+    first.check(peers(store), {"seed": 0}, START, 1, False)
+    late.check(peers(store, "rank 1"), {"seed": 1}, START, 1, False)
+    for rank, side in enumerate([first, late]):
+        with pytest.raises(ValueError, match="seed is 0 on rank 0 and 1 on rank 1"):
+            side.check(peers(store, f"rank {rank}"), {"seed": rank}, START, 2, False)
 
 
 def test_a_store_that_has_ended_is_no_error_but_a_broken_one_is(two_ranks):
@@ -51,6 +50,6 @@ def test_a_store_that_has_ended_is_no_error_but_a_broken_one_is(two_ranks):
     server = dist.TCPStore(**place, is_master=True, master_listen_fd=listener.detach())
     client = dist.TCPStore(**place, timeout=timedelta(seconds=5))
     del server
-    agreement.Agreement().check(peers(client), {"seed": 0}, START, 0, False)
+    agreement.Agreement().check(peers(client), {"seed": 0}, START, 1, False)
     with pytest.raises(RuntimeError):
-        agreement.Agreement().check(peers(FakeStore()), {"seed": 0}, START, 0, False)
+        agreement.Agreement().check(peers(FakeStore()), {"seed": 0}, START, 1, False)

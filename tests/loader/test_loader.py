@@ -107,11 +107,11 @@ def test_a_stop_iteration_in_users_code_is_an_error(data, options):
             list(loader)
 
 
-def test_a_stop_iteration_names_its_sample_and_follows_on_error():
+def test_a_stop_iteration_names_its_sample_and_is_not_covered_by_on_error():
     with pytest.raises(RuntimeError, match="sample 5"):
         list(map(al.Loader(Stopping(), 4).batch_at, range(2)))
-    rows = join(list(al.Loader(Stopping(), 4, on_error="mask", num_workers=0)))
-    assert rows["index"][~rows["valid"]].tolist() == [5]
+    with pytest.raises(RuntimeError, match="sample 5"):
+        list(al.Loader(Stopping(), 4, on_error="mask", num_workers=0))
 
 
 def test_loaders_in_several_threads_keep_their_own_draws():
