@@ -73,6 +73,8 @@ def from_files(title: str, photos: al.Dataset, root: Path, options: Any) -> None
     if case.format == "jpg" and not case.validation:  # All that TurboLoader's fast path can do.
         peers |= turboloaders(job, root / "files.tar", options)
     ours = harness.everywhere(make, batch_size=job.batch_size, num_workers=options.workers)
+    if job.batch_size * job.size**2 < 10_000:  # Handing over so small a batch outweighs making it.
+        ours |= harness.everywhere(make, ", no workers", batch_size=job.batch_size, num_workers=0)
     harness.compare(title, ours, peers, options)
 
 
