@@ -140,7 +140,7 @@ class ListFile:
             for line in read_lines(self.location):
                 if line.number > self._skipped:
                     numbers.append(line.number)
-                    cells = _trimmed(line.cells(self._delimiter)) if self._delimiter else ()
+                    cells = _trimmed(line.cells(self._delimiter)) if self._delimiter else []
                     is_plain = len(cells) == 2
                     yield _Row(cells[0], cells[1]) if is_plain else _split(line, self._separator)
 
