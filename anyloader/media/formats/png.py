@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-from isal import igzip_lib, isal_zlib
+from isal import isal_zlib
 
 from anyloader.media.formats import pillow
 from anyloader.media.formats.base import (
@@ -141,7 +141,7 @@ class Png(ImageReader):
         inflater = isal_zlib.decompressobj()
         try:
             rows = inflater.decompress(b"".join(parts), limit)
-        except igzip_lib.IsalError as error:
+        except isal_zlib.error as error:  # type: ignore[misc]
             raise damaged(error) from None
         if len(rows) < count:
             raise damaged("it ends before its last row")
