@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anyloader.core.errors import is_samples_fault
-from anyloader.core.trees import Sample
+from anyloader.core.digest import fingerprint
+from anyloader.core.errors import PipelineError, is_samples_fault
+from anyloader.core.trees import Sample, read_field
+from anyloader.dataset.jobs import read_samples
+from anyloader.media.pixels import Pixels
+from anyloader.storage.index import DependOn, Index, cached_index
 from anyloader.transforms.base import Transform, require_field
 
 if TYPE_CHECKING:
@@ -71,45 +77,92 @@ def is_function(step: Transform) -> bool:
     return step.runs_user_code and not step.is_users_class
 
 
-def read_samples(
-    data: Dataset, steps: Steps, rows: Iterable[int], read: Callable[[Sample], Any], bad: Any
-) -> Iterator[Any]:
-    """`read` of some samples after `steps`. One that cannot be loaded gives `bad`, if not None."""
-    from tqdm import tqdm
-
-    data = data.with_transforms(steps)
-    with data.keep_globals():
-        for row in tqdm(rows, "Reading a field", unit=" samples", delay=5, disable=None):
-            try:
-                yield read(data.load(int(row), 0))
-            except Exception as error:
-                if bad is None or not is_samples_fault(error):
-                    error.add_note(
-                        f"While reading {data.describe(int(row))} for a field of every sample."
-                    )
-                    raise
-                yield bad
-
-
 def field_values(data: Dataset, name: str) -> np.ndarray:
-    """A field of small values, such as labels, as the pipeline leaves it."""
+    """A field of small values, such as labels, as the pipeline leaves it. Dots reach into dicts."""
+    # Only the rows that `data` holds are read, since a subset may have left out bad ones.
+    leaves: list[tuple[Dataset, Steps]] = []
+    starts = [0]
 
-    def read(leaf: Dataset, steps: Steps) -> np.ndarray:
-        dropped = [at for at, step in enumerate(steps) if _drops(step, name, steps[at + 1 :])]
-        steps = steps[: min(dropped, default=None)]  # An order may use what the batch leaves out.
-        # Only the steps up to the last that may change the field have to run.
-        names = [stored_name(name, steps[at:]) for at in range(len(steps) + 1)]
-        writers = [at + 1 for at, s in enumerate(steps) if s.effects().may_write(names[at + 1])]
-        last = max(writers, default=0)
-        if not last and (stored := stored_column(leaf, names[0])) is not None:
-            return _as_array(stored)
+    def numbered(leaf: Dataset, steps: Steps) -> np.ndarray:
+        leaves.append((leaf, steps))
+        starts.append(starts[-1] + len(leaf))
+        return np.arange(*starts[-2:])
 
-        def value(sample: Sample) -> Any:
-            return require_field(sample, names[last], "An order or a split")
+    numbers = gather(data, numbered)
+    if data.view is None:
+        wanted, places = numbers, numbers
+    else:
+        wanted, places = np.unique(numbers, return_inverse=True)
+    rows = np.split(wanted, wanted.searchsorted(starts[1:-1]))
+    parts = [
+        _leaf_values(leaf, steps, name, own - start)
+        for (leaf, steps), own, start in zip(leaves, rows, starts, strict=False)
+        if len(own)
+    ]
+    if len({(part.dtype.kind in "biuf", part.shape[1:]) for part in parts}) > 1:
+        parts = [_as_array([value for part in parts for value in part.tolist()])]
+    values = np.concatenate(parts)[places] if parts else np.empty(0)
+    if len(values) and values.dtype == object and all(each is None for each in values):
+        with data.keep_globals():  # No source has it. A view may add it, as a mix adds `source`.
+            require_field(data.load(0, 0), name, "A column")
+        return _as_array(read_samples(data, np.arange(len(data)), partial(_value, name)))
+    return values
 
-        return _as_array(list(read_samples(leaf, steps[:last], range(len(leaf)), value, None)))
 
-    return gather(data, read)
+def _leaf_values(leaf: Dataset, steps: Steps, name: str, rows: np.ndarray) -> np.ndarray:
+    dropped = [at for at, step in enumerate(steps) if _drops(step, name, steps[at + 1 :])]
+    steps = steps[: min(dropped, default=None)]  # An order may use what the batch leaves out.
+    # Only the steps up to the last that may change the field have to run.
+    names = [stored_name(name, steps[at:]) for at in range(len(steps) + 1)]
+    writers = [at + 1 for at, s in enumerate(steps) if s.effects().may_write(names[at + 1])]
+    last = max(writers, default=0)
+    if not last and (stored := stored_column(leaf, names[0])) is not None:
+        return _as_array(stored)[rows]
+    data = leaf.with_transforms(steps[:last])
+    if not last and (own := holding_fields(data, names[:1])):
+        data = data.select(own).with_transforms(())
+
+    def scan() -> np.ndarray:
+        return _as_array(read_samples(data, rows, partial(_value, names[last])))
+
+    if last or not leaf.source.is_stamped or leaf.source.runs_user_code:
+        return scan()
+    found: list[np.ndarray] = []
+
+    def index(_: DependOn) -> Index:
+        found.append(values := scan())
+        return Index({} if values.dtype.hasobject else {"values": values})
+
+    key = fingerprint((leaf.source, leaf.reader.kinds, names[0], rows))
+    kept = cached_index("column1", key, index).arrays.get("values")
+    return kept if kept is not None else found[0] if found else scan()
+
+
+def _value(name: str, sample: Sample) -> Any:
+    try:
+        value = read_field(sample, name)
+    except KeyError:
+        return None
+    if isinstance(value, Pixels):
+        raise PipelineError(
+            f"{name!r} holds images, which are too large for a column. Map a function that puts "
+            "the number that you want in a field of its own, or use filter()."
+        )
+    return value
+
+
+def holding_fields(data: Dataset, names: Sequence[str]) -> list[str] | None:
+    """The fields in which the first sample has these, which may be nested. None if not all."""
+    try:
+        with data.keep_globals():
+            own = list(data.load(0, 0))
+    except Exception as error:
+        if not is_samples_fault(error):
+            raise
+        return None
+    inside = ([each for each in own if f"{name}.".startswith(f"{each}.")] for name in names)
+    found = [max(fields, key=len, default=None) for fields in inside]
+    return None if None in found else list(dict.fromkeys(map(str, found)))
 
 
 def _drops(step: Transform, name: str, later: Steps) -> bool:
@@ -117,11 +170,18 @@ def _drops(step: Transform, name: str, later: Steps) -> bool:
     keeps = step.effects().keeps
     if keeps is None or any(each.effects().may_write(name) for each in later):
         return False
-    return stored_name(name, later) not in keeps
+    return not any(f"{stored_name(name, later)}.".startswith(f"{kept}.") for kept in keeps)
 
 
 def _as_array(values: Any) -> np.ndarray:
-    try:
-        return np.asarray(values)
-    except ValueError:  # Ragged.
-        return np.fromiter(values, object)
+    """Numbers with gaps become floats with NaN, unless that would round a whole number."""
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        return values
+    types = set(map(type, values))
+    if types == {str} or not types & {str, bytes, dict, type(None)}:
+        with suppress(ValueError):  # They are ragged.
+            return np.array(values, np.dtypes.StringDType() if types == {str} else None)
+    elif types - {type(None)} and types <= {int, float, type(None)}:
+        is_exact = all(abs(each) <= 2**53 for each in values if type(each) is int)
+        return np.array(values, np.float64 if is_exact else object)
+    return np.fromiter(values, object, len(values))

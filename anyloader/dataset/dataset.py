@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,10 +29,11 @@ from anyloader.core.randomness import (
 from anyloader.core.trees import Allocate, Sample
 from anyloader.dataset.column_scans import field_values
 from anyloader.dataset.defaults import override
+from anyloader.dataset.filtering import Test, passing
 from anyloader.dataset.reader import Reader
 from anyloader.dataset.source import Source
 from anyloader.dataset.splitting import split_rows
-from anyloader.dataset.views import Concat, Subset, View
+from anyloader.dataset.views import Concat, Located, Subset, View
 from anyloader.media.conversion import for_user
 from anyloader.media.image_cache import ImageCache
 from anyloader.sampler.permutation import permute
@@ -86,6 +87,29 @@ class Dataset:
             return self._finished(index, fresh_key(), Context())
         # Threads that share the global generator may draw one key twice, but not for one index.
         return self._finished(index, hash_at(fresh_key(), index) if self._draws else 0, Context())
+
+    def __iter__(self) -> Iterator[Sample]:
+        """Each sample in turn. Without this, an IndexError in users' code would end the loop."""
+        return (self[index] for index in range(self._size))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """As in `loader.dataset.size = 64`: this reaches a wrapped dataset, or else it raises."""
+        if "_kinds" not in vars(self):  # It is still being made.
+            return super().__setattr__(name, value)
+        if name in vars(self) or not hasattr(wrapped := self.source.users_object(), name):
+            raise AttributeError(
+                f"Setting {name!r} on an anyloader dataset would have no effect. Set it on your "
+                "own dataset or transform, or make a new dataset and a new loader."
+            )
+        return setattr(wrapped, name, value)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            source = None if name.startswith("_") else vars(self).get("source")
+            if source is None or (wrapped := source.users_object()) is None:
+                return object.__getattribute__(self, name)  # Which raises the usual error.
+            return getattr(wrapped, name)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         """The samples of one batch. torch's own DataLoader calls this."""
@@ -183,6 +207,30 @@ class Dataset:
             count = int(round(fraction * self._size, 6))
             rows = np.sort(permute(int(digest("subset", seed), 16), self._size, np.arange(count)))
         return Dataset(Subset(self, rows), (), self.defaults)
+
+    def column(self, name: str) -> np.ndarray:
+        """One field of all samples, as the transforms leave it, without decoding any image.
+
+        Dots reach into nested fields: `data.column("json.similarity")`. Numbers give an array of
+        numbers, with NaN where one is missing. Text gives one of strings, and the rest objects.
+        A field that has to be read from every sample is read in parallel, and from tar shards once.
+        """
+        return field_values(self, name)
+
+    def filter(self, function: Test, fields: str | Sequence[str] | None = None) -> "Dataset":
+        """The samples for which `function(sample)` is true, in their order.
+
+        They are found now, in parallel, so that `len()` stays exact. The answers are not stored.
+
+        Args:
+            function: Gets a read-only sample. An image in it is decoded only if it is asked for.
+            fields: The only fields that it needs, so that no other file has to be read.
+        """
+        return self.subset(passing(self, function, fields))
+
+    def with_paths(self, field: str = "path") -> "Dataset":
+        """Add a field with each sample's file, or its record in a table or a shard, as text."""
+        return Dataset(Located(self, field), (), self.defaults)
 
     def split(
         self,
@@ -374,7 +422,11 @@ class Dataset:
         drawing = (each.pipeline.effects().draws is not False for each in self.walk())
         return self.runs_user_code or any(drawing)
 
-    def _checked(self, index: int) -> int:
+    def _checked(self, index: Any) -> int:
+        if isinstance(index, str):
+            raise TypeError(f"data[i] is one sample. For a field of all, use column({index!r}).")
+        if isinstance(index, slice) or np.ndim(index):
+            raise TypeError(f"data[i] is one sample. For several, use subset({index!r:.60}).")
         if not -self._size <= operator.index(index) < self._size:
             raise IndexError(f"Index {index} is outside a dataset of {self._size} samples.")
         return operator.index(index) % self._size

@@ -36,6 +36,8 @@ class Source(ABC):
     nbytes: int = 0
     # Whether reading calls users' code, around which the global generators are seeded.
     runs_user_code: bool = False
+    # Whether it holds the size and date of every file with fields in it, and so can key a column.
+    is_stamped: bool = False
 
     @abstractmethod
     def __len__(self) -> int:
@@ -86,6 +88,10 @@ class Source(ABC):
     def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
         """As `read_batch`. A source that can write into memory from `allocate` saves a copy."""
         return self.read_batch(indices)
+
+    def users_object(self) -> object:
+        """The object that it wraps, whose attributes show through its dataset. Otherwise None."""
+        return None
 
     def index_in(self, context: Context, index: int) -> int:
         """What to read for `index`, in a source that has epochs of its own."""

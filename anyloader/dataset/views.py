@@ -15,6 +15,7 @@ from anyloader.core.errors import PipelineError
 from anyloader.core.trees import Allocate, Path, Sample, leaves, map_leaves
 from anyloader.dataset.order import Order
 from anyloader.dataset.source import Source
+from anyloader.transforms.batch.labels import add_field
 
 if TYPE_CHECKING:
     from anyloader.dataset.dataset import Dataset
@@ -90,25 +91,34 @@ class View(Source):
 class Subset(View):
     def __init__(self, data: "Dataset", rows: Any) -> None:
         self.parts, self.classes = (data,), data.source.classes
-        self.rows = _row_numbers(rows, len(data))
+        self._rows = row_numbers(rows, len(data))
+
+    @property
+    def rows(self) -> range | np.ndarray:
+        return self._rows
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self._rows)
 
     def __repr__(self) -> str:
         return f"subset of {self.parts[0].source!r}"
 
     def find(self, index: int) -> tuple["Dataset", int]:
-        return self.parts[0], int(self.rows[index])
+        return self.parts[0], int(self._rows[index])
 
     def load(self, index: int, key: int, context: Context) -> Sample:
         context.order = "chosen"
         return super().load(index, key, context)
 
     def load_columns(self, indices: np.ndarray, allocate: Allocate, context: Context) -> Sample:
-        rows = self.rows
-        found = rows.start + rows.step * indices if isinstance(rows, range) else rows[indices]
-        return self.parts[0].load_columns(found, allocate, context)
+        return self.parts[0].load_columns(self.rows_at(indices), allocate, context)
+
+    def rows_at(self, indices: np.ndarray) -> np.ndarray:
+        rows = self._rows
+        return rows.start + rows.step * indices if isinstance(rows, range) else rows[indices]
+
+    def narrow(self, fields: Sequence[str]) -> "Subset":
+        return self.with_parts(lambda part: part.select(fields))
 
     def gather(self, values_of: Callable[["Dataset"], np.ndarray]) -> np.ndarray:
         return values_of(self.parts[0])[np.asarray(self.rows, np.int64)]
@@ -117,7 +127,32 @@ class Subset(View):
         return f"subset:{digest(self.parts[0].identity, len(self.parts[0]), self.rows)}"
 
 
-def _row_numbers(rows: Any, size: int) -> range | np.ndarray:
+class Located(Subset):
+    """Every sample of a dataset, with a field that says where it lies."""
+
+    def __init__(self, data: "Dataset", field: str) -> None:
+        super().__init__(data, slice(None))
+        self._field = field
+
+    def __repr__(self) -> str:
+        return repr(self.parts[0].source)
+
+    @property
+    def columnar(self) -> bool:
+        return False
+
+    def load(self, index: int, key: int, context: Context) -> Sample:
+        (part,) = self.parts
+        return add_field(part.load(index, key, context), self._field, part.locate(index))
+
+    def narrow(self, fields: Sequence[str]) -> "Subset":
+        return self
+
+    def identity(self) -> str:
+        return self.parts[0].identity
+
+
+def row_numbers(rows: Any, size: int) -> range | np.ndarray:
     if isinstance(rows, slice):
         return range(size)[rows]
     if isinstance(rows, range) and rows and 0 <= rows[0] < size and 0 <= rows[-1] < size:

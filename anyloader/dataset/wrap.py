@@ -18,7 +18,7 @@ from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.grain_epochs import GrainEpochs
 from anyloader.dataset.hugging_face import UndecodedRows
 from anyloader.dataset.source import Source
-from anyloader.dataset.views import Concat
+from anyloader.dataset.views import Concat, Subset, row_numbers
 from anyloader.media.conversion import from_user
 
 # The optional methods of a source, and how many arguments each is called with.
@@ -67,6 +67,9 @@ class Wrapped(Source):
 
     def __getitem__(self, index: int) -> Sample:
         return self._as_sample(self.source[index])
+
+    def users_object(self) -> object:
+        return self.source
 
     def index_in(self, context: Context, index: int) -> int:
         return index + len(self) * self._grain.epoch(context) if self._grain else index
@@ -144,6 +147,30 @@ class WrappedHuggingFace(Wrapped):
         return UndecodedRows(self.source)
 
 
+class _TorchSubset(Subset):
+    """Follows the `indices` of a torch Subset, which a script may change between epochs."""
+
+    def __init__(self, data: Dataset, original: Any) -> None:
+        self.parts, self.classes, self._original = (data,), data.source.classes, original
+        _ = self.rows
+
+    @property
+    def rows(self) -> range | np.ndarray:
+        return row_numbers(self._original.indices, len(self.parts[0]))
+
+    def __len__(self) -> int:
+        return len(self._original.indices)
+
+    def find(self, index: int) -> tuple[Dataset, int]:
+        return self.parts[0], range(len(self.parts[0]))[int(self._original.indices[index])]
+
+    def rows_at(self, indices: np.ndarray) -> np.ndarray:
+        return np.array([self.find(index)[1] for index in indices.tolist()], np.int64)
+
+    def users_object(self) -> object:
+        return self._original
+
+
 def _has_method(source: Any, name: str) -> bool:
     """Whether `source` defines this optional method itself, with the arguments that it should."""
     method = getattr(source, name, None)
@@ -196,7 +223,7 @@ def wrap(source: Indexable, fields: Sequence[str] | str | None = None) -> Datase
     if torch_data := sys.modules.get("torch.utils.data"):
         view: Any = source
         if type(view) is torch_data.Subset:
-            return wrap(view.dataset, fields).subset(view.indices)
+            return Dataset(_TorchSubset(wrap(view.dataset, fields), view))
         if type(view) is torch_data.ConcatDataset:
             return Dataset(Concat(wrap(each, fields) for each in view.datasets))
     if (hub := sys.modules.get("datasets")) and type(source) is vars(hub).get("Dataset"):

@@ -147,7 +147,7 @@ class Engine:
     def _check_lengths(self) -> None:
         """The order was laid out for the samples that there were at the start."""
         for each in self.data.walk():
-            if not each.parts and (now := len(each.source)) != len(each):
+            if (now := len(each.source)) != len(each):
                 raise PipelineError(
                     f"{each.source!r} had {len(each):,} samples when it was wrapped, and now has "
                     f"{now:,}. Make a new loader from it, and call set_epoch() to keep the count."

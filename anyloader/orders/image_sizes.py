@@ -12,10 +12,10 @@ from anyloader.dataset.column_scans import (
     follower_place,
     gather,
     is_function,
-    read_samples,
     stored_name,
 )
 from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.jobs import read_samples
 from anyloader.media.jpeg.header import read_header
 from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.sources.arrays import Arrays
@@ -37,26 +37,32 @@ def image_sizes(data: Dataset, field: str | None) -> np.ndarray:
         names = [stored_name(n, before[last:]) for n in ([field] if field else ["image", "video"])]
         source = leaf.source
 
+        def size(sample: Sample) -> tuple[tuple[int, int], str | None]:
+            name = next((each for each in names if each in sample), names[0])
+            image = as_pixels(require_field(sample, name, "AspectBuckets"), name)
+            return image.size, _own_file(image)
+
+        def fill(sizes: np.ndarray, depend_on: DependOn = lambda location: None) -> np.ndarray:
+            """Read the images whose size is not known yet."""
+            rest, opened = np.flatnonzero(sizes[:, 0] == 0), leaf.with_transforms(before[:last])
+            found = read_samples(opened, rest, size, ((0, 0), None), True)
+            for row, (own, location) in zip(rest, found, strict=True):
+                sizes[row] = own
+                if location:
+                    depend_on(location)
+            return sizes
+
         def scan(depend_on: DependOn) -> Index:
             sizes = np.zeros((len(leaf), 2), np.int32)
-            if isinstance(source, ImageFolder) and not last:
+            if isinstance(source, ImageFolder):
                 _read_headers(source, sizes, depend_on)
-
-            def size(sample: Sample) -> tuple[int, int]:
-                name = next((each for each in names if each in sample), names[0])
-                image = as_pixels(require_field(sample, name, "AspectBuckets"), name)
-                if location := _own_file(image):
-                    depend_on(location)
-                return image.size
-
-            if (rest := np.flatnonzero(sizes[:, 0] == 0)).size:
-                sizes[rest] = list(read_samples(leaf, before[:last], rest, size, (0, 0)))
-            return Index({"sizes": sizes})
+            return Index({"sizes": fill(sizes, depend_on)})
 
         if last or source.runs_user_code or isinstance(source, Arrays):
-            return scan(lambda location: None).arrays["sizes"]
+            return fill(np.zeros((len(leaf), 2), np.int32))
         key = fingerprint(source), names
-        return cached_index("sizes2", key, scan).arrays["sizes"]
+        # A file that could not be read then is tried again, since it may be there by now.
+        return fill(np.array(cached_index("sizes2", key, scan).arrays["sizes"]))
 
     return gather(data, read)
 

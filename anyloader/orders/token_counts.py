@@ -16,10 +16,10 @@ from anyloader.dataset.column_scans import (
     follower_place,
     gather,
     is_function,
-    read_samples,
     stored_column,
 )
 from anyloader.dataset.dataset import Dataset
+from anyloader.dataset.jobs import read_samples
 from anyloader.storage.index import Index, cached_index
 from anyloader.text.encoders import NeMo
 from anyloader.transforms.base import Effects, Transform
@@ -61,11 +61,9 @@ def token_counts(data: Dataset, field: str | None) -> tuple[np.ndarray, bool]:
         if name is None or (column := stored_column(leaf, name)) is None:
             certain &= picks is None or first_only
             certain &= not leaf.source.runs_user_code
-            rows = range(len(leaf))
-            return np.fromiter(
-                read_samples(leaf, steps[: at + 1], rows, lambda s: counts(s).max(initial=0), 0),
-                np.int32,
-            )
+            tokenized, rows = leaf.with_transforms(steps[: at + 1]), np.arange(len(leaf))
+            longest = read_samples(tokenized, rows, lambda s: counts(s).max(initial=0), 0, True)
+            return np.array(longest, np.int32)
 
         def count(values: list[Any]) -> np.ndarray:
             texts = [_texts(each)[: 1 if first_only else None] or [""] for each in values]

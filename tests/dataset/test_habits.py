@@ -177,3 +177,31 @@ def test_orders_see_a_function_that_changes_only_some_rows():
         assert batch["label"].sum() == 45
     odd = data.map(lambda s: s | {"weight": float(s["label"])})
     assert al.Loader(odd, 90, order=al.Weighted("weight"), num_workers=0).batch_at(0)["label"].all()
+
+
+def test_an_attribute_set_on_a_loaders_dataset_reaches_the_wrapped_one_or_raises():
+    source = Cropping()
+    source.size = 4
+    data = al.wrap(source).map(CROP)
+    data.size *= 2
+    assert source.size == 8
+    for each in (data, DATA):
+        with pytest.raises(AttributeError, match="would have no effect"):
+            each.transform = CROP
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_indices_of_a_torch_subset_may_change_between_epochs(workers):
+    subset = torch.utils.data.Subset(numbers(8), [0, 1])
+    with al.Loader(subset, 2, num_workers=workers) as loader:
+        assert epochs_of(loader, 1, "x")[0].tolist() == [0, 1]
+        subset.indices = [5, -1]
+        assert epochs_of(loader, 1, "x")[0].tolist() == [5, 7]
+        subset.indices = [1, 2, 3]
+        with pytest.raises(ValueError, match="now has"):
+            list(loader)
+
+
+def test_an_index_error_in_a_function_does_not_end_a_loop_over_samples():
+    with pytest.raises(IndexError):
+        list(numbers(4).map(lambda sample: {"x": [7, 8][sample["x"]]}))

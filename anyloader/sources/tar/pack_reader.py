@@ -46,6 +46,8 @@ _DAMAGE = (
 
 
 class Pack(TarShards, Source):
+    is_stamped = True
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.manifest = manifest = Manifest.read(folder)

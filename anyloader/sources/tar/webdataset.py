@@ -51,6 +51,8 @@ class _Field(NamedTuple):
 
 
 class WebDataset(Source):
+    is_stamped = True
+
     def __init__(
         self,
         tars: TarShards,
