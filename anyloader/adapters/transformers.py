@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,8 @@ class TrainerMixin(_Base):
     Put it before the subclass: `class Mine(TrainerMixin, Seq2SeqTrainer)`. `Trainer` describes
     what it does. Datasets of any other kind are loaded as the subclass would load them.
     """
+
+    gather_function: Callable[[Any], Any]
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader[Any]:
         """The training batches. Each loop over them goes on where the last one stopped."""
@@ -91,8 +93,7 @@ class TrainerMixin(_Base):
             return super().get_eval_dataloader(eval_dataset)
         if not self.args.dataloader_persistent_workers:
             return self._evaluation(data, keeps_workers=False)
-        kept = vars(self).setdefault("_kept_evaluations", {})
-        name = eval_dataset if isinstance(eval_dataset, str) else None
+        kept, name = self._kept_evaluations, eval_dataset if isinstance(eval_dataset, str) else None
         if name not in kept or kept[name].dataset is not data:
             kept[name] = self._evaluation(data, keeps_workers=True)
         return kept[name]
@@ -113,6 +114,10 @@ class TrainerMixin(_Base):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self.gather_function = usual
+
+    @cached_property
+    def _kept_evaluations(self) -> dict[str | None, "_Evaluation"]:
+        return {}
 
     def _evaluation(self, data: Dataset, keeps_workers: bool) -> "_Evaluation":
         masks = data.defaults.get("on_error", "raise") != "raise"

@@ -13,20 +13,21 @@ from tests.jobs.lightning_parts import Model, saving, trainer
 pytestmark = pytest.mark.xdist_group("torchrun")
 
 # torchrun's own store would listen on every interface. It adopts this one, which does not.
+# Older versions of torch take a listening socket only without libuv.
 TORCHRUN = """
     import socket, sys
     from torch.distributed import TCPStore, run
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False,
-                     multi_tenant=True, master_listen_fd=listener.detach())
+                     use_libuv=False, multi_tenant=True, master_listen_fd=listener.detach())
     run.main(["--nproc-per-node=2", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1",
               f"--master-port={port}", "-m", "tests.jobs.torch_job", *sys.argv[1:]])
 """
 
 
 def torchrun(*arguments):
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "USE_LIBUV": "0"}
     with start_script(TORCHRUN, *arguments, env=environment, cwd=ROOT) as process:
         try:
             return process.communicate(timeout=400)[1]

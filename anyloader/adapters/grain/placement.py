@@ -163,7 +163,7 @@ class DevicePlacement:
         held, count = np.asarray(self.rows(width)), self._microbatches
         sharding, rank = self._shardings.of(path), len(local)
         if local[:1] == (len(held),):
-            leading = (width,) if count is None else (count, width // count)
+            leading: tuple[int, ...] = (width,) if count is None else (count, width // count)
             shape = (*leading, *local[1:])
             sharding = trimmed(sharding, rank, before=len(leading) - 1)
             held = held[: len(held) // (count or 1)]  # Each microbatch has the same ones.

@@ -188,8 +188,8 @@ class DataLoader(Loader[Any], Linked, torch.utils.data.DataLoader[Any]):
         if not lightning.is_worker_seeding(function):  # The loader seeds each sample itself.
             self._change(worker_init_fn=function)
 
-    @property
-    def multiprocessing_context(self) -> Any:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def multiprocessing_context(self) -> Any:
         """None, since workers are always fresh processes.
 
         A trainer that builds another loader from this one passes this attribute on to it.

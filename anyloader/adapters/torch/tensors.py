@@ -72,10 +72,10 @@ def _finish(field: Unnormalized, move: Move, channels_last: bool) -> torch.Tenso
         out = out.movedim(-1, axis)
     else:
         out = _look_up(images, values, axis, len(field.table))
-    pixels = out.movedim(axis, -1)
+    pixels: Any = out.movedim(axis, -1)
     for row, (box, patch) in field.patches.items():
         start = starts[row]
-        box.cut(pixels[row]).copy_(values[start : start + patch.size].view(patch.shape))
+        box.cut(pixels[row])[...] = values[start : start + patch.size].view(patch.shape)
     if field.mix is not None:
         _mix(out, field.mix, axis, move)
     return out
@@ -96,7 +96,8 @@ def _look_up(images: torch.Tensor, table: torch.Tensor, axis: int, channels: int
 
 def _mix(out: torch.Tensor, mix: Mix, axis: int, move: Move) -> None:
     """Mix the rows of `out` in place."""
-    rows, spare = out.movedim(axis, -1), move(as_tensor(mix.spare)).movedim(axis, -1)
+    rows: Any = out.movedim(axis, -1)
+    spare = move(as_tensor(mix.spare)).movedim(axis, -1)
     if mix.box is not None:
         rows, spare = mix.box.cut(rows), mix.box.cut(spare)
     theirs = rows[move(as_tensor(np.maximum(mix.partners, 0)))]
