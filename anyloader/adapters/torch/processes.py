@@ -25,7 +25,10 @@ class GroupPeers:
 
     def __init__(self, group: Any) -> None:
         self._group = cast(Any, group or dist.group.WORLD)
-        self._store = self._group.get_group_store()
+        try:
+            self._store = self._group.get_group_store()
+        except AttributeError:  # Older versions of torch have no public name for it.
+            self._store = dist.distributed_c10d._get_process_group_store(self._group)
         self.name, self.count = f"rank {dist.get_rank()}", self._group.size()
         self.leads = self._group.rank() == 0
         self.store_ended: tuple[type[Exception], ...] = (dist.DistNetworkError,)
