@@ -19,7 +19,7 @@ from anyloader.media.image_cache import ImageCache
 from anyloader.media.jpeg import decode as jpeg
 from anyloader.media.jpeg import header as jpeg_header
 from anyloader.media.jpeg.damage import find_damage
-from anyloader.media.pixels import Box, Decoded, Pixels, PixelSource
+from anyloader.media.pixels import Across, Box, Decoded, Pixels, PixelSource
 from anyloader.media.rgb import UnknownRangeError, in_srgb, to_rgb
 from anyloader.storage import read_file
 
@@ -127,6 +127,12 @@ class EncodedImage(PixelSource):
         if upside_down or mirrored:
             pixels = pixels[:: -1 if upside_down else 1, :: -1 if mirrored else 1]
         return pixels.swapaxes(0, 1) if transposed else pixels
+
+    def read_resized(self, box: Box, across: Across) -> np.ndarray | None:
+        is_plain = self._header and not (
+            self._header.progressive or self._profile or any(self._turn)
+        )
+        return jpeg.decode_baseline(self.data, box, across) if is_plain else None
 
     def verify(self) -> None:
         """Decode all of it, and also refuse damage that a decoder would paint over."""

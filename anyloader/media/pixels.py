@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 FILTER_RADIUS = {"nearest": 0, "bilinear": 1, "bicubic": 2}
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 _IDENTITY = np.zeros((2, 0), np.float32)
+# The arguments of `resize_across` after the frames.
+Across = tuple[tuple[int, ...], int, bool, bool]
 
 
 class Box(NamedTuple):
@@ -48,6 +50,10 @@ class PixelSource(ABC):
     @abstractmethod
     def read(self, box: Box) -> np.ndarray:
         """The pixels under `box`, with any strides. The caller does not write to them."""
+
+    def read_resized(self, box: Box, across: Across) -> np.ndarray | None:
+        """`read`, then `resize_across`, if it can do both at once for an RGB image. Else None."""
+        return None
 
     def through(self, cache: "ImageCache") -> "PixelSource":
         """The same pixels, from the cache's tiled copy if there can be one."""
@@ -268,16 +274,31 @@ class Pixels:
         box, height, width, radius, antialias = self.resized
         down = _axis(box.height, height, self.window.top, self.window.height, radius)
         across = _axis(box.width, width, self.window.left, self.window.width, radius)
-        frames = self._read(Box(box.top + down[4], box.left + across[4], down[5], across[5]))
-        down_first = kernels.goes_down_first(box.height, box.width, height, width)
-        flip = self.flipped
-        for number, axis in ((1, down[:5]), (2, across[:5]))[:: 1 if down_first else -1]:
+        box_read = Box(box.top + down[4], box.left + across[4], down[5], across[5])
+        passes, flip = [(2, across[:5]), (1, down[:5])], self.flipped
+        narrowed = None
+        if kernels.goes_down_first(box.height, box.width, height, width):
+            passes.reverse()
+        elif radius:
+            stage = stopwatch.enter(stopwatch.DECODE)
+            narrowed = self.source.read_resized(box_read, (across[:5], radius, antialias, flip))
+            stopwatch.enter(stage)
+        if narrowed is not None:
+            return kernels.resize_down(narrowed[None], down[:5], radius, antialias)
+        frames = self._read(box_read)
+        # A turned photo is resized as it lies in memory, which gives the same bytes far sooner.
+        is_turned = frames.dtype == _UINT8 and frames.shape[3] == 3 == abs(frames.strides[1])
+        if is_turned:
+            frames, passes = frames.swapaxes(1, 2), [(3 - number, axis) for number, axis in passes]
+        for number, axis in passes:
             if not radius or frames.dtype != _UINT8 or (number == 2 and frames.shape[3] != 3):
                 frames = _resize_axis(frames, number, axis, radius, antialias)
             elif number == 1:
                 frames = kernels.resize_down(frames, axis, radius, antialias)
             else:
-                frames, flip = kernels.resize_across(frames, axis, radius, antialias, flip), False
+                flips_now, flip = flip and not is_turned, flip and is_turned
+                frames = kernels.resize_across(frames, axis, radius, antialias, flips_now)
+        frames = frames.swapaxes(1, 2) if is_turned else frames
         return frames[:, :, ::-1] if flip else frames
 
     def _read(self, box: Box) -> np.ndarray:

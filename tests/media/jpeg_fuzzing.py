@@ -64,7 +64,7 @@ class Fenced:
 def fence_everything(rng):
     from anyloader.media.jpeg import units
 
-    units.decode_box, encode._recode = Fenced(units.decode_box, rng), Fenced(encode._recode, rng)
+    units._decode, encode._recode = Fenced(units._decode, rng), Fenced(encode._recode, rng)
     work, regions = workspace.scratch(0)[-1], workspace.REGIONS
     starts = [region.start for region in regions[1:]] + [regions[-1].stop + 2 * PAGE]
     for region, following in zip(regions, starts, strict=True):
@@ -107,6 +107,9 @@ def outcome(rng, data):
     top, left = rng.randrange(height) * rng.randrange(2), rng.randrange(width)
     box = Box(top, left, rng.randint(1, min(height - top, 40)), rng.randint(1, width - left))
     pixels = decode.decode_baseline(data, box)
+    new_width = rng.randint(1, 50)
+    across = (box.width, new_width, 0, new_width, 0), rng.randint(1, 2), True, False
+    assert (decode.decode_baseline(data, box, across) is None) == (pixels is None)
     if not header or height * width > MAX_PIXELS:
         return "too large" if header else "no header"
     is_sound = decode.is_sound(data, header)

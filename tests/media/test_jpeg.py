@@ -17,7 +17,7 @@ from anyloader.media.image import open_image
 from anyloader.media.jpeg.decode import decode_baseline, is_sound
 from anyloader.media.jpeg.header import read_header
 from anyloader.media.jpeg.tiles import find_jpegtran, tiled
-from anyloader.media.pixels import Box
+from anyloader.media.pixels import Box, Pixels
 from tests.helpers import encode, picture
 from tests.media.jpeg_files import SAMPLINGS, content, from_cjpeg, from_pillow, is_tiled
 from tests.media.test_images import assert_crops_match, oriented, pillow, random_box
@@ -84,6 +84,21 @@ def test_every_colour_converts_as_in_the_library():
     colours = np.dstack([picture(256, 256)[..., 0], blue, red])
     image = Image.frombytes("YCbCr", (256, 256), colours.tobytes()).resize((2048, 2048), 0)
     assert_our_decoder_matches(encode(image, quality=100, subsampling=0), crops=0)
+
+
+def test_resizing_while_decoding_gives_the_bytes_of_resizing_afterwards():
+    rng = random.Random(5)
+    for _ in range(150):
+        data = from_pillow(rng, exif=oriented(rng.choice([1] * 8 + [*range(2, 9)])))
+        expected = np.ascontiguousarray(pillow(data))
+        box, size = random_box(rng, *expected.shape[:2]), (rng.randint(1, 60), rng.randint(1, 60))
+        how = rng.choice(["nearest", "bilinear", "bicubic"]), rng.random() < 0.8
+        window, flips = random_box(rng, *size), rng.random() < 0.5
+        first, second = (
+            image.crop(box).resize(*size, *how).crop(window).flip(flips).render()
+            for image in (open_image(data, "test"), Pixels.from_array(expected))
+        )
+        assert np.array_equal(first, second)
 
 
 def test_threads_decode_side_by_side():

@@ -8,9 +8,7 @@ import numpy as np
 import simplejpeg
 
 from anyloader.media.jpeg.header import Header
-from anyloader.media.pixels import Box
-
-_BYTE = np.dtype(np.uint8)
+from anyloader.media.pixels import Across, Box
 
 
 def decode(data: bytes, header: Header, box: Box) -> np.ndarray | None:
@@ -27,17 +25,18 @@ def decode(data: bytes, header: Header, box: Box) -> np.ndarray | None:
     return box.cut(pixels)
 
 
-def decode_baseline(data: bytes, box: Box) -> np.ndarray | None:
-    """The RGB pixels under `box` from our own decoder, or None if it declines the file."""
-    units, (_, _, height, width) = _units(), box
-    out = np.empty(3 * height * width + units.OUT_PADDING, _BYTE)
-    return np.ndarray((height, width, 3), _BYTE, out) if units.run(data, box, out) else None
+def decode_baseline(data: bytes, box: Box, across: Across | None = None) -> np.ndarray | None:
+    """The RGB pixels under `box` from our own decoder, or None if it declines the file.
+
+    With `across`, each row is resized as soon as it is made, and is never stored at its full width.
+    """
+    return _units().decode_box(data, box, across)
 
 
 def is_sound(data: bytes, header: Header, box: Box | None = None) -> bool:
     """Whether our own decoder takes the file, and finds its codes in order: all, or up to `box`."""
     box = box or Box(0, 0, header.height, header.width)
-    return not header.progressive and _units().run(data, box, np.empty(0, _BYTE))
+    return not header.progressive and _units().check_box(data, box)
 
 
 @cache

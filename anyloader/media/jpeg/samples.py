@@ -8,6 +8,7 @@ from anyloader.core.jit import helper
 from anyloader.media.jpeg import workspace as ws
 from anyloader.media.jpeg.idct import inverse_dct
 from anyloader.media.kernels.memory import get8, put8
+from anyloader.media.kernels.resize import resize_row
 from anyloader.media.kernels.vectors import WIDEST, Code, Value, operation
 
 
@@ -138,9 +139,11 @@ def finish_row(work: int, row: int) -> None:
     width = job.box_right - job.box_left
     while job.next_row < min(ready, job.box_bottom):
         y = job.next_row
-        out, luma = job.out + 3 * width * (y - job.box_top), _full_row(work, 0, y)
+        out, luma = job.out + 3 * job.out_width * (y - job.box_top), _full_row(work, 0, y)
+        pixels = work + ws.PIXEL_ROW if job.across_blocks else out
         if job.components == 1:
-            _convert_grey(out, luma, width)
+            _convert_grey(pixels, luma, width)
         else:
-            _convert(out, luma, _full_row(work, 1, y), _full_row(work, 2, y), width)
+            _convert(pixels, luma, _full_row(work, 1, y), _full_row(work, 2, y), width)
+        resize_row(pixels, job.across_table, job.across_blocks, job.across_groups, out)
         job.next_row = y + 1

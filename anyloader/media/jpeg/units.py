@@ -5,7 +5,7 @@ make up whole units, with each restart marker exactly where it belongs.
 """
 
 import numpy as np
-from numba import int64, uint8
+from numba import int32, int64, uint8
 
 from anyloader.core.jit import contiguous, helper, kernel
 from anyloader.media.jpeg import workspace as ws
@@ -14,9 +14,12 @@ from anyloader.media.jpeg.layout import read_layout
 from anyloader.media.jpeg.samples import finish_row, start_samples, transform_group
 from anyloader.media.jpeg.stream import next_interval, prepare_stream
 from anyloader.media.kernels.memory import get8, get16, get32, put16
+from anyloader.media.kernels.resize import across_table
 from anyloader.media.kernels.vectors import WIDEST, Code, Value, Variable, operation
+from anyloader.media.pixels import Across, Box
 
-OUT_PADDING = 3 * WIDEST
+_BYTE, _NO_TABLE = np.dtype(np.uint8), np.empty((0, 0, 0), np.int32)
+_OUT_PADDING = 3 * WIDEST
 
 
 @operation
@@ -124,13 +127,15 @@ def _follow_units(work: int) -> bool:
             place = _scatter(work, unplaced, stop, place)
 
 
-@kernel((contiguous(uint8, 1), *[int64] * 4, *[uint8[::1]] * 3, int64))
-def decode_box(
+@kernel((contiguous(uint8, 1), *[int64] * 4, int32[:, :, ::1], int64, *[uint8[::1]] * 3, int64))
+def _decode(
     data: np.ndarray,
     top: int,
     left: int,
     height: int,
     width: int,
+    table: np.ndarray,
+    out_width: int,
     out: np.ndarray,
     stream: np.ndarray,
     interval_ends: np.ndarray,
@@ -141,7 +146,9 @@ def decode_box(
     Args:
         data: The file.
         top, left, height, width: The pixels that are wanted.
-        out: Room for those pixels as RGB, and OUT_PADDING more bytes. If it is empty, the codes
+        table, out_width: An `across_table` that resizes their rows, or an empty one, and the width
+            of the result.
+        out: Room for those pixels as RGB, and _OUT_PADDING more bytes. If it is empty, the codes
             are only checked.
         stream: Room for the file and STREAM_PADDING more bytes.
         interval_ends: Room for the file.
@@ -157,16 +164,16 @@ def decode_box(
         return False
     if not (0 <= top < top + height <= job.height and 0 <= left < left + width <= job.width):
         return False
-    if 0 < len(out) < 3 * height * width + OUT_PADDING:
+    if 0 < len(out) < 3 * height * out_width + _OUT_PADDING:
         return False
     job.out = int64(out.ctypes.data) if len(out) else 0
+    job.out_width, job.across_table = out_width, int64(table.ctypes.data)
+    job.across_blocks, job.across_groups = len(table), table.shape[1] // 2
     job.box_top, job.box_left, job.box_bottom, job.box_right = top, left, top + height, left + width
     # Where samples are shared, a pixel is blended with the one beside it.
     above, beside = int64(job.unit_height > 8), int64(job.unit_width > 8)
-    job.top, job.left = (
-        max(top - above, 0) // job.unit_height,
-        max(left - beside, 0) // job.unit_width,
-    )
+    job.top = max(top - above, 0) // job.unit_height
+    job.left = max(left - beside, 0) // job.unit_width
     job.bottom = min((top + height + above - 1) // job.unit_height + 1, job.down)
     job.right = min((left + width + beside - 1) // job.unit_width + 1, job.across)
     scratch = int64(stream.ctypes.data), int64(interval_ends.ctypes.data)
@@ -180,6 +187,17 @@ def decode_box(
     return False
 
 
-def run(data: bytes, box: tuple[int, int, int, int], out: np.ndarray) -> bool:
-    """`decode_box`, with the memory that it needs."""
-    return decode_box(np.frombuffer(data, out.dtype), *box, out, *ws.scratch(len(data)))
+def decode_box(data: bytes, box: Box, across: Across | None) -> np.ndarray | None:
+    """The pixels under `box`, resized by `across`, or None if the file is left to the library."""
+    (_, _, height, width), table = box, _NO_TABLE
+    if across:
+        table, width = across_table(width, *across), across[0][3]
+    out, file = np.empty(3 * height * width + _OUT_PADDING, _BYTE), np.frombuffer(data, _BYTE)
+    is_done = _decode(file, *box, table, width, out, *ws.scratch(len(data)))
+    return np.ndarray((height, width, 3), _BYTE, out) if is_done else None
+
+
+def check_box(data: bytes, box: Box) -> bool:
+    """Whether the codes that `box` depends on are in order."""
+    file, nothing = np.frombuffer(data, _BYTE), np.empty(0, _BYTE)
+    return _decode(file, *box, _NO_TABLE, 0, nothing, *ws.scratch(len(data)))

@@ -70,6 +70,7 @@ MARKS = _region(4 * (MAX_TOKENS + WIDEST))
 COEFFICIENTS = _region(MAX_BLOCKS * GROUP_PLANE + GROUP_PITCH)
 TABLES = _region(8 * TABLE_BYTES)
 UPSAMPLED = _region(3 * MAX_PITCH)
+PIXEL_ROW = _region(6 * MAX_PITCH)  # Resizing reads up to as much again past its end.
 RINGS = _region(3 * MAX_RING_ROWS * MAX_PITCH + WIDEST)
 _ALIGNMENT = 1 << 16
 
@@ -78,7 +79,9 @@ job = record(
     "height width components blocks unit_height unit_width across down interval "
     "header_size scan "
     # The units that are wanted, and the pixels that are wanted of them.
-    "top left bottom right box_top box_left box_bottom box_right out "
+    "top left bottom right box_top box_left box_bottom box_right "
+    # Where those pixels go, and the table that resizes them on the way, if there is one.
+    "out out_width across_table across_blocks across_groups "
     # The stream: its first and last bit, and where each of its restart intervals ends.
     "first_bit end_bit interval_ends "
     # How far the entropy decoder has come, and how far through the lanes of its last round.

@@ -101,23 +101,37 @@ def _fixed_point(weights: np.ndarray, multiple: int) -> np.ndarray:
     return fixed
 
 
-@helper()
-def _across_tables(
-    starts: np.ndarray, weights: np.ndarray, flip: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Byte offsets and weights in the layout of `simd.add_across`. A flip only reorders them."""
+@kernel((int64, _AXIS, int64, boolean, boolean))
+def across_table(
+    held: int, axis: tuple[int, ...], radius: int, antialias: bool, flip: bool
+) -> np.ndarray:
+    """For each eight outputs, the `weights` of `simd.add_across`, then a row with its `starts`."""
+    starts, weights = _taps(axis, held, radius, antialias)
     count = len(starts)
     pairs = _fixed_point(weights, 4).view(np.int32)
-    blocks = -(-count // 8)
-    offsets = np.zeros(8 * blocks, np.int32)
-    table = np.zeros((blocks, pairs.shape[1], 32), np.int32)
+    table = np.zeros((-(-count // 8), pairs.shape[1] + 1, 32), np.int32)
     for x in range(count):
         i = count - 1 - x if flip else x
-        offsets[x] = 3 * starts[i]
+        table[x >> 3, pairs.shape[1], x & 7] = 3 * starts[i]
         for pair in range(pairs.shape[1]):
             for channel in range(3):
                 table[x >> 3, pair, 8 * (x & 3) + (x & 4) + channel] = pairs[i, pair]
-    return offsets, table
+    return table
+
+
+@helper()
+def resize_row(row: int, table: int, blocks: int, groups: int, out: int) -> None:
+    """Resize the RGB row at an address by a table of `blocks`, each with 4 * `groups` taps.
+
+    This reads up to 12 * `groups` + 16 bytes past the row, and writes up to 32 past its result.
+    """
+    for block in range(blocks):
+        weights = table + (256 * groups + 128) * block
+        starts = weights + 256 * groups
+        sums = simd.add_across(simd.start_sums(), row, starts, weights)
+        for group in range(1, groups):
+            sums = simd.add_across(sums, row + 12 * group, starts, weights + 256 * group)
+        simd.store_across(sums, out + 24 * block)
 
 
 @kernel((_FRAMES, _AXIS, int64, boolean, boolean))
@@ -126,28 +140,18 @@ def resize_across(
 ) -> np.ndarray:
     """Change the width of uint8 (T, H, W, 3), and mirror it at no cost."""
     count, height, held, _ = frames.shape
-    starts, weights = _taps(axis, held, radius, antialias)
-    offsets, table = _across_tables(starts, weights, flip)
-    blocks, groups, pitch = len(table), table.shape[1] // 2, 3 * len(starts)
-    # Vectors run past the end of a row, and zero weights past its last tap: hence the padding.
-    overrun = 12 * groups + 16
-    spare = np.empty(3 * held + overrun, np.uint8)
+    table = across_table(held, axis, radius, antialias, flip)
+    groups, pitch = table.shape[1] // 2, 3 * axis[3]
+    spare = np.empty(3 * held + 12 * groups + 16, np.uint8)
     out = np.empty(count * height * pitch + 32, np.uint8)
     spare_at, target = int64(spare.ctypes.data), int64(out.ctypes.data)
-    offsets_at, table_at = int64(offsets.ctypes.data), int64(table.ctypes.data)
     for frame in range(count):
         for y in range(height):
-            row_at = _row(frames, frame, y, spare_at, overrun)
-            for block in range(blocks):
-                starts_at, weights_at = offsets_at + 32 * block, table_at + 256 * groups * block
-                sums = simd.add_across(simd.start_sums(), row_at, starts_at, weights_at)
-                for group in range(1, groups):
-                    at = weights_at + 256 * group
-                    sums = simd.add_across(sums, row_at + 12 * group, starts_at, at)
-                simd.store_across(sums, target + 24 * block)
+            row = _row(frames, frame, y, spare_at, 12 * groups + 16)
+            resize_row(row, int64(table.ctypes.data), len(table), groups, target)
             target += pitch
-    keep_alive((spare, offsets, table))
-    return out[: count * height * pitch].reshape(count, height, len(starts), 3)
+    keep_alive((spare, table))
+    return out[: count * height * pitch].reshape(count, height, axis[3], 3)
 
 
 @kernel((_FRAMES, _AXIS, int64, boolean))
