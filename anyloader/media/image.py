@@ -129,10 +129,9 @@ class EncodedImage(PixelSource):
         return pixels.swapaxes(0, 1) if transposed else pixels
 
     def read_resized(self, box: Box, across: Across) -> np.ndarray | None:
-        is_plain = self._header and not (
-            self._header.progressive or self._profile or any(self._turn)
-        )
-        return jpeg.decode_baseline(self.data, box, across) if is_plain else None
+        if not self._header or self._header.progressive or self._profile or any(self._turn):
+            return None
+        return jpeg.decode_baseline(self.data, box, across)
 
     def verify(self) -> None:
         """Decode all of it, and also refuse damage that a decoder would paint over."""

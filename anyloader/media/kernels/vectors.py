@@ -226,12 +226,6 @@ class Code:
         bounds = (zero.like(each).llvm for each in (0, stop, step))
         with cgutils.for_range_slice(self.builder, *bounds) as (number, _):
             yield Value(self, number)
-        # Unrolling these loops would only lengthen the compilation.
-        module = self.builder.module
-        hints = module.add_metadata([module.add_metadata(["llvm.loop.unroll.disable"])])
-        hints.operands = (hints, *hints.operands)
-        latch = number.incomings[-1][1]
-        latch.terminator.set_metadata("llvm.loop", hints)
 
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Value], Any]]:
