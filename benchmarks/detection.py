@@ -64,7 +64,7 @@ def ours(job: str, root: Path) -> al.Dataset:
     if job == "instances":
         return data.map(T.RandomShortestSize(800, 1333), flip, *FINISH, T.ListTargets())
     distort = T.RandomPhotometricDistort(), T.RandomZoomOut(), T.RandomIoUCrop()
-    return data.map(*distort, flip, T.Resize((300, 300)), *FINISH, T.ListTargets())
+    return data.map(*distort, T.Resize((300, 300)), flip, *FINISH, T.ListTargets())
 
 
 class _Samples:

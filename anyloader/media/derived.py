@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -87,6 +88,33 @@ class _UpsideDown(Derived):
     def read(self, box: Box) -> np.ndarray:
         mirrored = box._replace(top=self.shape[-3] - box.top - box.height)
         return super().read(mirrored)[..., ::-1, :, :]
+
+
+class Padded(PixelSource):
+    """One image on a canvas of one value. Only the part of either that is read is ever made."""
+
+    def __init__(self, image: Pixels, sides: tuple[int, int, int, int], fill: Any) -> None:
+        left, top, right, bottom = sides
+        height, width = image.size
+        self._inner, self._place, self._fill = Derived(image), Box(top, left, height, width), fill
+        self.shape = (top + height + bottom, left + width + right, image.channels)
+        self.dtype = image.dtype
+
+    def read(self, box: Box) -> np.ndarray:
+        place = self._place
+        top, left = max(box.top, place.top), max(box.left, place.left)
+        height = min(box.top + box.height, place.top + place.height) - top
+        width = min(box.left + box.width, place.left + place.width) - left
+        shown = Box(top - place.top, left - place.left, height, width)
+        if (height, width) == box[2:]:
+            return self._inner.read(shown)
+        out = np.empty((box.height, box.width, self.shape[2]), self.dtype)
+        out[0] = self._fill
+        out[1:] = out[0]  # NumPy is slow to repeat one pixel, and quick to repeat a row.
+        if min(height, width) > 0:
+            inside = Box(top - box.top, left - box.left, height, width)
+            inside.cut(out)[...] = self._inner.read(shown)
+        return out
 
 
 class Shared(Derived):

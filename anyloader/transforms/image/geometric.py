@@ -14,6 +14,7 @@ from anyloader.core.errors import (
     check_integer,
 )
 from anyloader.core.randomness import Rng
+from anyloader.media.derived import Padded
 from anyloader.media.pixels import FILTER_RADIUS, Box, Pixels
 from anyloader.media.regrid import Regridded
 from anyloader.transforms.image.base import ImageTransform
@@ -48,7 +49,9 @@ class Geometric(ImageTransform):
     def draw(self, rng: Rng, height: int, width: int) -> Geometry: ...
 
     def apply(self, image: Pixels, drawn: Geometry) -> Pixels:
-        if drawn.pad:
+        if drawn.pad and self.padding_mode == "constant" and len(image.source.shape) == 3:
+            image = Pixels.of(Padded(image, drawn.pad, self.fill), image.flat)
+        elif drawn.pad:
             image = image.pad(drawn.pad, self.fill, self.padding_mode)
         if drawn.crop:
             image = image.crop(drawn.crop)
