@@ -18,6 +18,7 @@ from .media.video.file import open_video
 from .orders.buckets import AspectBuckets, LengthBuckets
 from .orders.mixes import mix, mix_batches
 from .orders.multigrid import Multigrid
+from .orders.repeated import Repeated
 from .orders.shard_local import ShardLocal
 from .orders.strategies import Menu, Strategy, register_strategy
 from .orders.weighted import ClassBalanced, Weighted
@@ -54,6 +55,7 @@ __all__ = [
     "Order",
     "PipelineError",
     "Pixels",
+    "Repeated",
     "Rng",
     "Schedule",
     "Setting",

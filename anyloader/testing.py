@@ -53,6 +53,8 @@ def assert_parity(
     size = options.pop("batch_size", None) or options.get("global_batch_size")
     options["global_batch_size"] = size or math.lcm(8, devices, *world_sizes)
     options.pop("num_workers", None)
+    if options.get("last_batch") == "auto":  # It would pad in some of the loaders only.
+        options["last_batch"] = "pad"
     extras = {"numpy": {}, "torch": {"device": device}, "jax": {"sharding": sharding}}
 
     reference = Loader(data, num_workers=0, **options)

@@ -14,7 +14,7 @@ from anyloader.config.loading import (
     usual_options,
 )
 from anyloader.config.processors import by_key, make_processor
-from anyloader.config.reading import merge, read_config, resolve
+from anyloader.config.reading import interpolated, merge, read_config, resolve
 from anyloader.config.standard import FunctionBuilder, make_builder
 from anyloader.core.errors import suggest
 from anyloader.core.registry import check_keys
@@ -26,7 +26,17 @@ from anyloader.transforms.batch.labels import Label
 
 Given = str | os.PathLike[str] | Mapping[str, Any]
 
-_TOP = ("datasets", "dataset_config", "loader", "splits", "mixing", "data_dir", "build_dir", "tags")
+_TOP = (
+    "datasets",
+    "dataset_config",
+    "loader",
+    "splits",
+    "mixing",
+    "data_dir",
+    "build_dir",
+    "tags",
+    "env",
+)
 _OURS = ("builder", "data_dir", "splits", "processors", "loader")
 
 
@@ -60,7 +70,13 @@ def from_builder(builder: Any, config: Given | None = None, **top: Any) -> Recip
 
 def _recipe(config: Mapping[str, Any], folder: str) -> Recipe:
     top = check_keys(config, _TOP, "The config")
-    top["data_dir"] = resolve(top.get("data_dir") or ".", folder)
+    top["env"] = {"data_dir": "${data_dir}"} | check_keys(top.get("env"), None, "env")
+    # MMF keeps the folder under `env`. It is made absolute first, for the paths that refer to it.
+    given = top.get("data_dir") or (config.get("env") or {}).get("data_dir") or "."
+    top["data_dir"] = resolve(interpolated(given, top), folder)
+    if not config.get("data_dir"):
+        top["env"]["data_dir"] = top["data_dir"]
+    top = interpolated(top, top)
     top["splits"] = {
         split: check_keys(each, ["loader"], f"splits.{split}")
         for split, each in check_keys(top.get("splits"), None, "splits").items()
@@ -119,7 +135,7 @@ class _Part:
         given = check_keys(given, None, self._where)
         self._builder: Builder = make_builder(given.get("builder", name))
         self._defaults, self._given = (
-            self._checked(defaults_of(self._builder)),
+            self._checked(interpolated(defaults_of(self._builder), top)),
             self._checked(given),
         )
         if isinstance(self._builder, FunctionBuilder):

@@ -13,12 +13,16 @@ from anyloader.dataset.order import Order
 from anyloader.loader.options import Options
 from anyloader.orders.buckets import AspectBuckets, Buckets, LengthBuckets
 from anyloader.orders.mixes import BATCH_SIZES, mix, mix_batches
+from anyloader.orders.repeated import Repeated
 from anyloader.orders.weighted import ClassBalanced, Weighted
 
 _FUNCTIONS = ("collate_fn", "worker_init_fn")
 _LOADER = [each.name for each in dataclasses.fields(Options)]
 _GLOBAL_BATCH_SIZE = 512
-_ORDERS = {each.__name__: each for each in (Weighted, ClassBalanced, LengthBuckets, AspectBuckets)}
+_ORDERS = {
+    each.__name__: each
+    for each in (Weighted, ClassBalanced, Repeated, LengthBuckets, AspectBuckets)
+}
 ORDERS = Registry("order", "anyloader.orders", lambda: _ORDERS)
 
 

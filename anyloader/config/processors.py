@@ -6,8 +6,9 @@ from functools import cache
 from typing import Any
 
 import anyloader.transforms as transforms
+from anyloader.config.bert import BertTokenizer, MaskedToken
 from anyloader.config.reading import resolve
-from anyloader.config.words import SimpleSentence, SimpleWord, Vocab
+from anyloader.config.words import SimpleSentence, SimpleWord, Vocab, VqaAnswer
 from anyloader.core.registry import Registry, call_with, check_keys, parameters
 from anyloader.text.opening import tokenizer
 from anyloader.transforms.fields import Rename, Select
@@ -35,6 +36,9 @@ def _built_in() -> dict[str, Any]:
         "simple_word": SimpleWord,
         "simple_sentence": SimpleSentence,
         "vocab": Vocab,
+        "vqa_answer": VqaAnswer,
+        "bert_tokenizer": BertTokenizer,
+        "masked_token": MaskedToken,
         "select": _select,
         "rename": _rename,
     }
@@ -85,6 +89,8 @@ def make_processor(entry: Any, data_dir: str, where: str) -> Any:
 
 
 def _argument(name: str, value: Any, data_dir: str, where: str) -> Any:
+    if name == "tokenizer_config":  # Its `type` names a tokenizer, and no processor.
+        return value
     if name in ("preprocessor", "transforms"):
         value = as_entry(value)
     if isinstance(value, Mapping) and "type" in value and value.keys() <= {*_ENTRY}:

@@ -9,9 +9,13 @@ from typing import Any
 
 import yaml
 
+from anyloader.core.errors import suggest
+
 MAX_CONFIG_BYTES = 1 << 20
 # With aliases written out: a few lines of YAML can stand for billions of values.
 MAX_CONFIG_VALUES = 500_000
+_REFERENCE = re.compile(r"(\\?)\$\{((?:[^{}]|\{[^{}]*\})*)\}")
+_VARIABLE = re.compile(r"(?:oc\.)?env:\s*(\w+)\s*(?:,(.*))?")
 
 
 class _Yaml(yaml.SafeLoader):
@@ -71,6 +75,51 @@ def _check_size(config: Any) -> None:
             waiting += value.values() if isinstance(value, dict) else value
             if (count := count + len(value)) > MAX_CONFIG_VALUES:
                 raise ValueError(f"its aliases make it more than {MAX_CONFIG_VALUES:,} values")
+
+
+def interpolated(config: Any, root: Mapping[str, Any]) -> Any:
+    """`config` with each ${a.b} replaced by that value of `root`, and ${env:NAME} by a variable."""
+    made = 0
+
+    def fill(value: Any) -> Any:
+        nonlocal made
+        made += 1 + (len(value) // 64 if isinstance(value, str) else 0)
+        if made > 2 * MAX_CONFIG_VALUES:
+            raise ValueError("The config's ${...} references make it too large. Use fewer.")
+        if isinstance(value, Mapping):
+            return {key: fill(each) for key, each in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(fill, value))
+        if not isinstance(value, str):
+            return value
+        if (whole := _REFERENCE.fullmatch(value)) and not whole[1]:  # It keeps its type.
+            return fill(_referred(whole[2], root))
+        return _REFERENCE.sub(lambda m: m[0][1:] if m[1] else str(fill(m[0])), value)
+
+    try:
+        return fill(config)
+    except RecursionError:
+        raise ValueError("The config's ${...} references go in a circle. Break it.") from None
+
+
+def _referred(reference: str, root: Any) -> Any:
+    if variable := _VARIABLE.fullmatch(reference.strip()):
+        name, default = variable.groups()
+        if name not in os.environ and default is None:
+            raise ValueError(f"The config needs the environment variable {name}. Set it.")
+        return (
+            os.environ[name].replace("${", r"\${") if name in os.environ else default.strip(" '\"")
+        )
+    for key in re.findall(r"[^.\[\]]+", reference.strip()) or [""]:
+        items = dict(enumerate(root)) if isinstance(root, list | tuple) else root
+        known = {str(k): v for k, v in items.items()} if isinstance(items, Mapping) else {}
+        if key not in known or reference.startswith("."):
+            raise ValueError(
+                f"The config has nothing at ${{{reference}}}. Give the keys from its top, or write "
+                f"\\${{ for the characters themselves. {suggest(key, known)}"
+            )
+        root = known[key]
+    return root
 
 
 def merge(base: Any, top: Any) -> Any:

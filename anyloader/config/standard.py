@@ -19,7 +19,7 @@ _SOURCES = (
     *("image_folder", "table", "coco_captions", "lmdb", "webdataset", "tfds"),
     *("coco_detection", "tfrecord", "video_list", "frame_list"),
 )
-_RECIPES = ("retrieval", "clip", "captioning", "kinetics", "something_something", "ava")
+_RECIPES = ("imagenet", "retrieval", "clip", "captioning", "kinetics", "something_something", "ava")
 
 
 class FunctionBuilder(Builder):

@@ -1,7 +1,8 @@
-"""MMF's word processors: simple_word, simple_sentence and vocab."""
+"""MMF's word processors: simple_word, simple_sentence, vocab and vqa_answer."""
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from anyloader.core.errors import PipelineError, check_choice, check_integer
+from anyloader.core.errors import PipelineError, bad_sample, check_choice, check_integer
 from anyloader.core.randomness import Rng
 from anyloader.core.registry import check_keys
 from anyloader.core.trees import Sample
 from anyloader.transforms.base import Effects, Transform, require_field
+from anyloader.transforms.text.captions import flat_texts
 
 _SPECIAL = ("<pad>", "<s>", "</s>", "<unk>")
 _PAD, _UNKNOWN = 0, 3
@@ -63,12 +65,7 @@ class Vocab(Transform):
     ) -> None:
         self.max_length = check_integer("max_length", max_length, 1)
         self.preprocessor, self.field = preprocessor, field
-        path = Path(data_dir, os.path.expanduser(_vocab_file(vocab)))
-        try:
-            lines = path.read_text("utf-8-sig").rstrip().split("\n")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
-        self.words = [*_SPECIAL, *map(str.strip, lines)]
+        self.words = [*_SPECIAL, *_read_words(data_dir, _vocab_file(vocab))]
         self.ids = {word: number for number, word in enumerate(self.words)}
         self.ids.update({word: number for number, word in enumerate(_SPECIAL)})
 
@@ -99,11 +96,72 @@ class Vocab(Transform):
                 f"{self} got text that is not split into words. Give it the parameter "
                 "preprocessor: {type: simple_sentence}."
             )
-        if isinstance(self.preprocessor, Transform):
-            words = self.preprocessor.transform({"text": text}, rng)["text"]
-        else:
-            words = self.preprocessor({"text": text})["text"]
+        words = _processed(self.preprocessor, text, rng)
         return [words] if isinstance(words, str) else words
+
+
+class VqaAnswer(Transform):
+    """A question's `answers` become `answers_indices` and the VQA accuracy of each known answer.
+
+    Args:
+        vocab_file: One answer a line. "<unk>" is put first, unless the file has it.
+        num_answers: Fewer answers are repeated up to this many, and more are a bad sample.
+        preprocessor: What tidies each answer, such as simple_word. `answer_tokens` bypass it.
+        data_dir: Where a relative `vocab_file` starts.
+    """
+
+    def __init__(
+        self,
+        vocab_file: str | os.PathLike[str],
+        num_answers: int = 10,
+        preprocessor: Callable[[Sample], Sample] | None = None,
+        data_dir: str = "",
+    ) -> None:
+        self.num_answers = check_integer("num_answers", num_answers, 1)
+        self.preprocessor, words = preprocessor, _read_words(data_dir, vocab_file)
+        self.words = words if "<unk>" in words else ["<unk>", *words]
+        self.ids = {word: number for number, word in enumerate(self.words)}
+
+    def __repr__(self) -> str:
+        return f"vqa_answer({len(self.words):,} answers)"
+
+    def effects(self) -> Effects:
+        writes = ("answers", "answers_indices", "answers_scores")
+        return Effects(("answers", "answer_tokens"), writes, draws=False)
+
+    def children(self) -> tuple[Transform, ...]:
+        return (self.preprocessor,) if isinstance(self.preprocessor, Transform) else ()
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        name = "answer_tokens" if "answer_tokens" in sample else "answers"
+        answers, _ = flat_texts(require_field(sample, name, self), name)
+        total, unknown = self.num_answers, self.ids["<unk>"]
+        if len(answers) > total:
+            raise bad_sample(f"The field {name!r}", f"it has more than num_answers={total} answers")
+        if self.preprocessor and name == "answers":
+            answers = [_processed(self.preprocessor, each, rng) for each in answers]
+        answers = ((answers or ["<unk>"]) * total)[:total]
+        ids = [self.ids.get(each, unknown) for each in answers]
+        scores = np.zeros(len(self.words), np.float32)
+        for answer, votes in Counter(ids).items():  # Each annotator is left out in turn.
+            agreed = votes * min(votes - 1, 3) + (total - votes) * min(votes, 3)
+            scores[answer] = 0 if answer == unknown else agreed / (3 * total)
+        indices = np.array(ids, np.int64)
+        return sample | {"answers": answers, "answers_indices": indices, "answers_scores": scores}
+
+
+def _processed(processor: Callable[[Sample], Sample], text: str, rng: Rng) -> Any:
+    if isinstance(processor, Transform):
+        return processor.transform({"text": text}, rng)["text"]
+    return processor({"text": text})["text"]
+
+
+def _read_words(data_dir: str, file: str | os.PathLike[str]) -> list[str]:
+    path = Path(data_dir, os.path.expanduser(file))
+    try:
+        return [line.strip() for line in path.read_text("utf-8-sig").rstrip().split("\n")]
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
 
 
 def _vocab_file(vocab: Any) -> str:

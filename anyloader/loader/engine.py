@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -62,6 +63,8 @@ class Engine:
         channels_last: bool = False,
     ) -> None:
         self.data, self.options, self.placement = data, options, placement
+        if options.last_batch == "auto":
+            options = replace(options, last_batch="pad" if placement.multiple > 1 else "short")
         self.workers = choose_workers(data, options, neighbours)
         given = options.prefetch_bytes
         self.prefetch_bytes = default_prefetch_bytes(neighbours) if given is None else given

@@ -65,6 +65,7 @@ class Loader(Generic[Batch]):
         last_batch: How an epoch ends if its samples do not fill the last batch. "short", the
             default, gives a smaller batch, and "drop" leaves it out. "pad" fills it up, and adds
             to every batch a boolean field `valid` that is false for the filler.
+            "auto" pads if batches are split over JAX devices, and otherwise is "short".
         drop_last: True means `last_batch="drop"`.
         order: Which samples come when, such as `Weighted` or `AspectBuckets`. It replaces the
             dataset's own order.

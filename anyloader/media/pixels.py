@@ -20,7 +20,8 @@ from anyloader.media.video.timing import Timing
 if TYPE_CHECKING:
     from anyloader.media.image_cache import ImageCache
 
-FILTER_RADIUS = {"nearest": 0, "bilinear": 1, "bicubic": 2}
+# How far each filter reaches. The two that average evenly are told apart by negative numbers.
+FILTER_RADIUS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "lanczos": 3, "area": -1, "box": -2}
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 _IDENTITY = np.zeros((2, 0), np.float32)
 # The arguments of `resize_across` after the frames.
@@ -313,7 +314,7 @@ def _axis(length: int, resized: int, first: int, count: int, radius: int) -> tup
     if count == resized:
         return length, resized, 0, count, 0, length
     scale = length / resized
-    reach = radius * max(scale, 1) + 1
+    reach = max(radius, 1) * max(scale, 1) + 1
     low = max(int(first * scale - reach), 0)
     high = min(int((first + count) * scale + reach) + 1, length)
     return length, resized, first, count, low, high - low

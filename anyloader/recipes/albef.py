@@ -10,7 +10,7 @@ from anyloader.core.context import Context
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.views import View
-from anyloader.recipes.recipe import Recipe
+from anyloader.recipes.recipe import Recipe, image_transform
 from anyloader.sources.arrays import from_arrays
 from anyloader.sources.tables.table import table
 from anyloader.storage import Locations
@@ -28,26 +28,31 @@ def retrieval(
     test_batch_size: int | None = None,
     image_size: int = 384,
     max_length: int = 30,
-    padding: Padding = "longest",
+    padding: Padding = "max_length",
     add_end: bool = False,
     pad_id: int | None = None,
+    train_transform: Any = None,
+    eval_transform: Any = None,
 ) -> Recipe:
     """`train`, and `test_images` and `test_texts`, which every rank gets whole and in order.
 
     A training record has `image`, `caption` and `image_id`; a test record has `image` and a list
     as its `caption`. With test files come `image_to_text` and `text_to_image`, which hold row
     numbers. `train_transform`, `eval_transform` and `tokenize` also work alone.
+
+    The arguments `train_transform` and `eval_transform` replace those two. Each is a transform, a
+    list of them, or a function of a Pillow image, such as torchvision's `Compose`.
     """
     finish = T.Normalize(T.CLIP_MEAN, T.CLIP_STD), T.ChannelsFirst()
-    train_transform = T.Compose(
-        [
-            T.RandomResizedCrop(image_size, scale=(0.5, 1.0), interpolation="bicubic"),
-            T.RandomHorizontalFlip(),
-            T.RandAugment(num_ops=2, magnitude=7),
-            *finish,
-        ]
+    train_transform = image_transform(
+        train_transform,
+        T.RandomResizedCrop(image_size, scale=(0.5, 1.0), interpolation="bicubic"),
+        T.RandomHorizontalFlip(),
+        T.RandAugment(num_ops=2, magnitude=7),
+        *finish,
     )
-    eval_transform = T.Compose([T.Resize((image_size, image_size), "bicubic"), *finish])
+    resize = T.Resize((image_size, image_size), "bicubic")
+    eval_transform = image_transform(eval_transform, resize, *finish)
     clean = T.CleanText(remove=",.'!?\"()*#:;~", to_space="-/", strip_end=True)
     encode = T.Tokenize(
         tokenizer, max_length, add_end=add_end, pad_id=pad_id, tokens="text", mask="text_atts"
@@ -68,7 +73,7 @@ def retrieval(
     if test_files is not None:
         rows = table(test_files, image_root, columns=["image", "caption"])
         texts, maps = _texts(rows.source)
-        whole = {"batch_size": test_batch_size or batch_size, "shard": False}
+        whole = {"batch_size": test_batch_size or batch_size, "shard": False, "last_batch": "auto"}
         images = table(test_files, image_root, columns=["image"]).map(eval_transform)
         splits["test_images"] = images.rename(image="images").with_defaults(**whole)
         splits["test_texts"] = from_arrays(tokenize({"text": texts})).with_defaults(**whole)

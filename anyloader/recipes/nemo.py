@@ -9,7 +9,7 @@ import anyloader.transforms as T
 from anyloader.dataset.dataset import Dataset
 from anyloader.recipes.megatron import GlobalBatches
 from anyloader.recipes.prompts import Names, Templates, fill, read_names, read_templates
-from anyloader.recipes.recipe import Recipe
+from anyloader.recipes.recipe import Recipe, image_transform
 from anyloader.sources.arrays import from_arrays
 from anyloader.sources.folder import image_folder
 from anyloader.sources.tar.webdataset import webdataset
@@ -36,19 +36,24 @@ def clip(
     zero_shot_root: str | os.PathLike[str] | None = None,
     class_names: Names | None = None,
     templates: Templates | None = None,
+    train_transform: Any = None,
+    eval_transform: Any = None,
 ) -> Recipe:
     """`train`, `val`, `zero_shot_images` and `zero_shot_texts`, for the arguments that are given.
 
     A step gives each process a micro batch, and `global_batch_size` is what one optimiser step
     accumulates. Without a tokenizer, `captions` are strings. Each batch of `zero_shot_texts` is
     one class in every template. `train_transform`, `eval_transform` and `tokenize` also work alone.
+
+    The arguments `train_transform` and `eval_transform` replace those two. Each is a transform, a
+    list of them, or a function of a Pillow image, such as torchvision's `Compose`.
     """
     height, width = as_size(image_size)
     finish = T.Normalize(mean, std), T.ChannelsFirst()
     crop = T.RandomResizedCrop((height, width), scale=(0.9, 1.0), interpolation="bicubic")
-    train_transform = T.Compose([crop, *finish])
+    train_transform = image_transform(train_transform, crop, *finish)
     resize = T.Resize(height if height == width else (height, width), "bicubic")
-    eval_transform = T.Compose([resize, T.CenterCrop((height, width)), *finish])
+    eval_transform = image_transform(eval_transform, resize, T.CenterCrop((height, width)), *finish)
     extras: dict[str, Any] = {"train_transform": train_transform, "eval_transform": eval_transform}
     text: Any = Rename({"text": "captions"})
     if tokenizer is not None:

@@ -1,10 +1,27 @@
-"""What a recipe returns."""
+"""What a recipe returns, and how it takes an image transform of the user's."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
+
+from PIL import Image
 
 from anyloader.core.errors import suggest
 from anyloader.dataset.dataset import Dataset
+from anyloader.transforms.base import Transform
+from anyloader.transforms.compose import Compose
+from anyloader.transforms.functions import Function
+
+
+def image_transform(given: Any, *usual: Transform) -> Compose:
+    """Our transforms as they are, a function as one of a Pillow image, and for None the `usual`."""
+    if callable(given) and not isinstance(given, Transform):
+        given = Function(partial(_on_pillow, given), "image")
+    return Compose([usual if given is None else given])
+
+
+def _on_pillow(function: Any, image: Any) -> Any:
+    return function(Image.fromarray(image))
 
 
 class Recipe(Mapping[str, Dataset]):

@@ -6,7 +6,7 @@ from typing import Any
 
 import anyloader.transforms as T
 from anyloader.dataset.dataset import Dataset
-from anyloader.recipes.recipe import Recipe
+from anyloader.recipes.recipe import Recipe, image_transform
 from anyloader.sources.coco import coco_captions
 from anyloader.sources.lmdb import lmdb
 from anyloader.transforms.text.tokens import Padding
@@ -26,21 +26,28 @@ def captioning(
     single_caption: bool = False,
     percentage: float = 100,
     subset_seed: int = 0,
+    train_transform: Any = None,
+    eval_transform: Any = None,
 ) -> Recipe:
     """`train` and `val`, from `root`'s serialized_{split}.lmdb or else its COCO 2017 files.
 
     `percentage` keeps a part of the training records, chosen by `subset_seed`. `eval_resize` is
     the short side before the centre crop, by default `image_size`. `train_transform`,
     `eval_transform` and `tokenize` also work alone.
+
+    The arguments `train_transform` and `eval_transform` replace those two. Each is a transform, a
+    list of them, or a function of a Pillow image, such as torchvision's `Compose`.
     """
     if not 0 < percentage <= 100:
         raise ValueError(f"percentage must be above 0 and at most 100, not {percentage!r}.")
     crop = T.RandomResizedCrop(image_size, (0.2, 1.0), (0.75, 1.333), antialias=antialias)
     finish = T.Normalize(T.IMAGENET_MEAN, T.IMAGENET_STD), T.ChannelsFirst()
     jitter = T.RandomApply([T.ColorJitter(0.4, 0.4, 0.4, 0.1)], p=0.8)
-    train_transform = T.Compose([crop, T.RandomHorizontalFlipWithText(), jitter, *finish])
+    flip = T.RandomHorizontalFlipWithText()
+    train_transform = image_transform(train_transform, crop, flip, jitter, *finish)
     resize = T.Resize(eval_resize or image_size, antialias=antialias, rounding="round")
-    eval_transform = T.Compose([resize, T.CenterCrop(image_size, rounding="floor"), *finish])
+    centre = T.CenterCrop(image_size, rounding="floor")
+    eval_transform = image_transform(eval_transform, resize, centre, *finish)
     encode = T.Tokenize(
         tokenizer,
         max_length,

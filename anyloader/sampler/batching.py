@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-LastBatch = Literal["short", "pad", "drop"]
+LastBatch = Literal["short", "pad", "drop", "auto"]  # A loader turns "auto" into another.
 Rows = range | np.ndarray
 
 

@@ -1,5 +1,6 @@
 from .base import Effects, Transform
 from .batch.boxes import ClipBoxes, JoinBoxes, PadBoxes
+from .batch.labels import OneHot
 from .batch.lists import AsList, ListTargets
 from .batch.mixup import CutMix, MixUp
 from .choice import RandomApply, RandomChoice
@@ -9,6 +10,7 @@ from .image.base import ImageTransform
 from .image.blur import GaussianBlur
 from .image.buckets import ResizeToBucket
 from .image.color import ColorJitter, RandomGrayscale, RandomPhotometricDistort, RandomSolarize
+from .image.conditioning import SizeConditioning
 from .image.detection import (
     Pad,
     PadToSize,
@@ -23,6 +25,7 @@ from .image.geometry import (
     RandomCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
+    RandomResizedCropAndInterpolation,
     RandomVerticalFlip,
     Resize,
 )
@@ -35,13 +38,16 @@ from .image.output import (
     Normalize,
 )
 from .image.spatial import RandomShortSide, ReverseChannels, ViewCrop
+from .image.timm_augment import ThreeAugment, TimmRandAugment, rand_augment_transform
 from .image.warps import RandomAffine, RandomRotation
 from .text.captions import (
+    CaptionDropout,
     CleanText,
     FirstCaption,
     RandomCaption,
     RandomHorizontalFlipWithText,
 )
+from .text.masking import MaskTokens
 from .text.tokens import Tokenize
 from .video.temporal import (
     KeyframeClip,
@@ -58,6 +64,7 @@ __all__ = [
     "IMAGENET_MEAN",
     "IMAGENET_STD",
     "AsList",
+    "CaptionDropout",
     "CenterCrop",
     "ChannelsFirst",
     "CleanText",
@@ -72,8 +79,10 @@ __all__ = [
     "JoinBoxes",
     "KeyframeClip",
     "ListTargets",
+    "MaskTokens",
     "MixUp",
     "Normalize",
+    "OneHot",
     "Pad",
     "PadBoxes",
     "PadToSize",
@@ -91,6 +100,7 @@ __all__ = [
     "RandomIoUCrop",
     "RandomPhotometricDistort",
     "RandomResizedCrop",
+    "RandomResizedCropAndInterpolation",
     "RandomRotation",
     "RandomShortSide",
     "RandomShortestSize",
@@ -104,9 +114,13 @@ __all__ = [
     "SampleSegments",
     "ScaleJitter",
     "SelectFrames",
+    "SizeConditioning",
+    "ThreeAugment",
+    "TimmRandAugment",
     "Tokenize",
     "Transform",
     "TrivialAugmentWide",
     "ViewCrop",
     "Views",
+    "rand_augment_transform",
 ]

@@ -3,10 +3,12 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
+from torchvision import transforms as tv
 
 import anyloader as al
 import anyloader.recipes as recipes
 from anyloader import transforms as T
+from anyloader.adapters import grain
 from anyloader.testing import assert_parity
 from tests.helpers import indices, picture
 from tests.recipe_files import write_albef
@@ -30,7 +32,7 @@ def open_recipe(root, **options):
 
 
 def test_training_batches_have_the_originals_fields(root):
-    recipe = open_recipe(root, image_size=384, batch_size=3)
+    recipe = open_recipe(root, image_size=384, batch_size=3, padding="longest")
     batch = al.Loader(recipe.train, shuffle=False).batch_at(0)
     assert batch.keys() == {"images", "text", "text_atts", "idx", "index"}
     assert (batch["images"].shape, batch["images"].dtype) == ((3, 3, 384, 384), np.float32)
@@ -95,6 +97,25 @@ def test_records_without_an_id_or_captions_are_named(root, tmp_path):
         recipes.retrieval(tmp_path / "train.json", tokenizer=tokenizer)
     with pytest.raises(ValueError, match=r"test\.json.*list of strings"):
         recipes.retrieval(test_files=tmp_path / "test.json", tokenizer=tokenizer)
+
+
+def test_the_defaults_have_one_shape_and_pad_where_devices_need_it(root):
+    recipe = open_recipe(root, batch_size=8)
+    assert {batch["text"].shape for batch in al.Loader(recipe.train.select("text"))} == {(8, 30)}
+    [texts] = grain.DataLoader(recipe.test_texts, num_workers=0)
+    assert texts["text"].shape == (8, 30) and texts["valid"].tolist() == [True] * 3 + [False] * 5
+
+
+def test_an_image_transform_of_ones_own_is_ours_or_takes_a_pillow_image(root):
+    theirs = tv.Compose([tv.Resize((5, 7)), tv.ToTensor()])
+    recipe = open_recipe(root, train_transform=[T.CenterCrop(6)], eval_transform=theirs)
+    assert recipe.train[0]["images"].shape == (6, 6, 3)
+    expected = theirs(Image.open(root / "1.jpg")).numpy()
+    assert np.array_equal(recipe.test_images[1]["images"], expected)
+    for other in (recipes.clip, recipes.captioning):
+        made = other(tokenizer=recipe.tokenizer, train_transform=theirs, eval_transform=theirs)
+        for transform in (made.train_transform, made.eval_transform):
+            assert np.array_equal(transform(Image.open(root / "1.jpg")), expected)
 
 
 def test_parity(root):

@@ -50,17 +50,29 @@ def _copy_frame(frames: np.ndarray, frame: int, target: int) -> None:
 
 
 @helper()
+def _lanczos(x: float) -> float:
+    """sinc(x) sinc(x / 3), from a series, since the last bit of a sine differs between systems."""
+    if not 1e-6 < x < 3:
+        return 1.0 if x < 3 else 0.0
+    square, third = (np.pi * (x / 3 - 0.5)) ** 2, 1.0
+    for term in range(18, 0, -2):  # It ends as sin(pi x / 3).
+        third = 1 - third * (square / (term * (term - 1)))
+    return 3 * third * third * (3 - 4 * third * third) / (np.pi * x) ** 2
+
+
+@helper()
 def _taps(
     axis: tuple[int, ...], held: int, radius: int, antialias: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each output's first tap among the `held` inputs, and its weights, as Pillow has them.
 
-    A radius of 1 is the triangle filter, and 2 the Keys cubic with a = -0.5.
+    A radius of 1 is the triangle filter, 2 the Keys cubic with a = -0.5, and 3 Lanczos. -1 weighs
+    the inputs by their area under the output, as OpenCV does, and -2 is Pillow's box.
     """
     length, resized, first, count, origin = axis
     scale = length / resized
-    stretch = max(scale, 1.0) if antialias else 1.0
-    support = radius * stretch
+    stretch = max(scale, 1.0) if antialias or radius < 0 else 1.0
+    support = (scale + 1) / 2 if radius == -1 else max(radius, 0.5) * stretch
     starts = np.empty(count, np.int64)
     weights = np.zeros((count, int(2 * support) + 2))
     most = 1
@@ -73,6 +85,12 @@ def _taps(
             x = abs(low + tap + 0.5 - centre) * (1 / stretch)
             if radius == 1:
                 weight = max(1 - x, 0.0)
+            elif radius == -1:
+                weight = max(min(support - x * stretch, 1.0, scale), 0.0)
+            elif radius == -2:
+                weight = 1.0 if x < 0.5 or (x == 0.5 and low + tap + 0.5 > centre) else 0.0
+            elif radius == 3:
+                weight = _lanczos(x)
             elif x < 1:
                 weight = (1.5 * x - 2.5) * x * x + 1
             else:

@@ -1,13 +1,63 @@
-"""Fields that the library adds to a user's samples and batches."""
+"""Labels as probabilities, and the fields that the library adds to samples and batches."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from anyloader.core.errors import PipelineError
+import numpy as np
+
+from anyloader.core.errors import PipelineError, check_integer
 from anyloader.core.randomness import Rng
-from anyloader.core.trees import Sample
-from anyloader.transforms.base import Effects, Transform
+from anyloader.core.trees import Sample, write_field
+from anyloader.transforms.base import Effects, Transform, require_field
 from anyloader.transforms.stages import BatchStage, StepView
+
+
+def one_hot(labels: np.ndarray, classes: int, user: object) -> np.ndarray:
+    """float32 (..., classes) from class numbers."""
+    if (outside := labels[(labels < 0) | (labels >= classes)]).size:
+        raise PipelineError(f"{user} met the label {outside[0]}. Check num_classes.")
+    return (labels[..., None] == np.arange(classes)).astype(np.float32)
+
+
+def smoothed(labels: np.ndarray, share: float) -> np.ndarray:
+    """Probabilities of which `share` is spread evenly over all classes."""
+    return labels * np.float32(1 - share) + np.float32(share / labels.shape[-1])
+
+
+def check_smoothing(share: float) -> None:
+    if not 0 <= share <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {share!r}.")
+
+
+@dataclass(frozen=True)
+class OneHot(Transform):
+    """Turn a class number into float32 probabilities of shape (num_classes,).
+
+    Args:
+        num_classes: The number of classes. A label outside them is an error.
+        label_smoothing: The share of the probability that is spread evenly over all classes.
+        field: The field of the label.
+    """
+
+    num_classes: int
+    label_smoothing: float = 0.0
+    field: str = "label"
+    columnar = True
+
+    def __post_init__(self) -> None:
+        check_integer("num_classes", self.num_classes, 1)
+        check_smoothing(self.label_smoothing)
+
+    def effects(self) -> Effects:
+        return Effects((self.field,), (self.field,), draws=False)
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        labels = np.asarray(require_field(sample, self.field, self))
+        if labels.dtype.kind not in "iu":
+            raise PipelineError(f"{self} needs class numbers, not {labels.dtype} values.")
+        soft = one_hot(labels, self.num_classes, self)
+        write_field(sample, self.field, smoothed(soft, self.label_smoothing))
+        return sample
 
 
 def add_field(sample: Sample, name: str, value: Any) -> Sample:

@@ -15,6 +15,7 @@ from anyloader.core.trees import Sample
 from anyloader.media.pixels import Box, as_pixels, is_float
 from anyloader.media.unnormalized import Mix, Unnormalized
 from anyloader.transforms.base import Effects, Field, Transform, as_names, require_field
+from anyloader.transforms.batch.labels import check_smoothing, one_hot, smoothed
 from anyloader.transforms.image.targets import Targets, annotations_of, as_map, named_targets
 from anyloader.transforms.stages import BatchStage, StepView
 
@@ -47,12 +48,19 @@ class Partners(NamedTuple):
 class RowMixer(Transform):
     """Leaves samples alone, and mixes the batch that they end up in.
 
-    `labels_getter` names the field of the labels: "default" is "label", and None mixes none.
+    Args:
+        alpha: The share that a row keeps of itself is drawn from Beta(alpha, alpha).
+        num_classes: Needed if the labels are class numbers. They become float32 (rows, classes).
+        labels_getter: The field of the labels: "default" is "label", and None mixes none.
+        label_smoothing: The share of each label that is spread evenly over all classes, also in
+            the steps that `RandomApply` leaves unmixed.
+        field: The images to mix. By default that is "image" or "video".
     """
 
     alpha: float = 1.0
     num_classes: int | None = None
     labels_getter: str | None = "default"
+    label_smoothing: float = 0.0
     field: Field = None
     columnar = True
     # The kinds of annotation that it can mix along with their image.
@@ -61,6 +69,7 @@ class RowMixer(Transform):
     def __post_init__(self) -> None:
         if not 0 < self.alpha < math.inf:
             raise ValueError(f"alpha must be above 0, not {self.alpha!r}.")
+        check_smoothing(self.label_smoothing)
         if self.num_classes is not None:
             check_integer("num_classes", self.num_classes, 1)
         if not isinstance(self.labels_getter, str | None):
@@ -102,11 +111,7 @@ class RowMixer(Transform):
                 f"{self} needs {name!r} to hold class numbers, with num_classes given, or rows of "
                 f"num_classes probabilities. It holds {labels.dtype} of shape {labels.shape}."
             )
-        if (outside := labels[(labels < 0) | (labels >= classes)]).size:
-            raise PipelineError(f"{self} met the label {outside[0]}. Check num_classes.")
-        soft = np.zeros((len(labels), classes), np.float32)
-        soft[np.arange(len(labels)), labels] = 1
-        return soft
+        return one_hot(labels, classes, self)
 
     def column(self, batch: Sample, name: str) -> Any:
         column = require_field(batch, name, type(self).__name__)
@@ -185,6 +190,8 @@ class Mixing(BatchStage):
 
     @classmethod
     def of(cls, options: Sequence[tuple[float, RowMixer]]) -> "Mixing":
+        if len({mix.label_smoothing for _, mix in options}) > 1:
+            raise ValueError("Give the same label_smoothing to every MixUp and CutMix of a choice.")
         names: list[str | None] = []
         for _, mix in options:
             names += as_names(mix.field) or ("image", "video")
@@ -208,9 +215,11 @@ class Mixing(BatchStage):
         for probability, mix in self.options:
             if (left := left - probability) < 0:
                 mixed = self._mixed(mix, fields, self._targets(mix, fields, step), step, rng)
-                return batch | {
-                    self.names.get(name, name): column for name, column in mixed.items()
-                }
+                batch = batch | {self.names.get(name, name): new for name, new in mixed.items()}
+                break
+        if share := self.options[0][1].label_smoothing:
+            for name in {self.names[mix.label_field] for _, mix in self.options if mix.label_field}:
+                batch[name] = smoothed(batch[name], share)
         return batch
 
     def _fields(self, batch: Sample) -> Sample:

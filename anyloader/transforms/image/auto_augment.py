@@ -20,6 +20,7 @@ class Operation(NamedTuple):
 
     name: str
     amount: float = 0.0
+    radius: int | None = None  # Of a warp's filter, if the draw chose one.
 
 
 class _Limits(NamedTuple):
@@ -52,18 +53,24 @@ class _Limits(NamedTuple):
         return Operation(name)
 
 
-class _Policy(Warping):
+class Policy(Warping):
     """Applies a list of operations. Annotations get only those that move pixels."""
 
     def edit(self, frames: np.ndarray, drawn: list[Operation]) -> np.ndarray:
         from anyloader.media.kernels import color as color_kernels
         from anyloader.media.kernels import filters as filter_kernels
 
-        for name, amount in drawn:
+        for name, amount, radius in drawn:
             if name in _WARPS:
-                radius = 0 if name.startswith("Translate") else self._radius
+                if radius is None:
+                    radius = 0 if name.startswith("Translate") else self._radius
                 for matrix in self.matrices([Operation(name, amount)], frames.shape[1:3]):
                     frames = self._warp(frames, matrix, radius)
+            elif name == "SolarizeAdd":
+                frames += (frames < 128).view(np.uint8) * np.uint8(amount)
+            elif name == "GaussianBlur":
+                taps = 2 * math.ceil(3 * amount) + 1
+                frames = filter_kernels.gaussian_blur(frames, taps, taps, amount)
             elif name == "Sharpness":
                 frames = filter_kernels.sharpness(frames, amount)
             elif name in ("AutoContrast", "Equalize"):
@@ -74,7 +81,7 @@ class _Policy(Warping):
         return frames
 
     def matrices(self, drawn: list[Operation], size: tuple[int, int]) -> list[Matrix]:
-        return [_matrix(name, amount, *size) for name, amount in drawn if name in _WARPS and amount]
+        return [_matrix(name, by, *size) for name, by, _ in drawn if name in _WARPS and by]
 
 
 def _matrix(name: str, amount: float, height: int, width: int) -> Matrix:
@@ -93,7 +100,7 @@ def _matrix(name: str, amount: float, height: int, width: int) -> Matrix:
 
 
 @dataclass(frozen=True)
-class RandAugment(_Policy):
+class RandAugment(Policy):
     """Apply `num_ops` of 14 operations, drawn with replacement, all at one `magnitude`."""
 
     num_ops: int = 2
@@ -104,6 +111,8 @@ class RandAugment(_Policy):
     mask_fill: int = 0
 
     def __post_init__(self) -> None:
+        if isinstance(self.num_ops, str):
+            raise TypeError(f"For timm's policy, write T.TimmRandAugment({self.num_ops!r}).")
         check_integer("num_ops", self.num_ops)
         bins = check_integer("num_magnitude_bins", self.num_magnitude_bins, 2)
         if check_integer("magnitude", self.magnitude) >= bins:
@@ -117,7 +126,7 @@ class RandAugment(_Policy):
 
 
 @dataclass(frozen=True)
-class TrivialAugmentWide(_Policy):
+class TrivialAugmentWide(Policy):
     """Apply one of RandAugment's operations, at a random magnitude from a wider range."""
 
     num_magnitude_bins: int = 31

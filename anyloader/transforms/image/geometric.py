@@ -21,7 +21,7 @@ from anyloader.transforms.image.base import ImageTransform
 from anyloader.transforms.image.coordinates import as_boxes, as_keypoints, hide_outside
 
 Size = int | Sequence[int]
-_PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box"}
 # With "round", halves go to even.
 ROUNDINGS: dict[str, Any] = {"floor": math.floor, "round": round, "ceil": math.ceil}
 
@@ -33,6 +33,7 @@ class Geometry(NamedTuple):
     crop: Box | None = None
     size: tuple[int, int] | None = None
     flip: bool = False
+    filter_: str | None = None  # For the resize, if the draw chose one.
 
 
 class Geometric(ImageTransform):
@@ -56,7 +57,9 @@ class Geometric(ImageTransform):
         if drawn.crop:
             image = image.crop(drawn.crop)
         if drawn.size:
-            image = image.resize(*drawn.size, self._filter, self.antialias is not False)
+            image = image.resize(
+                *drawn.size, drawn.filter_ or self._filter, self.antialias is not False
+            )
         return image.flip(drawn.flip)
 
     def apply_to_mask(self, mask: Pixels, drawn: Geometry) -> Pixels:
@@ -71,7 +74,7 @@ class Geometric(ImageTransform):
 
     def apply_to_boxes(self, boxes: Any, drawn: Geometry, size: tuple[int, int]) -> np.ndarray:
         corners = as_boxes(boxes).reshape(-1, 2, 2)  # Box, corner, (x, y).
-        width, _ = _move_points(corners, drawn, size, clips=True)
+        width, _ = move_points(corners, drawn, size, clips=True)
         if drawn.flip:
             corners[..., 0] = width - self.inclusive_boxes - corners[:, ::-1, 0]
         return corners.reshape(-1, 4)
@@ -80,7 +83,7 @@ class Geometric(ImageTransform):
         self, keypoints: Any, drawn: Geometry, size: tuple[int, int]
     ) -> np.ndarray:
         points = as_keypoints(keypoints)
-        width, height = _move_points(points[..., :2], drawn, size, clips=False)
+        width, height = move_points(points[..., :2], drawn, size, clips=False)
         if drawn.crop:
             hide_outside(points, height, width)
         if drawn.flip:
@@ -109,7 +112,7 @@ class Geometric(ImageTransform):
         return filter_name(self.interpolation)
 
 
-def _move_points(xy: np.ndarray, drawn: Geometry, size: tuple[int, int], clips: bool) -> np.ndarray:
+def move_points(xy: np.ndarray, drawn: Geometry, size: tuple[int, int], clips: bool) -> np.ndarray:
     """Pad, crop and resize (..., 2) points in place. Returns the image's new width and height."""
     extent = np.array(size[::-1])
     if drawn.pad:
@@ -131,6 +134,14 @@ def filter_name(interpolation: Any) -> str:
     name = str(_PILLOW_FILTERS.get(value, value)).lower().removesuffix("-exact")
     check_choice("interpolation", name, FILTER_RADIUS)
     return name
+
+
+def filter_names(interpolation: Any) -> list[str]:
+    """The filters to draw from: one, a list, or timm's "random"."""
+    if interpolation == "random":
+        return ["bilinear", "bicubic"]
+    is_list = isinstance(interpolation, list | tuple) and interpolation
+    return list(map(filter_name, interpolation if is_list else [interpolation]))
 
 
 def as_size(size: Size) -> tuple[int, int]:

@@ -27,6 +27,7 @@ from anyloader.transforms.image.geometric import (
     Sized,
     as_sides,
     check_padding,
+    filter_names,
     short_side_to,
 )
 
@@ -140,13 +141,21 @@ class RandomResizedCrop(Sized):
     batches_images, follows = "uint8", frozenset({"crop_scale"})
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        _ = self._size
         check_range("scale", self.scale)
         check_range("ratio", self.ratio, 1e-6)
+        if len(self._filters) > 1:  # A stack of images is resized with one filter.
+            object.__setattr__(self, "batches_images", None)
+
+    @cached_property
+    def _filters(self) -> list[str]:
+        return filter_names(self.interpolation)
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         draw_box = self._draw_boxes if rng.context.is_batch else self._draw_box
-        return Geometry(None, draw_box(rng, height, width), self._step_size(rng))
+        box, filters = draw_box(rng, height, width), self._filters
+        filter_ = filters[rng.below(len(filters)) if len(filters) > 1 else 0]
+        return Geometry(None, box, self._step_size(rng), False, filter_)
 
     def _draw_box(self, rng: Rng, height: int, width: int) -> Box:
         narrowest, widest = self.ratio
@@ -174,6 +183,10 @@ class RandomResizedCrop(Sized):
         for row in np.flatnonzero((rows * columns == 0) | (rows > height) | (columns > width)):
             boxes[:, row] = self._draw_box(Rng(int(rng.key[row]), rng.context), height, width)
         return Box(*boxes)
+
+
+class RandomResizedCropAndInterpolation(RandomResizedCrop):
+    """timm's name for `RandomResizedCrop`. "random" draws bilinear or bicubic for each image."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyloader.core.errors import PipelineError, check_range
+from anyloader.core.errors import PipelineError, check_choice, check_range
 from anyloader.core.randomness import Rng
 from anyloader.media.derived import edited
 from anyloader.media.pixels import FILTER_RADIUS, Box, Pixels
@@ -84,7 +84,7 @@ class Warping(ByteTransform):
 
     @cached_property
     def _radius(self) -> int:
-        return FILTER_RADIUS[filter_name(self.interpolation)]
+        return warp_radius(self.interpolation)
 
     @cached_property
     def _fill(self) -> np.ndarray:
@@ -94,6 +94,12 @@ class Warping(ByteTransform):
         if not numbers or not all(0 <= level <= 255 for level in levels):
             raise ValueError(f"fill must be one or three levels from 0 to 255, not {self.fill!r}.")
         return np.resize(levels.astype(np.uint8), 3)
+
+
+def warp_radius(interpolation: Any) -> int:
+    name = filter_name(interpolation)
+    check_choice("A warp's interpolation", name, ("nearest", "bilinear", "bicubic"))
+    return FILTER_RADIUS[name]
 
 
 def _moved(x: np.ndarray, y: np.ndarray, matrix: Matrix) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Captions while they are still text: choosing one, cleaning it and mirroring it."""
+"""Captions while they are still text: choosing one, cleaning, dropping and mirroring it."""
 
 import copy
 import dataclasses
@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from anyloader.core.errors import bad_sample
+from anyloader.core.errors import bad_sample, check_probability
 from anyloader.core.randomness import Rng
 from anyloader.core.trees import Sample, remove_field, write_field
 from anyloader.transforms.base import Effects, Transform, require_field
@@ -128,6 +128,37 @@ class FirstCaption(_OneCaption):
 
     def draw(self, rng: Rng, count: int) -> int:
         return 0
+
+
+@dataclass(frozen=True)
+class CaptionDropout(Transform):
+    """Replace the caption by chance, as classifier-free guidance needs. It goes before `Tokenize`.
+
+    Args:
+        p: The probability for each sample.
+        replacement: What a dropped caption becomes.
+        field: The field of the caption, or of a list of them that are dropped together.
+    """
+
+    p: float = 0.1
+    replacement: str = ""
+    _: KW_ONLY
+    field: str = "text"
+
+    def __post_init__(self) -> None:
+        check_probability(self.p)
+
+    def effects(self) -> Effects:
+        return Effects((self.field,), (self.field,), draws=True)
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        drops = rng.random() < self.p
+        return _edit(
+            sample,
+            self.field,
+            self,
+            lambda texts: [self.replacement] * len(texts) if drops else texts,
+        )
 
 
 @dataclass(frozen=True)
