@@ -81,23 +81,23 @@ def interpolated(config: Any, root: Mapping[str, Any]) -> Any:
     """`config` with each ${a.b} replaced by that value of `root`, and ${env:NAME} by a variable."""
     made = 0
 
-    def fill(value: Any) -> Any:
+    def fill(value: Any, is_copy: bool) -> Any:
         nonlocal made
-        made += 1 + (len(value) // 64 if isinstance(value, str) else 0)
-        if made > 2 * MAX_CONFIG_VALUES:
+        made += is_copy * (1 + (len(value) // 64 if isinstance(value, str) else 0))
+        if made > MAX_CONFIG_VALUES:
             raise ValueError("The config's ${...} references make it too large. Use fewer.")
         if isinstance(value, Mapping):
-            return {key: fill(each) for key, each in value.items()}
+            return {key: fill(each, is_copy) for key, each in value.items()}
         if type(value) in (list, tuple):
-            return type(value)(map(fill, value))
+            return type(value)(fill(each, is_copy) for each in value)
         if not isinstance(value, str):
             return value
         if (whole := _REFERENCE.fullmatch(value)) and not whole[1]:  # It keeps its type.
-            return fill(_referred(whole[2], root))
-        return _REFERENCE.sub(lambda m: m[0][1:] if m[1] else str(fill(m[0])), value)
+            return fill(_referred(whole[2], root), True)
+        return _REFERENCE.sub(lambda m: m[0][1:] if m[1] else str(fill(m[0], True)), value)
 
     try:
-        return fill(config)
+        return fill(config, False)
     except RecursionError:
         raise ValueError("The config's ${...} references go in a circle. Break it.") from None
 

@@ -69,8 +69,7 @@ class Policy(Warping):
             elif name == "SolarizeAdd":
                 frames += (frames < 128).view(np.uint8) * np.uint8(amount)
             elif name == "GaussianBlur":
-                taps = 2 * math.ceil(3 * amount) + 1
-                frames = filter_kernels.gaussian_blur(frames, taps, taps, amount)
+                frames = filter_kernels.gaussian_blur(frames, *_pillows_blur(amount))
             elif name == "Sharpness":
                 frames = filter_kernels.sharpness(frames, amount)
             elif name in ("AutoContrast", "Equalize"):
@@ -82,6 +81,14 @@ class Policy(Warping):
 
     def matrices(self, drawn: list[Operation], size: tuple[int, int]) -> list[Matrix]:
         return [_matrix(name, by, *size) for name, by, _ in drawn if name in _WARPS and by]
+
+
+def _pillows_blur(sigma: float) -> tuple[int, int, float]:
+    """The taps across and down, and the sigma, that spread a pixel as far as Pillow's blur."""
+    if sigma < 0.6:  # So few samples of a Gaussian have too little variance.
+        return 3, 3, math.sqrt(0.5 / math.log(2 / sigma**2 - 2))
+    taps = 2 * math.ceil(2.5 * sigma) + 1
+    return taps, taps, sigma
 
 
 def _matrix(name: str, amount: float, height: int, width: int) -> Matrix:
