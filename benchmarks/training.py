@@ -124,6 +124,10 @@ def caption(path: str) -> str:
     return "" if random.random() < 0.1 else Path(path).with_suffix(".txt").read_text()
 
 
+def classification(style: str, folder: str) -> al.Dataset:
+    return imagenet(train=al.image_folder(folder), style=style, num_classes=1000).train
+
+
 def diffusion(folder: str) -> al.Dataset:
     geometry = [T.Resize(SIDE, "lanczos"), T.RandomCrop(SIDE), T.RandomHorizontalFlip()]
     steps = T.SizeConditioning(geometry), T.Normalize(0.5, 0.5), T.ChannelsFirst()
@@ -158,11 +162,7 @@ def main() -> None:
                 files, size, data = captioned(photos, scratch), 8, partial(diffusion, scratch)
             else:
                 files, size, peers["timm"] = photos, 64, with_timm
-                data = lambda part=part: (
-                    imagenet(
-                        train=al.image_folder(options.folder), style=part, num_classes=1000
-                    ).train
-                )
+                data = partial(classification, part, options.folder)
             job = Job(files, [0] * len(files), size, options.workers)
             ours = harness.everywhere(data, batch_size=size, num_workers=options.workers)
             theirs = {name: partial(peer, part, job) for name, peer in peers.items()}

@@ -119,7 +119,8 @@ def captioning(root, **options):
 
 def retrieval():
     files = ["albef/train.json"], ["albef/test.json"], "albef"
-    return recipes.retrieval(*files, tokenizer="tokenizer.json", batch_size=4, image_size=12)
+    options = {"batch_size": 4, "image_size": 12, "padding": "longest"}  # That was the default.
+    return recipes.retrieval(*files, tokenizer="tokenizer.json", **options)
 
 
 def add_noise(sample, rng):
