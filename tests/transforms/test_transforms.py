@@ -114,6 +114,16 @@ def test_random_resized_crop_draws_as_torchvision_does():
     assert narrow.draw(Rng(0), 720, 1280).crop == (0, 160, 720, 960)
 
 
+def test_normalize_refuses_statistics_from_0_to_255_for_uint8_only():
+    image = np.full((2, 2, 3), 255, np.uint8)
+    with pytest.raises(al.PipelineError, match=r"Use Normalize\(\[0.4\], \[0.2\]\)"):
+        T.Normalize(102, 51)(image)
+    with pytest.raises(al.PipelineError, match="0 to 255"):
+        T.Normalize(0, 255)(image)
+    assert np.allclose(T.Normalize(0.4, 0.2)(image), 3)
+    assert np.allclose(T.Normalize(102, 51)(image.astype(np.float32)), 3)
+
+
 def test_normalize_matches_torchvision_and_never_rescales_floats():
     image = picture(9, 31)
     expected = tv.Normalize(T.IMAGENET_MEAN, T.IMAGENET_STD)(tv.ToTensor()(image)).numpy()

@@ -19,6 +19,7 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+_WIDEST_STD = 4  # Values from 0 to 1 have at most 0.5. A little more may be a scale.
 _DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -27,7 +28,7 @@ class Normalize(ImageTransform):
     """Compute (x - mean) / std for each channel. uint8 is first divided by 255; floats never.
 
     Args:
-        mean: One number for each channel, or one for all.
+        mean: One number for each channel, or one for all. For uint8, the scale is 0 to 1.
         std: Likewise. None of them may be zero.
         inplace: Accepted because torchvision has it. Nothing is ever changed in place.
         dtype: Of the result: "float32", "float16" or "bfloat16", or NumPy's, torch's or JAX's
@@ -101,6 +102,12 @@ def _affine(
     if not {len(mean), len(std)} <= {1, channels}:
         raise PipelineError(
             f"Normalize({mean}, {std}) does not fit an image of {channels} channels."
+        )
+    if top > 1 and (max(mean) > 1 or max(std) > _WIDEST_STD):
+        right = ", ".join(str([round(each / top, 6) for each in given]) for given in (mean, std))
+        raise PipelineError(
+            f"Normalize({mean}, {std}) has statistics on the scale from 0 to 255, but it first "
+            f"divides uint8 images by 255. Use Normalize({right})."
         )
     affine = np.empty((2, channels), np.float32)
     affine[0], affine[1] = 1 / (top * np.array(std)), -np.array(mean) / std
