@@ -177,3 +177,10 @@ def test_damaged_pages_give_an_error_or_the_right_rows(tmp_path, large):
             assert al.table(path).source.column("data") == [row["data"] for row in rows]
         except ValueError as error:
             assert path.name in str(error)
+
+
+def test_all_the_columns_of_a_file_share_one_opening(tmp_path, monkeypatch):
+    pq.write_table(pa.table({f"c{n}": [n, -n] for n in range(50)}), tmp_path / "t.parquet")
+    data, opened, real = al.table(tmp_path / "t.parquet"), [], pq.ParquetFile.__init__
+    monkeypatch.setattr(pq.ParquetFile, "__init__", lambda *a, **k: opened.append(real(*a, **k)))
+    assert (list(data[1].values()), len(opened)) == ([-n for n in range(50)], 1)

@@ -5,10 +5,13 @@ is kept decoded: in memory for a small dataset, and otherwise in mapped files in
 a host's processes share.
 """
 
+import os
+import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -75,24 +78,29 @@ def leaves_of(metadata: pq.FileMetaData) -> dict[str, list[int]]:
     return below | {path: [number] for number, path in enumerate(paths)}
 
 
+class _Reader(pq.ParquetFile):
+    """An open file. Opening takes time for each column, so all the columns share one."""
+
+    def __init__(self, file: TableFile) -> None:
+        self.stream = open_file(file.location, file.stamp)
+        weakref.finalize(self, self.stream.close)
+        super().__init__(
+            self.stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        self.leaves = leaves_of(self.metadata)
+
+
 @lru_cache(maxsize=8)
-def _footer(file: TableFile) -> tuple[pq.FileMetaData, dict[str, list[int]]]:
-    with open_file(file.location, file.stamp) as stream:
-        return (metadata := pq.read_metadata(stream)), leaves_of(metadata)
+def _reader(file: TableFile, process: int, thread: int) -> _Reader:
+    return _Reader(file)
 
 
 def _decode(run: Run) -> Iterator[pa.RecordBatch]:
     origin = f"{run.file.location}, row groups {run.groups[0]} to {run.groups[-1]}"
-    with as_damage(origin), open_file(run.file.location, run.file.check()) as file:
-        metadata = _footer(run.file)[0]
-        reader = pq.ParquetFile(
-            file,
-            metadata=metadata,
-            buffer_size=1 << 20,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
-        if run.on_disk and (places := _places(run, reader, file)) is not None:
+    with as_damage(origin):
+        run.file.check()
+        reader = _reader(run.file, os.getpid(), threading.get_ident())
+        if run.on_disk and (places := _places(run, reader)) is not None:
             yield pa.record_batch([places], [_PLACES])
             return
         pending: list[pa.Array] = []
@@ -107,15 +115,15 @@ def _decode(run: Run) -> Iterator[pa.RecordBatch]:
         run.file.check()  # What was read while it was being rewritten must not be kept.
 
 
-def _bytes_per_row(run: Run) -> float:
-    metadata, leaves = _footer(run.file)[0], _footer(run.file)[1][run.column]
+def _bytes_per_row(run: Run, reader: _Reader) -> float:
+    metadata, leaves = reader.metadata, reader.leaves[run.column]
     groups = [metadata.row_group(number) for number in run.groups]
     size = sum(group.column(leaf).total_uncompressed_size for group in groups for leaf in leaves)
     return max(size / max(sum(group.num_rows for group in groups), 1), 1)
 
 
-def _arrays(run: Run, reader: pq.ParquetFile, groups: range) -> Iterator[pa.Array]:
-    step = min(int(_STEP_BYTES / _bytes_per_row(run)) + 1, _STEP_ROWS)
+def _arrays(run: Run, reader: _Reader, groups: range) -> Iterator[pa.Array]:
+    step = min(int(_STEP_BYTES / _bytes_per_row(run, reader)) + 1, _STEP_ROWS)
     missing = sum(reader.metadata.row_group(number).num_rows for number in groups)
     for batch in reader.iter_batches(step, list(groups), [run.column], use_threads=False):
         is_member = run.column not in batch.schema.names
@@ -126,15 +134,15 @@ def _arrays(run: Run, reader: pq.ParquetFile, groups: range) -> Iterator[pa.Arra
         raise pa.ArrowInvalid("it does not have the rows that its footer counts")
 
 
-def _places(run: Run, reader: pq.ParquetFile, file: Any) -> pa.Array | None:
+def _places(run: Run, reader: _Reader) -> pa.Array | None:
     """Where each value lies in the file, if they are large and can all be read alone."""
     metadata = reader.metadata
-    leaf, *others = _footer(run.file)[1][run.column]
+    leaf, *others = reader.leaves[run.column]
     column = metadata.schema.column(leaf)
     is_bytes = column.physical_type == "BYTE_ARRAY" and column.logical_type.type == "NONE"
     if others or not is_bytes or column.path != run.column or column.max_repetition_level:
         return None
-    if _bytes_per_row(run) < _LARGE_VALUE_BYTES:
+    if _bytes_per_row(run, reader) < _LARGE_VALUE_BYTES:
         return None
     from anyloader.sources.tables.parquet_pages import CODECS, ValueExtent, find_places
 
@@ -142,7 +150,7 @@ def _places(run: Run, reader: pq.ParquetFile, file: Any) -> pa.Array | None:
     for number in run.groups:
         if (chunk := metadata.row_group(number).column(leaf)).compression not in CODECS:
             return None
-        known = find_places(file, chunk, column.max_definition_level > 0)
+        known = find_places(reader.stream, chunk, column.max_definition_level > 0)
         # Arrow says which value each row has, through any dictionary and any nulls.
         for array in _arrays(run, reader, range(number, number + 1)):
             for value in array.to_pylist():
