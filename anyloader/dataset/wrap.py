@@ -42,6 +42,8 @@ class Wrapped(Source):
                 f"Got a dict with the keys {list(source)[:5]}. Pick one split of it, or use "
                 "from_arrays() for a dict of columns."
             )
+        if (pandas := sys.modules.get("pandas")) and type(source) is pandas.DataFrame:
+            raise TypeError("A DataFrame's items are its columns. Open its rows with table().")
         if isinstance(source, str) or not all(
             hasattr(source, n) for n in ("__len__", "__getitem__")
         ):

@@ -20,7 +20,8 @@ class Arrays(Source):
     def __init__(self, columns: Mapping[str, Any]) -> None:
         if not isinstance(columns, Mapping) or not columns:
             raise TypeError(
-                'from_arrays takes a dict of columns, such as {"image": x, "label": y}.'
+                'from_arrays takes a dict of columns, such as {"image": x, "label": y}. '
+                "A DataFrame is opened by table()."
             )
         self._flat: dict[Path, Any] = {}
         self._columns = self._adopt(columns, ())

@@ -204,8 +204,8 @@ def _scan(tree: _Tree, root: str, depend_on: DependOn) -> Index:
     if not files:
         raise ValueError(
             f"{root} has no {noun}. Looked for: {' '.join(tree.media.extensions)}. A folder of "
-            "images is opened by image_folder(), one of videos by video_list(), and one of "
-            "Parquet or Arrow files by table()."
+            "images is opened by image_folder(), one of videos by video_list(), one of Parquet or "
+            "Arrow files by table(), and shards by webdataset() or tfrecord()."
         )
     if odd := next((name for name in files if name.lower().endswith(tree.media.unreadable)), None):
         raise ValueError(
@@ -226,11 +226,27 @@ def _scan(tree: _Tree, root: str, depend_on: DependOn) -> Index:
 
 
 def _refuse_splits(tree: _Tree, root: str, folders: list[str]) -> None:
-    """Refuse folders that are named as splits are, or that all hold folders of the same names."""
+    """Refuse folders whose names or subfolders show that they are splits, parts or copies."""
     splits = named_as_splits(folders)
     if len(splits) == 1 and splits[0].lower() in _SPLITS_THAT_MAY_BE_CLASSES:
         splits = [] if tree.has_loose_files(f"{root}/{splits[0]}") else splits
     paths = [f"{root}/{name}" for name in folders]
+    if os.path.exists(f"{paths[0]}_stats.json"):
+        raise ValueError(
+            f"{root} holds the numbered parts that img2dataset writes, not classes. Open it with "
+            f"paired_files(image={root!r}, text={root!r})."
+        )
+    for name in folders if len(folders) > 2 and not splits else ():
+        others = (each for each in folders if each != name)
+        if all(os.path.isdir(f"{root}/{name}/{each}") for each in others) and not os.path.isdir(
+            f"{root}/{name}/{name}"
+        ):
+            copy = f"{root}/{name}"
+            raise ValueError(
+                f"{copy} holds all the other class folders again, so it may be a copy of "
+                f"them. Leave it out with ignore=[{copy.removeprefix(tree.root)!r}], or "
+                f"pass classes={in_class_order(folders)!r:.300} if it is a class."
+            )
     if not splits and 1 < len(paths) <= _MOST_SPLITS and not any(map(tree.has_loose_files, paths)):
         shared = set.intersection(*({same_form(n) for n in tree.filled(path)} for path in paths))
         splits = folders if len(shared) > 1 else []

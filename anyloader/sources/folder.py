@@ -1,5 +1,6 @@
 """A folder with one subfolder of images for each class."""
 
+import glob
 import os
 import re
 from collections.abc import Sequence
@@ -31,6 +32,8 @@ _IMAGES = Media(
         *(".raf", ".orf", ".rw2", ".pef", ".srw", ".x3f", ".3fr", ".iiq"),
     ),
 )
+# Hugging Face keeps the images in these. Any image file beside them only illustrates the dataset.
+_HUB_FILES = ("dataset_dict.json", "data-*-of-*.arrow", "data/*-of-*.parquet")
 
 
 class ImageFolder(ClassFolders):
@@ -78,8 +81,8 @@ def image_folder(
 
     Returns:
         A dataset with `image`, uint8 (H, W, 3), and `label`, int64. If there are no class
-        folders, it has only `image`. A Hugging Face folder with a `metadata.jsonl` is opened by
-        `table`, unless `classes` or `ignore` is given.
+        folders, it has only `image`. A Hugging Face folder of Arrow or Parquet files, or with a
+        `metadata.jsonl`, is opened by `table`, unless `classes` or `ignore` is given.
 
     Raises:
         ValueError: If the folders are splits, or an image has no class or cannot be decoded in
@@ -89,6 +92,8 @@ def image_folder(
     if not os.path.isdir(root):
         raise FileNotFoundError(f"{root} is not a folder.")
     may_hand_over = classes is None and not ignore
+    if may_hand_over and any(glob.glob(each, root_dir=root) for each in _HUB_FILES):
+        return table(root, **decoding)
     try:
         source = ImageFolder(root, classes, ignore, Decoding.of(decoding))
     except ValueError:

@@ -1,6 +1,7 @@
 """Images that a table or an annotation file names by path."""
 
 import os
+import re
 from contextlib import suppress
 from itertools import islice
 
@@ -14,6 +15,8 @@ from anyloader.media.pixels import Pixels
 from anyloader.sources.file_names import IMAGE_EXTENSIONS, unicode_forms
 
 _ENDINGS = [form for each in IMAGE_EXTENSIONS for form in (each, each.upper())]
+# Flickr8k and Flickr30k name the captions of an image as a.jpg#0, a.jpg#1 and so on.
+_NUMBERED = re.compile(r"(.*\.jpe?g)#\d+", re.IGNORECASE)
 _LISTED = 100  # How many of a folder's entries are searched for a hint.
 
 
@@ -43,6 +46,9 @@ def open_image_at(
         if not is_remote or not path.startswith(prefix := f"{root.rstrip('/')}/"):
             raise bad_sample(origin, "its image is a URL that is not under image_root")
         path = path.removeprefix(prefix)
+    numbered = "#" in path and _NUMBERED.fullmatch(path)
+    if numbered and (is_remote or not os.path.exists(os.path.join(root, path))):
+        path = numbered[1]
     if "\\" in path and (is_remote or not os.path.exists(os.path.join(root, path))):
         path = path.replace("\\", "/")  # Written on Windows.
     location = storage.join(root, path)

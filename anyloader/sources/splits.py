@@ -98,7 +98,9 @@ def _stem(name: str) -> str:
     return os.path.splitext(name)[0]
 
 
-def expand_one_split(given: str | os.PathLike[str], suffixes: tuple[str, ...]) -> list[str]:
+def expand_one_split(
+    given: str | os.PathLike[str], suffixes: tuple[str, ...], other_way: str = ""
+) -> list[str]:
     """`storage.expand`, but a folder with files of both training and evaluation is refused.
 
     One folder often holds every split, and training on them all spoils the evaluation.
@@ -110,7 +112,7 @@ def expand_one_split(given: str | os.PathLike[str], suffixes: tuple[str, ...]) -
     if (train := kinds.get((True, False))) and (held_out := kinds.get((False, True))):
         raise ValueError(
             f"{folder} holds several splits, such as {train} and {held_out}. Name one with a "
-            "subfolder or a glob. To read them all, pass the glob "
+            f"subfolder or a glob{other_way}. To read them all, pass the glob "
             f"'{folder}**/*{os.path.splitext(train)[1]}'."
         )
     return locations

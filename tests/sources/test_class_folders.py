@@ -4,6 +4,9 @@ import os
 import random
 from unicodedata import normalize
 
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torchvision
 
@@ -163,3 +166,41 @@ def test_a_folder_with_metadata_is_opened_with_its_captions(tmp_path, folder, in
     with pytest.raises(ValueError, match=r"does not list.*table\(\)"):
         al.image_folder(tmp_path)
     assert len(al.image_folder(tmp_path, ignore="metadata.*")) == 2
+
+
+def test_a_second_copy_of_the_classes_is_no_class(tmp_path):
+    tree(tmp_path, "all/cat/1.jpg all/dog/1.jpg all/all/cat/1.jpg all/all/dog/1.jpg")
+    with pytest.raises(ValueError, match=r"a copy.*ignore=\['/all/all'\]"):
+        al.image_folder(tmp_path)
+    assert named(tmp_path, ignore=["/all/all"]) == ["cat", "dog"]
+
+
+def test_the_numbered_parts_of_img2dataset_are_no_classes(tmp_path):
+    for part in ("00000", "00001"):
+        tree(tmp_path, f"{part}/{part}0.jpg {part}_stats.json")
+        (tmp_path / part / f"{part}0.txt").write_text(part)
+    with pytest.raises(ValueError, match=r"img2dataset.*paired_files"):
+        al.image_folder(tmp_path)
+    pairs = al.paired_files(image=tmp_path, text=tmp_path)
+    assert [sample["text"] for sample in pairs] == ["00000", "00001"]
+
+
+def test_the_pictures_of_a_dataset_card_are_not_its_samples(tmp_path):
+    tree(tmp_path, "assets/teaser.jpg data/")
+    rows = pa.table({"image": [JPEG] * 2, "label": [5, 3]})
+    pq.write_table(rows, tmp_path / "data/train-00000-of-00001.parquet")
+    assert [sample["label"] for sample in al.image_folder(tmp_path)] == [5, 3]
+
+
+def test_flickr_s_numbered_names_and_path_objects_name_their_files(tmp_path):
+    (tree(tmp_path, "a.jpg") / "token.txt").write_text("a.jpg#0\tA dog .\n")
+    assert al.table(tmp_path / "token.txt", names=["image", "caption"])[0]["image"].shape == (
+        8,
+        8,
+        3,
+    )
+    frame = pd.DataFrame([[tmp_path / "a.jpg", 4]])
+    sample = al.table(frame, image_column=0)[0]
+    assert (sample["image"].shape, sample["1"]) == ((8, 8, 3), 4)
+    with pytest.raises(TypeError, match=r"table\(\)"):
+        al.wrap(frame)

@@ -63,7 +63,7 @@ def test_what_is_cached_depends_on_every_option(tmp_path):
         ({"delimiter": ","}, {"id": "é", "x;y": "b;c"}),
         ({"delimiter": ",", "quoted": False}, {"id": '"é"', "x;y": "b;c"}),
         ({"delimiter": ",", "encoding": "latin-1"}, {"id": "Ã©", "x;y": "b;c"}),
-        ({"delimiter": ";", "quoted": False}, {"id,x": '"é",b', "y": "c"}),
+        ({"delimiter": ";", "quoted": False, "header": True}, {"id,x": '"é",b', "y": "c"}),
         ({"delimiter": ",", "names": ["p", "q"]}, {"p": "id", "q": "x;y"}),
         ({"delimiter": ",", "names": ["p", "q"], "skip_lines": 1}, {"p": "é", "q": "b;c"}),
     ]

@@ -37,6 +37,9 @@ def column(data, name):
         "a dog\na cat\n",
         "The dog runs home\nBirds sing\n",
         "1001,3\n",
+        "apple,red\npear,green\n",
+        "cat\ndog\nrose\n",
+        "Lima,Peru\nOslo,Norway\nLa Paz,Bolivia\n",
     ],
 )
 def test_a_first_line_that_looks_like_a_row_is_not_taken_for_a_header(tmp_path, text):
@@ -79,6 +82,70 @@ def test_no_row_is_taken_for_a_title_and_no_title_for_a_header(tmp_path):
     assert column(al.table(path, skip_lines=1), "caption") == ["A dog"]
     with pytest.raises(ValueError, match="line 1: this could be a title"):
         al.table(write(path, "Details,,Values\nid,caption,votes\n1,A dog,3\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("fruit,colour\napple,red\npear,green\n", {"columns": ["fruit", "colour"]}),
+        ("fruit,colour\napple,red\npear,green\n", {"types": {"fruit": str}}),
+        ("fruit,colour\napple,red\npear,red\n", {}),
+        ("Fruit,Colour\napple,red\npear,green\n", {}),
+        ("fruit,skin_colour\napple,red\npear,green\n", {}),
+    ],
+)
+def test_plain_words_are_a_header_if_the_caller_or_a_column_shows_it(tmp_path, text, options):
+    data = al.table(write(tmp_path / "t.csv", text), **options)
+    assert column(data, text[:5]) == ["apple", "pear"]
+
+
+@pytest.mark.parametrize("start", ["", "\ufeff"])
+def test_a_header_that_comes_again_is_no_row(tmp_path, start):
+    parts = (f"{start}caption,n\r\nmy caption,{n}\r\n" for n in range(300))
+    assert column(al.table(write(tmp_path / "t.csv", "".join(parts))), "n") == [*range(300)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "problem"),
+    [
+        (",kg,cm\na,1,2\nb,2,3", "line 2: .*units"),
+        (",-,-\na,1,2\nb,2,3", "line 2: .*units"),
+        ("a,1,2\nb,2,3\nTotal,3,", "line 4: .*totals"),
+        ("a,-,-\nb,1,2\nc,2,3", None),
+        (",NA,NA\nb,1,2\nc,2,3", None),
+        ("Total,1,2\nPartial,2,3\nTotal,3,1", None),
+    ],
+)
+def test_units_and_totals_are_rows_only_if_the_caller_says_so(tmp_path, rows, problem):
+    path, types = write(tmp_path / "t.csv", f"name,mass,size\n{rows}"), {"mass": str, "size": str}
+    if problem:
+        with pytest.raises(ValueError, match=f"{problem}.*header=True"):
+            al.table(path, types=types)
+    assert len(al.table(path, types=types, header=bool(problem))) == 3
+
+
+def test_quotes_that_spark_escaped_with_backslashes_are_quotes(tmp_path):
+    text = 'caption,n\n"a \\"big\\", dog",1\n"5\\" C:\\\\",2\nC:\\d,3\n"",4\n'
+    data = al.table(write(tmp_path / "t.csv", text))
+    assert column(data, "caption") == ['a "big", dog', '5" C:\\', "C:\\d", ""]
+    data = al.table(write(tmp_path / "t.csv", 'caption,n\n"C:\\",1\n'))
+    assert column(data, "caption") == ["C:\\"]
+
+
+def test_spark_s_empty_parts_have_no_rows_and_a_missing_one_is_refused(tmp_path):
+    parts = {
+        "0-ab-c000.csv": b"",
+        "1-ab-c000.csv.gz": gzip.compress(b""),
+        "3-ab-c000.csv": b"id\n7",
+    }
+    for name, content in parts.items():
+        write(tmp_path / f"part-0000{name}", content)
+        (tmp_path / f".part-0000{name}.crc").touch()
+    (tmp_path / "_SUCCESS").touch()
+    assert column(al.table(tmp_path), "id") == [7]
+    (tmp_path / ".part-00004-ab-c000.csv.crc").touch()
+    with pytest.raises(FileNotFoundError, match="part-00004-ab-c000, but lacks"):
+        al.table(tmp_path)
 
 
 STRAYS = ["A man .", '" Open all night', "A dog .", 'A sign says stop "', "A cat ."]

@@ -82,6 +82,7 @@ def test_json_lines(opened):
         ("start_timestamp,stop_timestamp", "00:00:03.00,0:03.3"),
         ("start_ms,end_ms", "3000,3300"),
         ("start_frame,stop_frame", "30,32"),
+        ("begin,finish", "3,3.3"),
         ("begin,duration", "3,0.3"),
     ],
 )

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 from functools import partial
 from typing import Any
 
@@ -65,6 +66,8 @@ class MemoryTable(TypedFiles):
     """A copy of a table, as one array of bytes, which the workers get in shared memory."""
 
     def __init__(self, given: Any) -> None:
+        if (pandas := sys.modules.get("pandas")) and isinstance(frame := given, pandas.DataFrame):
+            given = frame.apply(_paths_as_text)
         try:
             table = pa.table(given)
         except (pa.ArrowException, OverflowError) as error:
@@ -98,6 +101,13 @@ class MemoryTable(TypedFiles):
 
     def _load(self, number: int) -> tuple[_Columns, int]:
         return _Columns(pa.ipc.open_stream(pa.py_buffer(self._content)).read_all()), 0
+
+
+def _paths_as_text(column: Any) -> Any:
+    """A pandas column, with text for the Path objects that Arrow does not take."""
+    if column.dtype != object or not any(isinstance(each, os.PathLike) for each in column):
+        return column
+    return column.map(lambda each: os.fspath(each) if isinstance(each, os.PathLike) else each)
 
 
 def _survey(table: pa.Table, name: str) -> list[Any]:

@@ -1,10 +1,15 @@
-"""The first line of a CSV, which is taken for a header only if nothing says that it is a row."""
+"""The lines of a CSV that may be no rows: its header, units below that, and totals at its end."""
 
 import re
 from collections import Counter
+from collections.abc import Sequence
+from itertools import compress
+from typing import TYPE_CHECKING
 
 from anyloader.sources.file_names import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
-from anyloader.sources.tables.windows import Window
+
+if TYPE_CHECKING:  # It imports Arrow.
+    from anyloader.sources.tables.windows import Window
 
 TITLE_HINT = "If lines come above the header, pass skip_lines=..."
 SAMPLE_ROWS = 200
@@ -16,12 +21,22 @@ _NUMBER = re.compile(r"[-+$]?\.?\d[\d.,:/ eE+%-]*")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _COLUMN_WORDS = re.compile(
     "(image|img|file|filename|filepath|path|url|video|caption|text|sentence|comment|description"
-    "|title|question|answer|prompt|label|class|category|target|id|key|name|index|split|score)s?"
+    "|title|question|answer|prompt|label|class|category|target|id|key|name|index|split|score"
+    "|photo|picture|source|word|tag)s?"
 )
 _SENTENCE_WORDS = 3
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|average|mean):?", re.IGNORECASE)
+_GAPS = ("", "na", "n/a", "nan", "null", "none", "?", "unknown")
+_AS_IT_IS = "If it is a row, pass header=True."
 
 
-def column_names(window: Window, start: int, cells: list[str]) -> list[str]:
+class UnsureOfHeaderError(ValueError):
+    """A first line may be a row. `names` are its cells."""
+
+    names: Sequence[str] = ()
+
+
+def column_names(window: "Window", start: int, cells: list[str]) -> list[str]:
     """The names in the cells of the header, which begins at `start`."""
     names = [cell.strip() for cell in cells]
     if len(names) > 1 and not any(names[1:]):
@@ -52,20 +67,57 @@ def check_header(where: str, names: list[str], below: list[list[str]]) -> None:
         cells and name != f"unnamed_{number}" and not _is_value(name) and all(map(_is_value, cells))
         for number, (name, cells) in enumerate(zip(names, below, strict=True))
     )
-    for name, cells in zip(names, below, strict=True):
-        is_row = re.fullmatch(FILE_NAME, name) is not None
-        if not is_row and not has_usual_name and not is_typed and not are_numbered:
-            is_row = _is_like_a_row(name, [cell.strip() for cell in cells])
-        if is_row:
-            raise ValueError(
-                f"{where}: {name[:60]!r} looks like a value, so this may be a row, not a header. "
-                "Name the columns with names=[...]. If it is the header, pass header=True."
-                + (
-                    _VIDEO_HINT
-                    if any(w.lower().endswith(VIDEO_EXTENSIONS) for w in name.split())
-                    else ""
-                )
-            )
+    values = [name for name in names if re.fullmatch(FILE_NAME, name)]
+    if not (values or has_usual_name or is_typed or are_numbered):
+        values = list(compress(names, map(_is_like_a_row, names, below)))
+        values = values or ([] if any(map(_stands_out, names, below)) else names)
+    if values:
+        is_video = any(word.lower().endswith(VIDEO_EXTENSIONS) for word in values[0].split())
+        error = UnsureOfHeaderError(
+            f"{where}: {values[0][:60]!r} looks like a value, so this may be a row, not a header. "
+            "Name the columns with names=[...]. If it is the header, pass header=True."
+            + _VIDEO_HINT
+            * is_video
+        )
+        error.names = names
+        raise error
+
+
+def check_units(where: str, names: list[str], below: list[list[str]]) -> None:
+    """Refuses a first row that has words above numbers, and no value of its own."""
+    is_unit = (
+        len(cells) > 2 and cells[0].lower() not in _GAPS and all(map(_NUMBER.fullmatch, cells[1:]))
+        for cells in below
+    )
+    units = [cells[0] for cells in compress(below, is_unit)]
+    others = sum(bool(cells[0]) for cells in below) - len(units)
+    is_bare = not others or len(units) - units.count("-") > others
+    if units and is_bare and len(names) > 1 and not any(_is_value(c[0]) for c in below):
+        raise ValueError(
+            f"{where}: {units[0][:60]!r} stands above numbers, so this may be a line of units. "
+            f"Remove it, or pass names={names!r:.200} and skip_lines=... {_AS_IT_IS}"
+        )
+
+
+def check_totals(where: str, last: list[list[str]]) -> None:
+    """Refuses a last row that has only a word such as `Total`, and numbers.
+
+    `last` has each column's last cells.
+    """
+    words = [cells for cells in last if cells[-1] and not _NUMBER.fullmatch(cells[-1])]
+    is_total = len(words) == 1 and _TOTAL.fullmatch(word := words[0][-1]) and len(last) > 1
+    if is_total and not any(map(_TOTAL.fullmatch, words[0][:-1])) and word[0].isupper():
+        raise ValueError(f"{where}: this may be a line of totals. Remove it. {_AS_IT_IS}")
+
+
+def _stands_out(name: str, cells: list[str]) -> bool:
+    """Whether a name is written as no cell below it is, or those cells all repeat."""
+
+    def form(text: str) -> tuple[bool, ...]:
+        return text[:1].isupper(), " " in text, "_" in text, len(text) <= 2, _is_value(text)
+
+    counts = Counter(cells)
+    return form(name) not in map(form, counts) or 1 not in counts.values()
 
 
 def _is_usual(name: str) -> bool:

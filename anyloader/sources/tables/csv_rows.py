@@ -1,6 +1,7 @@
 """CSV and TSV files as blocks of rows. Arrow parses them, and every cell stays as written."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple, TypeVar
@@ -16,7 +17,14 @@ from anyloader.sources.tables.csv_dialect import (
     Dialect,
     find_dialect,
 )
-from anyloader.sources.tables.csv_header import SAMPLE_ROWS, TITLE_HINT, check_header, column_names
+from anyloader.sources.tables.csv_header import (
+    SAMPLE_ROWS,
+    TITLE_HINT,
+    check_header,
+    check_totals,
+    check_units,
+    column_names,
+)
 from anyloader.sources.tables.csv_kinds import text_columns, typed_block
 from anyloader.sources.tables.options import TextOptions
 from anyloader.sources.tables.reading import TableFile
@@ -41,25 +49,37 @@ class _Quotes(NamedTuple):
     are_padded: bool  # Whether spaces follow any.
 
 
-def read_csv(file: TableFile, options: TextOptions, keep: Callable[["CsvReading"], _T]) -> _T:
-    """What `keep` makes of the right reading of a file. It may be given a wrong one first."""
+def read_csv(
+    file: TableFile, options: TextOptions, keep: Callable[["CsvReading"], _T]
+) -> _T | None:
+    """What `keep` makes of the right reading of a file, or None if it has no lines.
+
+    `keep` may be given a wrong reading first.
+    """
     with closing(windows(file, options.encoding, _OPEN_QUOTE)) as each:
         dialect = next(filter(None, (find_dialect(window, options) for window in each)), None)
     if dialect is None:
-        raise ValueError(f"{file.location} has no header and no rows.")
+        return None
     reading = CsvReading(file, options, dialect, options.quoted is not False)
-    if options.quoted is not None:
+    if options.quoted is False:
         return keep(reading)
     # Programs that separate cells with tabs or bars often write text as it is, quotes and all.
     plain, may_be_plain = CsvReading(file, options, dialect, False), dialect.delimiter in "\t|"
     try:
         kept = keep(reading)
     except ValueError:
-        if may_be_plain and not dialect.has_quotes:
+        others = [plain] if may_be_plain and not (dialect.has_quotes or options.quoted) else []
+        if reading.has_backslashed_quote:  # As Spark writes a quote inside a cell.
+            others.insert(0, CsvReading(file, options, dialect, True, backslashes=True))
+        for other in others:
             with suppress(ValueError):
-                return keep(plain)
+                return keep(other)
         raise
-    if dialect.has_quotes or not (reading.joined_line or reading.has_needless_quotes):
+    if (
+        options.quoted
+        or dialect.has_quotes
+        or not (reading.joined_line or reading.has_needless_quotes)
+    ):
         return kept
     if reading.joined_cells > _CHANCE_PAIRS and not (may_be_plain and len(reading.names) > 1):
         return kept
@@ -82,21 +102,38 @@ def read_csv(file: TableFile, options: TextOptions, keep: Callable[["CsvReading"
 
 
 class CsvReading:
-    """One pass over a file, in which quotes either enclose cells or are plain text."""
+    """One pass over a file, in which quotes either enclose cells or are plain text.
+
+    With `backslashes`, a backslash comes before each quote or backslash inside a quoted cell.
+    """
 
     def __init__(
-        self, file: TableFile, options: TextOptions, dialect: Dialect, quoted: bool
+        self,
+        file: TableFile,
+        options: TextOptions,
+        dialect: Dialect,
+        quoted: bool,
+        backslashes: bool = False,
     ) -> None:
         self._file, self._options, self._dialect, self._quoted = file, options, dialect, quoted
-        self.style = (options.names, dialect, quoted)  # With the text, this decides the rows.
+        self._backslashes = backslashes
+        self.style = (
+            options.names,
+            dialect,
+            quoted,
+            backslashes,
+        )  # With the text, it gives the rows.
         self.names = list(options.names or ())
         self.joined_line = 0  # The first line that ends inside quotes, if any does.
         self.joined_cells = 0  # How many quoted cells hold the end of a line.
-        self.has_needless_quotes = False
+        self.has_needless_quotes = self.has_backslashed_quote = False
+        self._header = b""  # Its text, if it has several cells.
         self.text_columns: set[str] = set()  # Those with more than numbers and names of files.
         self._rows = 0
         at_start = rf"(?<![^{re.escape(dialect.delimiter)}\r\n]"
         rest = r'(?:[^"]++|"")*+(?:"|\Z)'
+        if backslashes:
+            rest = r'(?:[^"\\]++|\\[\s\S]?)*+(?:"|\Z)'
         opening = f'{at_start}) *+"' if dialect.skip_spaces else f'"{at_start}")'
         self._quoted_cell = re.compile(f"({opening}{rest} *)".encode())
         # Arrow would keep the spaces after a closing quote, and those that follow a delimiter.
@@ -108,7 +145,8 @@ class CsvReading:
         self._is_content = bytes(byte not in blank for byte in range(256))
 
     def __iter__(self) -> Iterator[tuple[Window, list[Block]]]:
-        first, header_line = self._dialect.start, 0
+        first, header_line, last_line = self._dialect.start, 0, 0
+        last: list[pa.Array] = []
         for window in windows(self._file, self._options.encoding, _OPEN_QUOTE):
             if not first and window.cuts_a_long_row(self._any_cell, self._dialect.delimiter):
                 continue
@@ -118,12 +156,22 @@ class CsvReading:
             if not self.names and len(starts):
                 self._read_header(window, starts[0], stops[0])
                 header_line, starts, stops, lines = lines[0], starts[1:], stops[1:], lines[1:]
+            if self._header and len(starts):  # Files that were joined with `cat` repeat it.
+                again = re.finditer(re.escape(self._header) + b"[\r\n]", window.data)
+                places = (each.start() for each in again)
+                kept = ~np.isin(
+                    starts, [at - 3 * window.data.endswith(BOM_UTF8, 0, at) for at in places]
+                )
+                starts, stops, lines = starts[kept], stops[kept], lines[kept]
             if len(starts):
                 is_padded = self._dialect.skip_spaces or quotes.are_padded
                 cells = self._parse(window, starts, stops, len(self.names), is_padded)
                 columns = dict(zip(self.names, cells, strict=True))
                 if header_line:
-                    self._check_header(header_line, [c[:SAMPLE_ROWS].to_pylist() for c in cells])
+                    below = [_texts(each[:SAMPLE_ROWS]) for each in cells]
+                    self._check(check_header, header_line, self.names, below)
+                    self._check(check_units, lines[0], self.names, below)
+                last, last_line = [each[-SAMPLE_ROWS:] for each in cells], lines[-1]
                 block, header_line = (
                     typed_block(window.location, columns, lines, self._dialect.delimiter),
                     0,
@@ -136,13 +184,16 @@ class CsvReading:
                 raise window.error(window.used, f"the file ends inside this row. {_OPEN_QUOTE}")
             first = 0
         if header_line:
-            self._check_header(header_line, [[] for _ in self.names])
+            self._check(check_header, header_line, self.names, [[] for _ in self.names])
+        if last and not self._options.names:
+            self._check(check_totals, last_line, list(map(_texts, last)))
 
-    def _check_header(self, line: int, below: list[list[str]]) -> None:
+    def _check(self, check: Callable[..., None], line: int, *cells: object) -> None:
         if not self._options.header:
-            check_header(f"{self._file.location}, line {line}", self.names, below)
+            check(f"{self._file.location}, line {line}", *cells)
 
     def _find_quotes(self, data: bytes) -> _Quotes:
+        self.has_backslashed_quote = self.has_backslashed_quote or b'\\"' in data
         pieces = self._quoted_cell.split(data) if self._quoted else [data]
         edges = np.cumsum(list(map(len, pieces)))[:-1]
         ends, array = edges[1::2][edges[1::2] < len(data)], np.frombuffer(data, np.uint8)
@@ -180,6 +231,7 @@ class CsvReading:
             raise window.error(start, f"the header is over the limit of {MAX_COLUMNS:,} columns.")
         cells = self._parse(window, np.array([start]), np.array([stop]), width, True)
         self.names, self._rows = column_names(window, start, [c[0].as_py() for c in cells]), 0
+        self._header = row.rstrip(b"\r\n") if width > 1 else b""
 
     def _parse(
         self, window: Window, starts: np.ndarray, stops: np.ndarray, width: int, is_padded: bool
@@ -190,6 +242,8 @@ class CsvReading:
         rows = b"".join(window.data[start:stop] for start, stop in spans)
         if is_padded:
             rows = self._padded_cell.sub(rb"\1", rows)
+        if self._backslashes:
+            rows = self._quoted_cell.sub(lambda cell: _with_doubled_quotes(cell[0]), rows)
         names = [str(number) for number in range(width)]
         try:
             table = pyarrow.csv.read_csv(
@@ -218,3 +272,11 @@ class CsvReading:
             ) from None
         self._rows += len(starts)
         return [pa.concat_arrays(column.chunks) for column in table.columns]
+
+
+def _texts(cells: pa.Array) -> list[str]:
+    return [cell.strip() for cell in cells.to_pylist()]
+
+
+def _with_doubled_quotes(cell: bytes) -> bytes:
+    return b"\\".join(part.replace(b'\\"', b'""') for part in cell.split(b"\\\\"))

@@ -38,7 +38,11 @@ def find_tables(given: str | os.PathLike[str], split: str | None) -> Found:
     is_far_folder = storage.is_remote(place) and spelled == bare(place) and not _has_ending(place)
     splits = _declared_splits(place) if os.path.isdir(place) else {}
     try:
-        locations = (storage.expand if split or splits else expand_one_split)(given, _SUFFIXES)
+        locations = (
+            storage.expand(given, _SUFFIXES)
+            if split or splits
+            else expand_one_split(given, _SUFFIXES, ", or with split= in table()")
+        )
     except FileNotFoundError as error:
         if os.path.isdir(place) and "names no file" in str(error):
             raise FileNotFoundError(
@@ -94,9 +98,29 @@ def _without_leftovers(place: str, names: dict[str, str]) -> dict[str, str]:
             for listed in state.get("_data_files", ()):
                 if (file := folder + listed["filename"]) not in kept:
                     raise FileNotFoundError(f"{place} lacks {file}. Finish saving or copying it.")
+    if os.path.isdir(place):
+        empty = {at for f in set(map(os.path.dirname, kept.values())) for at in _empty_parts(f)}
+        kept = {name: at for name, at in kept.items() if at not in empty} or kept
     if not kept:
         raise FileNotFoundError(f"{place} has no table: {next(iter(names))} holds no rows.")
     return kept
+
+
+def _empty_parts(folder: str) -> list[str]:
+    """The file of no bytes that Spark writes for an empty first part. A missing part is refused.
+
+    Spark skips the numbers of other empty parts, so only a checksum shows that one is missing.
+    """
+    entries = os.listdir(folder)
+    stems = {name.partition(".")[0] for name in entries}
+    for name in entries:
+        if (checksum := re.fullmatch(r"\.(part-[^.]*).*\.crc", name)) and checksum[1] not in stems:
+            raise FileNotFoundError(
+                f"{folder} has the checksum of {checksum[1]}, but lacks that part. Finish copying "
+                "it. To read only the parts that are there, pass them as a list."
+            )
+    first = (f"{folder}/{name}" for name in entries if name.startswith("part-00000"))
+    return [at for at in first if "_SUCCESS" in entries and not os.path.getsize(at)]
 
 
 def _unpacks_to(packed: str, other: str) -> bool:
@@ -165,7 +189,7 @@ def _of_split(
         if len(choices := defaults or [*files]) > 1:
             raise ValueError(
                 f"{place} holds several splits: {', '.join(map(repr, list(files)[:30]))}. Choose "
-                f"one, as with split={choices[0]!r}."
+                f"one, as with split={choices[0]!r} in table()."
             )
         return files[choices[0]] if files else names
     if split in files:

@@ -25,6 +25,7 @@ from anyloader.sources.tables.columns import (
     decide,
     merge_kinds,
 )
+from anyloader.sources.tables.csv_header import UnsureOfHeaderError
 from anyloader.sources.tables.finding import find_tables
 from anyloader.sources.tables.options import CODECS, FORMATS, TextOptions, endings
 from anyloader.sources.tables.source import Part, Table, check_known, name_of, text_only_remedy
@@ -87,7 +88,8 @@ def table(
         delimiter: The character between the cells of a CSV, in place of what its header shows.
         quoted: Whether quotes enclose the cells of a CSV, or are plain text.
         names: The columns of a CSV that has no header.
-        header: True says that the first line of a CSV is its header, however it looks.
+        header: True says that the first line of a CSV is its header and the others are rows,
+            however they look.
         skip_lines: How many lines of a CSV come above its header.
         **decoding: `exif`, `background`, `color` and `value_range`, as `open_image` describes them.
 
@@ -104,8 +106,17 @@ def table(
         raise ValueError("names is for a file with no header. To replace one, add skip_lines=1.")
     skip_lines, names = check_integer("skip_lines", skip_lines), tuple(names) if names else None
     options = TextOptions(format, encoding, delimiter, quoted, names, header, skip_lines)
-    choices = Decoding.of(decoding)
-    parts, lists_images = _open_parts(paths, split, options)
+    choices, image_column = (
+        Decoding.of(decoding),
+        None if image_column is None else f"{image_column}",
+    )
+    try:
+        parts, lists_images = _open_parts(paths, split, options)
+    except UnsureOfHeaderError as error:
+        if {image_column, *(columns or ()), *(types or ()), *(fill or ())}.isdisjoint(error.names):
+            raise
+        # The caller has named one of its cells as a column.
+        parts, lists_images = _open_parts(paths, split, options._replace(header=True))
     kinds: dict[str, Kinds] = {}
     for part in parts:
         merge_kinds(kinds, parts[0].locate(0), part.kinds, part.locate(0))
@@ -180,7 +191,7 @@ def _format(location: str, given: str | None) -> str:
     if (found := given or (FORMATS | {".txt": "csv"}).get(form)) is None:
         raise ValueError(
             f"{location} does not end in {', '.join(FORMATS)}. Say what it is, as with "
-            'format="csv", "json" or "parquet".'
+            'format="csv", "json" or "parquet". For a workbook, pass pandas.read_excel(path).'
         )
     return "json" if found == "jsonl" else found
 

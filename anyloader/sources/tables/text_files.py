@@ -181,6 +181,7 @@ class TextFiles:
         if self._is_json:
             return self._store(read_json(file, self._options.encoding))
         parsed = read_csv(file, self._options, lambda reading: self._store(reading, reading.style))
+        parsed = parsed or _Parsed()  # Spark writes an empty file for a part with no rows.
         # Spreadsheets leave columns behind that have no name and no values.
         for number, (name, kinds) in enumerate([*parsed.kinds.items()]):
             if name == f"unnamed_{number}" and kinds.keys() == {NULL}:

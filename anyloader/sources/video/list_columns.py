@@ -21,11 +21,11 @@ _NAMES: dict[str, tuple[str, ...]] = {
         *("cls", "gt", "tag"),
     ),
     "start": (rf"{_WHAT}(?:start|begin){_UNIT}",),
-    "end": (rf"{_WHAT}(?:end|stop){_UNIT}",),
+    "end": (rf"{_WHAT}(?:end|stop|finish){_UNIT}",),
     "start_ms": (rf"{_WHAT}(?:start|begin){_UNIT}_ms",),
-    "end_ms": (rf"{_WHAT}(?:end|stop){_UNIT}_ms",),
+    "end_ms": (rf"{_WHAT}(?:end|stop|finish){_UNIT}_ms",),
     "start_frame": (r"(?:start|begin|first)_?frame|frame_start",),
-    "end_frame": (r"(?:end|stop|last)_?frame|frame_(?:end|stop)",),
+    "end_frame": (r"(?:end|stop|finish|last)_?frame|frame_(?:end|stop)",),
     "duration": (rf"duration{_UNIT}",),
 }
 _KINETICS = ("youtube_id", "time_start", "time_end")
