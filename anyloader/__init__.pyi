@@ -18,6 +18,7 @@ from .media.video.file import open_video
 from .orders.buckets import AspectBuckets, LengthBuckets
 from .orders.mixes import mix, mix_batches
 from .orders.multigrid import Multigrid
+from .orders.packed import PackedSequences
 from .orders.repeated import Repeated
 from .orders.shard_local import ShardLocal
 from .orders.strategies import Menu, Strategy, register_strategy
@@ -53,6 +54,7 @@ __all__ = [
     "Menu",
     "Multigrid",
     "Order",
+    "PackedSequences",
     "PipelineError",
     "Pixels",
     "Repeated",

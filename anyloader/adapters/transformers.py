@@ -19,6 +19,7 @@ from anyloader.adapters.trainers import internals
 from anyloader.adapters.trainers.accelerate import AcceleratorLink, gather_uneven
 from anyloader.adapters.trainers.collators import Rows, collate_rows, rows_of_batch
 from anyloader.dataset.dataset import Dataset
+from anyloader.orders.packed import PackedSequences
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -149,7 +150,9 @@ class TrainerMixin(_Base):
         if args.dataloader_prefetch_factor:
             options["prefetch_factor"] = args.dataloader_prefetch_factor
         collator = self.data_collator
-        if collator is transformers.default_data_collator:
+        is_packed = isinstance(options.get("order", data.defaults.get("order")), PackedSequences)
+        only_pads = is_packed and type(collator) is transformers.DataCollatorWithPadding
+        if only_pads or collator is transformers.default_data_collator:
             collator = data.defaults.get("collate_fn")
         if collator is None:  # The loader's own collation is faster, and MixUp needs it.
             keep_used = self._get_collator_with_removed_columns(itemgetter(0), purpose)

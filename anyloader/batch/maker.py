@@ -5,7 +5,7 @@ sample (rows.py). It is then finished by the transforms' batch stages, or by a `
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -13,7 +13,9 @@ import numpy as np
 from anyloader.batch.collate import Collator, Mismatch
 from anyloader.batch.columns import Columns
 from anyloader.batch.failures import Failure
+from anyloader.batch.packed import PackedBatch
 from anyloader.batch.rows import Heartbeat, Load, RowFiller
+from anyloader.batch.sequences import SequenceCollator, is_uneven
 from anyloader.core import stopwatch
 from anyloader.core.context import Context
 from anyloader.core.errors import OnError, PipelineError, is_samples_fault
@@ -105,8 +107,8 @@ class BatchMaker:
                     batch = making.collate(allocate, way.defers_normalize)
             else:
                 with preserved_globals():
-                    samples = making.samples()
-                    seed_globals(Rng(int(plan.keys[making.filler.sample_rows[0]])).bits())
+                    samples, filler = making.samples(), making.filler
+                    seed_globals(Rng(int(filler.plan.keys[filler.sample_rows[0]])).bits())
                     stopwatch.enter("collate_fn")
                     batch = way.collate_fn(samples)
         return MadeBatch(batch, making.filler.failures, seconds)
@@ -132,7 +134,8 @@ def _choose_way(data: Dataset, collate_fn: CollateFn | None, defer_normalize: bo
 def _may_look_at_pixels(data: Dataset) -> bool:
     """Whether users' code, other than a transform of the images alone, runs on the samples."""
     sources = (each.source.runs_user_code for each in data.walk())
-    return any(sources) or any(s.runs_user_code and not s.effects().kinds for s in data.steps())
+    looks = (step.runs_user_code and not step.effects().kinds for step in data.steps())
+    return any(sources) or any(looks) or data.obeys("packing")  # Which count tokens by size.
 
 
 @dataclass(frozen=True)
@@ -163,9 +166,22 @@ class _Making:
     ) -> None:
         self._maker, self._way, self._stages = maker, way, stages
         self.plan, self.rows, self.joined = plan, rows, maker.joined
+        self._packed = None
+        if packing := plan.choices.packing:
+            self._packed = packed = PackedBatch(plan, rows, packing, len(maker.data))
+            plan, rows = packed.plan, packed.places
         self.filler = RowFiller(way.data, plan, rows, maker.on_error, heartbeat, way.load)
 
     def collate(self, allocate: Allocate, defers_normalize: bool) -> Sample:
+        if packing := self.plan.choices.packing:
+            batch = self._by_rows(allocate, defers_normalize)
+            for stage in self._stages:
+                batch = stage.finish_packed(batch, packing.field)
+            if not self._maker.with_index:
+                del batch["index"]
+                if not self._maker.with_valid:
+                    del batch["valid"]
+            return batch
         batch = self._labelled(self._read(allocate, defers_normalize), slice(None))
         stages = self._stages
         for number, stage in enumerate(stages):
@@ -176,8 +192,8 @@ class _Making:
         return batch
 
     def samples(self) -> list[Any]:
-        """Finished samples, for a user's `collate_fn`."""
-        made: list[Any] = [None] * len(self.rows)
+        """Finished samples, for a user's `collate_fn`. A packed row is a list of them."""
+        made: list[Any] = [None] * len(self.filler.rows)
 
         def put(place: int, sample: Any) -> None:
             made[place] = sample if isinstance(sample, _Item) else for_user(sample)
@@ -189,10 +205,11 @@ class _Making:
                 'on_error="mask" made invalid. Add .map(lambda sample: sample), and read '
                 'sample["valid"] from the dicts that it then gets.'
             )
-        return [
+        samples = [
             each.value if isinstance(each, _Item) else self._labelled(each, place)
             for place, each in enumerate(made)
         ]
+        return self._packed.by_row(samples) if self._packed else samples
 
     @property
     def kinds(self) -> FieldKinds:
@@ -236,16 +253,38 @@ class _Making:
             raise error
         return batch
 
-    def _by_rows(self, allocate: Allocate, defers_normalize: bool) -> Sample:
-        collator = Collator(len(self.rows), allocate, defers_normalize, self._maker.channels_last)
+    def _by_rows(self, allocate: Allocate, defers: bool, decodes_at_once: bool = False) -> Sample:
+        packed, filler, packing = self._packed, self.filler, self.plan.choices.packing
+        plain = Collator(
+            len(filler.rows), allocate, defers and not packed, self._maker.channels_last
+        )
+        uneven = SequenceCollator(plain, packing and packing.per_token, decodes_at_once)
+        is_shared, is_plain = self.joined and len(self.rows) < len(self.plan.indices), True
+
+        def put(place: int, sample: Sample) -> None:
+            nonlocal is_plain
+            if not place:
+                is_plain = not packed and not is_uneven(sample)
+            (plain if is_plain else uneven).put(place, packed.listed(sample) if packed else sample)
+
         try:
-            self.filler.fill(collator.put)
-            return collator.finish()
+            filler.fill(put)
+            if is_plain:
+                return plain.finish()
+            try:
+                if packed:
+                    return packed.finish(uneven, filler, allocate, is_shared)
+                return uneven.finish(is_shared)
+            except (OSError, ValueError) as error:
+                if decodes_at_once or isinstance(error, PipelineError):
+                    raise
         except Mismatch as mismatch:
-            data, index = self._way.data, self.filler.index
-            indices = np.where(index < len(data), index, self.plan.indices[0])
+            data, index = self._way.data, filler.index
+            indices = np.where(index < len(data), index, filler.plan.indices[0])
             first, second = (data.describe(int(indices[place])) for place in mismatch.rows or ())
             raise mismatch.explain(first, second) from None
+        self.filler = replace(filler)  # Lists are decoded last. One at a time, the bad file shows.
+        return self._by_rows(allocate, defers, decodes_at_once=True)
 
     def _labelled(self, fields: Sample, places: int | slice) -> Sample:
         for name in ("index", "valid"):

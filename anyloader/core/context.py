@@ -7,6 +7,17 @@ from typing import Literal, NamedTuple
 from anyloader.core.kinds import NO_KINDS, FieldKinds
 
 
+class Packing(NamedTuple):
+    """How the samples of a row are joined, where a row holds several."""
+
+    length: int
+    field: str
+    origins: frozenset[str]  # What `field` is called where it is made. Nothing pads it there.
+    per_token: tuple[str, ...]  # `field`, and the others that are packed along with it.
+    pad: int
+    loss_mask: str
+
+
 class StepChoices(NamedTuple):
     """What an order chose for all the rows of one step. None is a choice that it did not make."""
 
@@ -16,6 +27,7 @@ class StepChoices(NamedTuple):
     length: int | None = None  # The number of tokens of a length bucket.
     fitting: str | None = None  # The field of tokens that is certain to fit in that length.
     part: int | None = None  # The dataset of a `mix_batches` that gives the whole step.
+    packing: Packing | None = None
 
     def over(self, inner: "StepChoices") -> "StepChoices":
         """These choices, together with those of an order inside the one that made them."""
@@ -44,3 +56,7 @@ class Context:
     skips_pixels: bool = False
     # Whether the fields are whole columns of a batch, and not one sample.
     is_batch: bool = False
+
+    def packs(self, name: str) -> bool:
+        """Whether the field that is being made under this name will be packed into a row."""
+        return self.step.packing is not None and name in self.step.packing.origins

@@ -1,7 +1,7 @@
 """Samples and batches as trees of dicts, lists and tuples."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ Path = tuple[Any, ...]
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None)})
+# The label that torch's and Hugging Face's losses pass over.
+IGNORED = -100
 
 
 def is_flat_list(value: Any) -> bool:
@@ -26,6 +28,8 @@ def map_leaves(
     """A copy of `tree` with `function(path, leaf)` for each leaf. `whole` names leaf types."""
     if isinstance(tree, whole):
         return function(path, tree)
+    if isinstance(tree, Several):
+        return tree.like(map_leaves(function, v, (*path, i), whole) for i, v in enumerate(tree))
     if isinstance(tree, Mapping):
         mapped = {
             key: map_leaves(function, each, (*path, key), whole) for key, each in tree.items()
@@ -56,6 +60,34 @@ def field_name(path: Path) -> str:
 
 class Ragged(np.ndarray):
     """An array whose length differs between samples. The default collate makes a list of them."""
+
+
+class Several(list[Any]):
+    """A sample's pictures, or one value for each of them. Samples may differ in their number.
+
+    Attributes:
+        group: What the pictures are, such as "image". It names the batch's `image_row`.
+        slots: How many a row of a batch is padded to. With None, a batch has them end to end.
+        blank: In an empty list, a value of the shape and dtype that its items would have.
+    """
+
+    def __init__(self, items: Iterable[Any], group: str, slots: int | None = None) -> None:
+        super().__init__(items)
+        self.group, self.slots = group, slots
+        self.blank: Any = None
+
+    def like(self, items: Iterable[Any]) -> "Several":
+        """Other values for the same pictures."""
+        new = Several(items, self.group, self.slots)
+        new.blank = self.blank
+        return new
+
+
+def sequence_length(value: Any) -> int | None:
+    """The length of an array or of a list of numbers, and None for any other value."""
+    if type(value) in (list, tuple):
+        return None if value and isinstance(value[0], str | Mapping) else len(value)
+    return next(iter(getattr(value, "shape", ())), None)
 
 
 class Record(dict[str, Any]):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from anyloader.core.context import NO_CHOICES, Context, StepChoices
 from anyloader.core.errors import is_samples_fault
 from anyloader.core.randomness import hash_at, make_key
 from anyloader.core.trees import Sample
@@ -30,6 +31,7 @@ class _Reading:
     read: Callable[[Sample], Any]
     bad: Any
     draws_alike: bool
+    step: StepChoices
 
     def __call__(self, rows: np.ndarray) -> list[Any]:
         indices, found = rows.tolist(), []
@@ -38,7 +40,8 @@ class _Reading:
         with self.data.keep_globals():
             for index, key in zip(indices, keys.tolist(), strict=True):
                 try:
-                    found.append(self.read(retrying(self.data.load, index, key)))
+                    sample = retrying(self.data.load, index, key, Context(self.step))
+                    found.append(self.read(sample))
                 except Exception as error:
                     if self.bad is None or not is_samples_fault(error):
                         error.add_note(f"While reading {self.data.describe(index)}.")
@@ -53,17 +56,19 @@ def read_samples(
     read: Callable[[Sample], Any],
     bad: Any = None,
     draws_alike: bool = False,
+    step: StepChoices = NO_CHOICES,
 ) -> list[Any]:
     """`read` of each of these samples, whose pixels are still undecoded, with a progress bar.
 
     A sample that cannot be loaded gives `bad`, unless that is None. Each has the draws of
     `data.sample(i)`, or with `draws_alike` the same ones, on which buckets' saved states rest.
+    The transforms follow the choices of `step`.
     """
     from tqdm import tqdm
 
     found: list[Any] = []
     with tqdm(total=len(rows), unit=" samples", delay=1, disable=None) as bar:
-        for values in _in_chunks(_Reading(data, read, bad, draws_alike), rows):
+        for values in _in_chunks(_Reading(data, read, bad, draws_alike, step), rows):
             found += values
             bar.update(len(values))
     return found

@@ -1,7 +1,7 @@
 """A batch as cards: each row's pictures as a person can see them, and its other fields as text."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -12,7 +12,9 @@ from anyloader.core.trees import Sample, leaves
 from anyloader.dataset.dataset import Dataset
 from anyloader.media.pixels import Pixels, as_pixels, is_float
 from anyloader.transforms.base import Transform
+from anyloader.transforms.image.lists import LIST_FIELDS
 from anyloader.transforms.image.targets import as_map
+from anyloader.transforms.text.chat import Chat
 from anyloader.transforms.text.tokens import Tokenize
 
 MAX_FRAMES_SHOWN = 16
@@ -67,10 +69,11 @@ def make_card(data: Dataset, row: int, sample: Sample) -> Card:
     steps = list(_steps(data, index))
     with data.keep_globals():
         data.load(index, 0, context := Context())
-    leaf_steps = (step for step in steps if not step.children())
-    tokenizers = [cast(Tokenize, step) for step in leaf_steps if "length" in step.effects().follows]
+    tokenizers = [step for step in steps if isinstance(step, Tokenize | Chat)]
     hidden = {"index", "valid", "box_mask"}
-    hidden |= {n for t in tokenizers for n in (t.mask, t.lengths, t.reversed_tokens) if n}
+    hidden |= {n for t in tokenizers for n in t.effects().writes or () if n != t.tokens} - {
+        *LIST_FIELDS
+    }
     strips, lines = [], []
     fields = {".".join(map(str, path)): value for path, value in leaves(sample)}
     kinds = {name: _kind_of(name, context.kinds) for name in fields}
@@ -170,7 +173,11 @@ def _drawn(frames: np.ndarray, boxes: np.ndarray, scale: float) -> list[Image.Im
 
 
 def _as_text(
-    name: str, value: Any, sample: Sample, tokenizers: list[Tokenize], classes: Sequence[str] | None
+    name: str,
+    value: Any,
+    sample: Sample,
+    tokenizers: list[Tokenize | Chat],
+    classes: Sequence[str] | None,
 ) -> str:
     if not isinstance(value, np.ndarray | np.generic | int):
         return str(value)

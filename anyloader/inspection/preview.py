@@ -13,6 +13,8 @@ from anyloader.inspection.sheet import ContactSheet
 from anyloader.loader.loader import Loader
 
 _USUAL_BATCH_SIZE = 16
+# A batch with one of these has several samples, or several pictures, in a row.
+_UNEVEN = {"cu_seqlens", "image_row", "image_mask", "video_row", "video_mask"}
 
 
 def preview(
@@ -21,7 +23,8 @@ def preview(
     """The first `rows` rows of the global batch that `batch_at(step, epoch)` gives.
 
     `data` is a loader of any framework, or a dataset with loader `options`. A `collate_fn` is
-    left out, and samples that cannot be stacked are shown as they are.
+    left out, and samples that cannot be stacked are shown as they are. A packed row has a card for
+    each of its samples.
     """
     check_integer("rows", rows, 1)
     if isinstance(data, Loader):
@@ -38,12 +41,14 @@ def preview(
                 raise TypeError(
                     "This step comes from a dataset of the mix with its own collate_fn."
                 )
-            samples = split_rows(batch)
+            if not batch.keys() & _UNEVEN:
+                samples = split_rows(batch)
     if samples is None:
         # Any transform makes a wrapped dataset give dicts, and this one changes nothing.
         options["collate_fn"] = list
         samples = Loader(data.rename(), **options).batch_at(step, epoch)
-    cards = [make_card(data, row, sample) for row, sample in enumerate(samples[:rows])]
-    shown = f"{len(cards)} of {len(samples)}" if len(cards) < len(samples) else len(cards)
+    packs = (each if isinstance(each, list) else [each] for each in samples[:rows])
+    cards = [make_card(data, row, sample) for row, pack in enumerate(packs) for sample in pack]
+    shown = f"{rows} of {len(samples)}" if rows < len(samples) else len(samples)
     title = f"Step {step} from epoch {epoch or 0}, {shown} rows: {data.source!r}"
     return ContactSheet(title, cards)

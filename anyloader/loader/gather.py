@@ -31,6 +31,8 @@ def valid_rows(batch: Mapping[str, np.ndarray], outputs: Any) -> Kept:
     """Copies of the rows of `outputs`, a tree of arrays and flat lists, that are samples."""
     index = batch["index"]
     rows = np.flatnonzero(batch.get("valid", np.ones(len(index))))
+    if index.ndim == 2:
+        return _valid_slots(index, rows, outputs)
 
     def pick(path: Path, leaf: Any) -> Any:
         shape = (len(leaf),) if is_flat_list(leaf) else np.shape(leaf)
@@ -42,6 +44,24 @@ def valid_rows(batch: Mapping[str, np.ndarray], outputs: Any) -> Kept:
         return _take(leaf, rows)
 
     return Kept({"index": index[rows]}, map_leaves(pick, outputs))
+
+
+def _valid_slots(index: np.ndarray, slots: np.ndarray, outputs: Any) -> Kept:
+    """The same for packed rows, whose outputs have a value for each slot."""
+
+    def pick(path: Path, leaf: Any) -> Any:
+        if isinstance(leaf, list):  # A list for each row, as the batch has its strings.
+            return [
+                leaf[row][slot] for row, slot in zip(*divmod(slots, index.shape[1]), strict=True)
+            ]
+        if np.shape(leaf)[:2] != index.shape:
+            raise ValueError(
+                f"{field_name(path) if path else 'The output'} has the shape {np.shape(leaf)}. "
+                f"For packed rows, give gather a value for each slot of `index`, {index.shape}."
+            )
+        return leaf.reshape(-1, *leaf.shape[2:])[slots]
+
+    return Kept({"index": index.ravel()[slots]}, map_leaves(pick, outputs, whole=np.ndarray | list))
 
 
 def join(steps: Sequence[Kept]) -> Any:

@@ -165,8 +165,8 @@ class Loader(Generic[Batch]):
         """The number of batches in a whole loop, which is the same on every rank."""
         if self.options.num_epochs is None:
             raise TypeError("With num_epochs=None a loader is endless. See steps_per_epoch.")
-        schedule = self._bind().sampler.schedule
-        first = max(first_epoch(self._progress.mark, self.options.num_epochs), 0)
+        schedule = (sampler := self._bind().sampler).schedule
+        first = max(first_epoch(self._progress.current(sampler), self.options.num_epochs), 0)
         schedule.check(first, 0)
         return sum(map(schedule.steps, range(first, first + self.options.num_epochs)))
 
@@ -190,8 +190,9 @@ class Loader(Generic[Batch]):
 
     @property
     def steps_per_epoch(self) -> int:
-        """The number of batches in the current epoch."""
-        return self._bind().sampler.schedule.steps(self._progress.mark.cursor.epoch)
+        """The number of batches in the current epoch or, between loops, in the next."""
+        sampler = self._bind().sampler
+        return sampler.schedule.steps(self._progress.current(sampler).cursor.epoch)
 
     @property
     def failures(self) -> list[Failure]:

@@ -116,6 +116,11 @@ class Progress:
             return self.start_of(target.cursor.epoch + 1)
         return target
 
+    def current(self, sampler: Sampler) -> Mark:
+        """A place in the pass that is under way, or else in the one that would begin now."""
+        is_held = (self._under_way and self._under_way()) or self._at_first_step()
+        return self.mark if is_held else self.upcoming(sampler)
+
     def begin(self, sampler: Sampler, start: Mark | None = None) -> Pass:
         """Start the next pass, or jump to `start` and begin one exactly there."""
         if start:

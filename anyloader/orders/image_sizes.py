@@ -40,7 +40,7 @@ def image_sizes(data: Dataset, field: str | None) -> np.ndarray:
         def size(sample: Sample) -> tuple[tuple[int, int], str | None]:
             name = next((each for each in names if each in sample), names[0])
             image = as_pixels(require_field(sample, name, "AspectBuckets"), name)
-            return image.size, _own_file(image)
+            return image.size, own_file(image)
 
         def fill(sizes: np.ndarray, depend_on: DependOn = lambda location: None) -> np.ndarray:
             """Read the images whose size is not known yet."""
@@ -67,7 +67,7 @@ def image_sizes(data: Dataset, field: str | None) -> np.ndarray:
     return gather(data, read)
 
 
-def _own_file(image: Pixels) -> str | None:
+def own_file(image: Pixels) -> str | None:
     name = image.source.name()
     return name if isinstance(name, str) and (is_remote(name) or os.path.isfile(name)) else None
 

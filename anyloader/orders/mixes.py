@@ -20,6 +20,7 @@ from anyloader.dataset.wrap import Indexable, wrap
 from anyloader.orders.batch_interleave import BatchInterleave
 from anyloader.orders.blocks import Blocked
 from anyloader.orders.buckets import Buckets
+from anyloader.orders.packed import PackedSequences
 from anyloader.orders.shares import by_name
 from anyloader.orders.strategies import STRATEGIES, Strategy
 from anyloader.orders.sub_schedules import SampleInterleave, SubSchedule, member_seed
@@ -137,8 +138,8 @@ class SampleMix(DatasetMix):
         self.needs_order = bool(self.weights or epoch_size or any(self.own))
 
     def order_with(self, order: Order | None) -> Order:
-        """Buckets hold samples of all the parts. Other orders keep the weights, in each part."""
-        spans_parts = isinstance(order, Buckets) or not self.needs_order
+        """Buckets and packs span the parts. Other orders keep the weights, in each part."""
+        spans_parts = isinstance(order, Buckets | PackedSequences) or not self.needs_order
         return order if order and spans_parts else _MixOrder(order)
 
     def schedule(self, members: list[SubSchedule], setting: Setting) -> Schedule:

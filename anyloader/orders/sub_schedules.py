@@ -23,7 +23,8 @@ class SubSchedule:
 
     def indices(self, epoch: int, start: int, stop: int) -> np.ndarray:
         own, rows = self.schedule.indices(epoch, start, stop), self.rows
-        return own + rows.start if isinstance(rows, range) else rows[own]
+        found = own + rows.start if isinstance(rows, range) else rows[own]
+        return found if own.ndim == 1 else np.where(own < 0, own, found)  # Empty slots of packs.
 
     def place(self, index: int) -> int | None:
         """Where the dataset's `index` is among the member's samples, if it is."""

@@ -1,6 +1,7 @@
 """Whole pipelines of well-known systems, with their defaults and their batch field names."""
 
 from anyloader.recipes.albef import retrieval
+from anyloader.recipes.chat import conversations
 from anyloader.recipes.classification import imagenet
 from anyloader.recipes.nemo import clip
 from anyloader.recipes.recipe import Recipe
@@ -12,6 +13,7 @@ __all__ = [
     "ava",
     "captioning",
     "clip",
+    "conversations",
     "imagenet",
     "kinetics",
     "retrieval",

@@ -24,7 +24,10 @@ def draw_keys(seed: int, epoch: int, start: int, stop: int) -> np.ndarray:
 
 
 class Plan(NamedTuple):
-    """One global step. Rows from `samples` on are filler, with the index len(data)."""
+    """One global step. Rows from `samples` on are filler, with the index len(data).
+
+    If `choices.packing` is set, `indices` is (rows, slots), and an empty slot has that index too.
+    """
 
     seed: int
     at: Cursor
@@ -60,8 +63,10 @@ class Sampler:
         at, step = self.seek(Cursor(epoch, position))
         setting = self.schedule.setting
         indices = self.schedule.indices(at.epoch, at.position, at.position + step.samples)
+        if step.choices.packing:
+            indices = np.where(indices < 0, setting.size, indices)
         if filler := step.width - step.samples:
-            indices = np.concatenate([indices, np.full(filler, setting.size)])
+            indices = np.concatenate([indices, np.full((filler, *indices.shape[1:]), setting.size)])
         following, substitute = self.after(at, step), self.schedule.substitute
         plan = Plan(setting.seed, at, indices, step.samples, step.choices, following, substitute)
         if isinstance(self.schedule, Plain):

@@ -52,6 +52,8 @@ class Tokenizer:
         start_ids: The ids that go before every text, such as that of BERT's [CLS].
         end_ids: The ids that go after every text.
         pad_id: The id that fills a row up to its width.
+        chat_template: The model's Jinja template for conversations, if it has one.
+        special_tokens: The texts of its special tokens by name, such as "eos_token".
     """
 
     name: str
@@ -59,6 +61,8 @@ class Tokenizer:
     start_ids: tuple[int, ...]
     end_ids: tuple[int, ...]
     pad_id: int
+    chat_template: str | None = field(default=None, repr=False)
+    special_tokens: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def __call__(self, text: str | Iterable[str]) -> Any:
         """The ids of a text, start and end tokens included, or a list of them for several."""

@@ -63,9 +63,10 @@ def tokenizer(
 def _from_name(source: str | os.PathLike[str], revision: str | None) -> Tokenizer:
     name, path = os.fspath(source), Path(source).expanduser()
     if path.is_file():
-        return _open_model(name, path, partial(_in_folder, path.parent))
+        find: Find = partial(_in_folder, path.parent)
+        return _with_chat(_open_model(name, path, find), _settings(find), find)
     if path.is_dir():
-        find: Find = partial(_in_folder, path)
+        find = partial(_in_folder, path)
         problem = f"The folder {name} has none of the files"
     elif isinstance(source, str) and _HUB_NAME.fullmatch(name):
         find = partial(_on_hub, name, revision)
@@ -73,7 +74,7 @@ def _from_name(source: str | os.PathLike[str], revision: str | None) -> Tokenize
     else:
         raise FileNotFoundError(f"There is no tokenizer file or folder {name}.")
     if model := next(filter(None, map(find, _MODEL_FILES)), None):
-        return _open_model(name, model, find)
+        return _with_chat(_open_model(name, model, find), _settings(find), find)
     raise FileNotFoundError(
         f"{problem} {', '.join(_MODEL_FILES)}. Check the name, or give the tokenizer's own file."
     )
@@ -123,6 +124,19 @@ def _open_model(name: str, path: Path, find: Find) -> Tokenizer:
     return found
 
 
+def _with_chat(found: Tokenizer, settings: Mapping[str, Any], find: Find) -> Tokenizer:
+    """With the chat template and the named tokens of its tokenizer_config.json."""
+    template = settings.get("chat_template")
+    if settings and (file := find("chat_template.jinja")):
+        template = file.read_text("utf-8-sig")
+    elif isinstance(template, list):
+        template = {each["name"]: each["template"] for each in template}
+    texts = {n: v.get("content") if isinstance(v, Mapping) else v for n, v in settings.items()}
+    tokens = {n: v for n, v in texts.items() if n.endswith("_token") and isinstance(v, str)}
+    template = template.get("default") if isinstance(template, Mapping) else template
+    return replace(found, chat_template=template, special_tokens=tokens)
+
+
 def _settings(find: Find) -> Mapping[str, Any]:
     config = next(filter(None, map(find, _CONFIG_FILES)), None)
     try:
@@ -160,7 +174,11 @@ def _from_object(source: Any) -> Tokenizer:
     if hasattr(source, "serialized_model_proto"):
         return _sentencepiece(name, source.serialized_model_proto())
     if hasattr(backend := getattr(source, "backend_tokenizer", source), "to_str"):
-        return _hugging_face(name, backend.to_str(), getattr(source, "pad_token", None))
+        found = _hugging_face(name, backend.to_str(), getattr(source, "pad_token", None))
+        template = {"chat_template": getattr(source, "chat_template", None)}
+        return _with_chat(
+            found, getattr(source, "special_tokens_map", {}) | template, lambda _: None
+        )
     raise TypeError(
         "Expected a path, a hub name, a tokenizer of tokenizers, transformers or sentencepiece, "
         f"or an object with text_to_ids, bos_id, eos_id and pad_id. Got {name}."

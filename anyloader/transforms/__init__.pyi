@@ -29,6 +29,7 @@ from .image.geometry import (
     RandomVerticalFlip,
     Resize,
 )
+from .image.lists import ListImages
 from .image.output import (
     CLIP_MEAN,
     CLIP_STD,
@@ -37,6 +38,7 @@ from .image.output import (
     ChannelsFirst,
     Normalize,
 )
+from .image.patches import Patchify
 from .image.spatial import RandomShortSide, ReverseChannels, ViewCrop
 from .image.timm_augment import ThreeAugment, TimmRandAugment, rand_augment_transform
 from .image.warps import RandomAffine, RandomRotation
@@ -47,6 +49,7 @@ from .text.captions import (
     RandomCaption,
     RandomHorizontalFlipWithText,
 )
+from .text.chat import Chat
 from .text.masking import MaskTokens
 from .text.tokens import Tokenize
 from .video.temporal import (
@@ -67,6 +70,7 @@ __all__ = [
     "CaptionDropout",
     "CenterCrop",
     "ChannelsFirst",
+    "Chat",
     "CleanText",
     "ClipBoxes",
     "ColorJitter",
@@ -78,6 +82,7 @@ __all__ = [
     "ImageTransform",
     "JoinBoxes",
     "KeyframeClip",
+    "ListImages",
     "ListTargets",
     "MaskTokens",
     "MixUp",
@@ -86,6 +91,7 @@ __all__ = [
     "Pad",
     "PadBoxes",
     "PadToSize",
+    "Patchify",
     "Pathways",
     "RandAugment",
     "RandomAffine",

@@ -61,6 +61,13 @@ class BatchStage(ABC):
             "make. Load this dataset with anyloader.adapters.torch.DataLoader."
         )
 
+    def finish_packed(self, batch: Sample, field: str) -> Sample:
+        """Its work on a batch whose rows each hold several samples, packed by `field`."""
+        raise PipelineError(
+            f"{type(self).__name__} works on batches with one sample in each row, so it cannot be "
+            "used with PackedSequences. Leave one of them out."
+        )
+
     def renamed(self, names: Mapping[str, str]) -> "BatchStage":
         """The same stage, for a batch whose fields a later step has renamed, old to new."""
         return self

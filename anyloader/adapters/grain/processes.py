@@ -61,9 +61,11 @@ def keep(batch: Any, outputs: Any) -> Kept:
         held = np.unique(np.concatenate([grid[s.index[: grid.ndim]] for s in shards], axis=None))
 
     def flat(leaf: Any) -> Any:
-        """Microbatches, as one axis of rows."""
-        is_cut = len(shape) > 1 and isinstance(leaf, np.ndarray) and leaf.shape[:2] == shape
-        return leaf.reshape(width, *leaf.shape[2:]) if is_cut else leaf
+        """Microbatches, or the slots of packed rows, as one axis of rows."""
+        is_cut = (
+            len(shape) > 1 and isinstance(leaf, np.ndarray) and leaf.shape[: len(shape)] == shape
+        )
+        return leaf.reshape(width, *leaf.shape[len(shape) :]) if is_cut else leaf
 
     def whole(_: Path, leaf: Any) -> Any:
         if _spans_processes(leaf):

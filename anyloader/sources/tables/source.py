@@ -7,15 +7,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from anyloader import storage
 from anyloader.core.digest import digest
 from anyloader.core.errors import BadSampleError, Origin, PipelineError, bad_sample, suggest
 from anyloader.core.kinds import Kind
-from anyloader.core.trees import Sample
+from anyloader.core.trees import Sample, Several
 from anyloader.dataset.source import Source
 from anyloader.media.decoding import Decoding
 from anyloader.media.image import EncodedImage
 from anyloader.media.image_cache import ImageCache
 from anyloader.media.pixels import Pixels
+from anyloader.media.video.file import open_video
 from anyloader.sources.image_paths import open_image_at
 from anyloader.sources.pieces import Pieces, join
 from anyloader.sources.tables.columns import BYTES, FILE, ColumnType, Kinds
@@ -58,6 +60,7 @@ class Table(Source):
         image_root: Where paths start, if not from the folder of the row's own file.
         image_suffix: What is added to the paths in `image`.
         decoding: How images are decoded.
+        lists: Those of `files` that are a list in every row, whatever its cell holds.
     """
 
     def __init__(
@@ -69,7 +72,9 @@ class Table(Source):
         image_root: str | None,
         image_suffix: str,
         decoding: Decoding,
+        lists: set[str],
     ) -> None:
+        self._lists = lists
         self._parts, self._pieces = parts, Pieces(map(len, parts))
         self._found, self._columns, self._files = found, columns, files
         self._image_root, self._image_suffix, self._decoding = image_root, image_suffix, decoding
@@ -104,7 +109,12 @@ class Table(Source):
             except (ValueError, OverflowError) as error:
                 problem = f"{column.name!r} cannot be read as {column.dtype}: {error}"
                 raise bad_sample(part.locate(row), problem) from None
-            if field in self._files:
+            if field in self._files and (field in self._lists or type(sample[field]) is list):
+                cell = sample[field]
+                cells = cell if type(cell) is list else [cell] if cell else []
+                opened = (self._open(field, each, part, row, cache) for each in cells)
+                sample[field] = Several(opened, field)
+            elif field in self._files:
                 sample[field] = self._open(field, sample[field], part, row, cache)
         return sample
 
@@ -185,6 +195,11 @@ class Table(Source):
                 f"{origin}: expected an image or its path in {field!r}, and found {cell!r}. "
                 + text_only_remedy(field)
             )
+        root = self._image_root or parent(part.location(row))
+        if kind == "video" and isinstance(cell, bytes | str):
+            if isinstance(cell, str) and is_remote(cell):  # The data does not choose hosts.
+                raise bad_sample(origin, "its video is a URL, and not a path from image_root")
+            return open_video(cell if isinstance(cell, bytes) else storage.join(root, cell))
         if isinstance(cell, bytes):
             return EncodedImage(cell, origin, self._decoding, kind).pixels()
         if not isinstance(cell, str):  # No row is at fault, so `on_error` must not drop it.
@@ -193,7 +208,6 @@ class Table(Source):
                 "Pass image_column=None to get the cells as they are, and open the images in a "
                 "function with open_image()."
             )
-        root = self._image_root or parent(part.location(row))
         path = cell + self._image_suffix if field == "image" else cell
         return open_image_at(root, path, origin, self._decoding, cache, kind)
 
@@ -202,7 +216,8 @@ def text_only_remedy(field: str) -> str:
     """What to do about a table in which only some rows have an image."""
     return (
         f"To keep the rows that have one, use data.subset([bool(path) for path in "
-        f"data.source.column({field!r})]). To read all rows without images, pass image_column=None."
+        f"data.source.column({field!r})]). To read all rows without them, pass image_column=None. "
+        f"For a list of any number of images in each row, pass fill={{{field!r}: []}}."
     )
 
 

@@ -17,7 +17,9 @@ from anyloader.sources.tables.columns import (
     MISSING,
     NESTED,
     NO_FILL,
+    NULL,
     TENSOR,
+    TEXT,
     TYPED,
     TYPES,
     ColumnType,
@@ -34,6 +36,8 @@ from anyloader.storage.locations import each_of
 
 # In a CSV, these are text even if every one of them looks like a number.
 _TEXT_COLUMNS = frozenset({"text", "caption"})
+# A table with one of these holds conversations, each of which may have any number of pictures.
+_CONVERSATIONS = frozenset({"messages", "conversations", "texts"})
 _FILE_NAME = "file_name"  # The column of images in a Hugging Face folder's metadata.
 
 
@@ -75,12 +79,13 @@ def table(
         image_root: Where the paths of images start. By default it is the folder of the row's own
             file, or the working directory for a table in memory.
         image_column: The column that becomes `image`. It holds paths, ids, bytes or Hugging Face's
-            `{bytes, path}`. With None, no column is opened as an image.
+            `{bytes, path}`, or lists of them. With None, no column is opened as an image.
         split: The split to read, where a folder holds several.
         columns: The columns to read. By default all are read.
         types: `str`, `int`, `float` or `bool` for some columns, in place of the type that their
             values give them. A cell that does not fit is a bad sample.
-        fill: For some columns, the value that stands in for an empty or missing cell.
+        fill: For some columns, the value that stands in for an empty or missing cell. With
+            `{"image": []}`, or in a table of conversations, a row may have any number of images.
         image_suffix: What is added to each id in `image_column` to make its file's name, such as
             ".jpg". On a disk it is needed only where an id has several files.
         format: "csv", "tsv", "json", "jsonl", "parquet" or "arrow", where a name does not say.
@@ -121,10 +126,19 @@ def table(
     for part in parts:
         merge_kinds(kinds, parts[0].locate(0), part.kinds, part.locate(0))
 
-    images = _image_columns(parts, kinds, image_column, image_root is not None, lists_images)
+    is_chat = image_column and any(NESTED in kinds.get(name, ()) for name in _CONVERSATIONS)
+    if is_chat and image_column == "image" and "image" not in kinds and "images" in kinds:
+        image_column = "images"
+    clips = {name: "video" for name in ("videos", "video") if is_chat and name in kinds}
+    needs_images = image_root is not None and not is_chat
+    images = _image_columns(parts, kinds, image_column, needs_images, lists_images) | clips
     column_of = {field: name for name, field in images.items() if field not in kinds}
     wanted = kinds if columns is None else [columns] if isinstance(columns, str) else columns
     chosen, types, fill = [column_of.get(name, name) for name in wanted], types or {}, fill or {}
+    odd = [name for name in images if is_chat and kinds[name].keys() & {MISSING, NULL, NESTED}]
+    odd += [name for name in images if kinds[name].keys() >= {TEXT, NESTED}]
+    fill = {name: [] for name in (*odd, *clips)} | dict(fill)
+    lists = {images[n] for n in fill if n in images and (is_chat or isinstance(fill[n], list))}
     for name in (*chosen, *types, *fill):
         check_known(name, kinds, parts)
     if not chosen:
@@ -139,7 +153,7 @@ def table(
             )
         if name in images:
             _check_has_images(name, field, kinds[name], name in fill)
-            kind = None if kinds[name].keys() & {BYTES, FILE, NESTED} else str
+            kind = None if kinds[name].keys() & {BYTES, FILE, NESTED} or field in lists else str
         elif name.lower() in _TEXT_COLUMNS and not kinds[name].keys() & {TYPED, NESTED}:
             kind = kind or str
         fields[field] = decide(name, kinds[name], kind, fill.get(name, NO_FILL))
@@ -147,7 +161,7 @@ def table(
         field: implied_kind(field) for name, field in images.items() if TENSOR not in kinds[name]
     }
     root = None if image_root is None else as_root(image_root)
-    return Dataset(Table(parts, kinds, fields, files, root, image_suffix, choices))
+    return Dataset(Table(parts, kinds, fields, files, root, image_suffix, choices, lists))
 
 
 def _open_parts(

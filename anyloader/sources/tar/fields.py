@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +15,7 @@ from numpy.lib import format as npy
 
 from anyloader.core.kinds import Kind, implied_kind
 from anyloader.core.trees import Record
-from anyloader.sources.file_names import IMAGE_EXTENSIONS
+from anyloader.sources.file_names import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 from anyloader.storage import MAX_RECORD_BYTES
 
 Decoder = Callable[[bytes], Any]
@@ -22,6 +23,8 @@ Decoder = Callable[[bytes], Any]
 IMAGES = tuple(each[1:] for each in IMAGE_EXTENSIONS)
 # The first of these extensions that a sample has becomes the field.
 NAMED = {"image": IMAGES, "text": ("txt", "text"), "label": ("cls", "class")}
+# Fields that hold all of a sample's pictures, however many, and what those are.
+LISTS = {"images": "image", "videos": "video"}
 # What Python's parsers raise for a damaged member.
 DECODING_ERRORS = (ValueError, OverflowError, RecursionError, EOFError, SyntaxError, TokenError)
 
@@ -35,6 +38,13 @@ def field_names(extensions: Sequence[str]) -> dict[str, str]:
     # The loader writes `index` and `valid` itself, and 0001.txt takes the name of 0001.text.
     taken = {"index", "valid", *named}
     return named | {f"{e}_" if e in taken else e: e for e in extensions if e not in named.values()}
+
+
+def listed_members(field: str, extensions: Iterable[str]) -> list[str]:
+    """The members that make up the list "images" or "videos", with 2.jpg before 10.jpg."""
+    endings = IMAGES if field == "images" else [each[1:] for each in VIDEO_EXTENSIONS]
+    found = (e for e in extensions if e.rpartition(".")[2] in endings and not field_kinds([e]))
+    return sorted(found, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
 
 
 def field_kinds(names: Iterable[str]) -> dict[str, Kind]:

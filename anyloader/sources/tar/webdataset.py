@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,20 +11,23 @@ from typing import NamedTuple, Unpack
 from anyloader import storage
 from anyloader.core.errors import Origin, bad_sample, suggest
 from anyloader.core.kinds import implied_kind
-from anyloader.core.trees import Sample
+from anyloader.core.trees import Sample, Several
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
 from anyloader.media.decoding import DEFAULT, Decoding, ImageOptions
 from anyloader.media.image import EncodedImage
+from anyloader.media.video.file import open_video
 from anyloader.sources.splits import expand_one_split
 from anyloader.sources.tar.fields import (
     DECODING_ERRORS,
+    LISTS,
     NAMED,
     Decoder,
     decoder,
     field_kinds,
     field_names,
     is_image,
+    listed_members,
 )
 from anyloader.sources.tar.pack_manifest import MANIFEST
 from anyloader.sources.tar.pack_reader import open_pack
@@ -72,7 +76,7 @@ class WebDataset(Source):
         for held, layout in zip(self._held, tars.layouts, strict=True):
             counts.update(dict.fromkeys(held, layout.samples))
         for name in (*(fields or ()), *decoders):
-            if name not in counts and name != KEY:
+            if name not in counts and name != KEY and name not in LISTS:
                 raise ValueError(
                     f"{self!r} has no field {name!r}. {suggest(name, [*counts, KEY])}"
                     + self._dots_hint()
@@ -85,9 +89,12 @@ class WebDataset(Source):
         self._with_key = KEY in fields
         self.fields = [name for name in fields if name != KEY]
         # For each layout, what to decode. None if it lacks a field.
+        self._lists = [n for n in self.fields if n in LISTS and not any(n in h for h in self._held)]
+        single = [name for name in self.fields if name not in self._lists]
         self._plans = [
-            [_field(name, held[name], self._decoders) for name in self.fields]
-            if held.keys() >= set(self.fields)
+            [_field(name, held[name], self._decoders) for name in single]
+            + [_Field(n, e, None) for n in self._lists for e in listed_members(n, held.values())]
+            if held.keys() >= set(single)
             else None
             for held in self._held
         ]
@@ -108,8 +115,18 @@ class WebDataset(Source):
             raise bad_sample(*self._lack(index))
         members = tars.members(index, self._wanted)
         sample: Sample = {KEY: tars.key(index)} if self._with_key else {}
+        for name in self._lists:
+            sample[name] = Several((), LISTS[name])
         for name, extension, decode in plan:
             data = members[extension]
+            if name in self._lists:
+                origin = Origin(tars.locate, index, extension)
+                sample[name].append(
+                    open_video(data, origin)
+                    if name == "videos"
+                    else EncodedImage(data, origin, self.decoding, "image").pixels()
+                )
+                continue
             if decode is None:
                 origin = Origin(tars.locate, index, extension)
                 kind = self.kinds.get(name, implied_kind(name))
@@ -141,6 +158,15 @@ class WebDataset(Source):
     def _usual_fields(self, counts: Counter[str]) -> list[str]:
         """Every field, with image, text and label first. Leaving one out is the user's choice."""
         size = len(self.tars)
+        if any(re.fullmatch(r"\d+\.\w+", n) and is_image(n) and counts[n] < size for n in counts):
+            # Numbered images, as in 0001.0.jpg and 0001.1.jpg, of which samples have more or fewer.
+            others = {
+                n: c
+                for n, c in counts.items()
+                if n != "image" and not listed_members("images", [n])
+            }
+            if size in others.values():
+                return ["images", *self._usual_fields(Counter(others))]
         usual = [name for name in NAMED if name in counts]
         usual += sorted(name for name, n in counts.items() if 2 * n >= size and name not in NAMED)
         rare = [name for name in counts if name not in usual]
@@ -176,7 +202,7 @@ class WebDataset(Source):
     def _lack(self, index: int) -> tuple[str, str]:
         """The first member of an incomplete sample, and what it lacks."""
         held = self._held[self.tars.layout(index)]
-        name = next(each for each in self.fields if each not in held)
+        name = next(each for each in self.fields if each not in held and each not in self._lists)
         partner = next(other[name] for other in self._held if name in other)
         having = [each for each in self.fields if each in held]
         return self.tars.locate(index, next(iter(held.values()))), (
@@ -270,7 +296,9 @@ def webdataset(
 
     Args:
         shards: Paths or URLs, braces, globs, a folder, or NeMo's .pkl manifests.
-        fields: The fields to read, which may include "__key__". By default, all of them.
+        fields: The fields to read, which may include "__key__". By default, all of them. "images"
+            is the list of a sample's images, such as 0001.0.jpg and 0001.1.jpg, and "videos" that
+            of its clips. Either may be empty.
         root: Where relative shard names start. For a manifest, by default its folder.
         key: Where a member's name splits into key and extension. Use "last_dot" if keys hold dots.
         decoders: For some fields, your own function of the member's bytes.

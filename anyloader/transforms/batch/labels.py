@@ -95,6 +95,9 @@ class Label(Transform, BatchStage):
     def finish(self, batch: Sample, step: StepView) -> Sample:
         return self._labelled(batch)
 
+    def finish_packed(self, batch: Sample, field: str) -> Sample:
+        return self._labelled(batch)
+
     def finish_samples(self, samples: list[Sample]) -> list[Sample]:
         return [self._labelled(each) for each in samples]
 

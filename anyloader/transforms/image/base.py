@@ -23,6 +23,7 @@ from anyloader.core.trees import Sample, is_flat_list, read_field, write_field
 from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.transforms.base import Effects, Field, Transform, as_names, require_field
 from anyloader.transforms.image.coordinates import swap_sides
+from anyloader.transforms.image.lists import listed_targets, transform_each
 from anyloader.transforms.image.objects import USUAL_PER_BOX, drop_emptied
 from anyloader.transforms.image.targets import Size, Targets, annotations_of, as_map, named_targets
 
@@ -94,6 +95,10 @@ class ImageTransform(Transform):
         context = rng.context
         if context.skips_pixels:
             return sample
+        if (self.field or not isinstance(sample.get("image"), Pixels)) and (
+            lists := listed_targets(sample, as_names(self.field))
+        ):
+            return self._transform_lists(sample, lists, rng)
         if self.field is None and not context.kinds.declared and "image" in sample:
             image = self._picture(sample, "image")  # The usual case, in as few steps as it takes.
             if not self.moves_pixels or context.is_batch or _has_no_arrays_beside(sample):
@@ -132,6 +137,18 @@ class ImageTransform(Transform):
     def keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
         """The pairs of keypoints that swap then."""
         return kinds.keypoint_pairs
+
+    def _transform_lists(self, sample: Sample, lists: list[str], rng: Rng) -> Sample:
+        user, targets = type(self).__name__, dict.fromkeys(lists, "image")
+        others = [name for name in as_names(self.field) or () if name not in lists]
+        if self.moves_pixels:
+            others += annotations_of(user, targets, sample, rng.context.kinds, None)  # type: ignore[arg-type]
+        if others:
+            raise PipelineError(
+                f"{user} draws anew for each picture in the list {lists[0]!r}, so {others[0]!r} "
+                f'cannot follow. Leave it out, or declare it "plain" with data.with_kinds().'
+            )
+        return transform_each(self, sample, lists, rng)
 
     def acts_on(self, name: str, kind: Kind | None) -> bool:
         """Whether a field of this name and kind is among those that it is pointed at."""

@@ -61,7 +61,9 @@ class Tokenize(Transform):
         texts, shape = flat_texts(require_field(sample, self.field, "Tokenize"), self.field)
         if not self.keep_text:
             remove_field(sample, self.field)
-        for name, value in self._encode(texts).items():
+        for name, value in self._encode(
+            texts, not shape and rng.context.packs(self.tokens)
+        ).items():
             if name in sample:
                 raise PipelineError(
                     f"Tokenize would overwrite the field {name!r}. Give its results other names, "
@@ -80,20 +82,8 @@ class Tokenize(Transform):
         return result if is_sample or len(result) > 1 else result[self.tokens]
 
     def batch_stage(self) -> "Narrow | None":
-        widths = None
-        if isinstance(self.padding, str):
-            check_choice("padding", self.padding, ("max_length", "longest"))
-            if self.padding == "max_length":
-                return None
-        elif isinstance(self.padding, Sequence):
-            lengths = {check_integer("Each length in padding", each, 1) for each in self.padding}
-            widths = tuple(sorted({*lengths, self.max_length}))
-            if widths[-1] > self.max_length:
-                raise ValueError(f"padding has {widths[-1]}, over max_length={self.max_length}.")
-        else:
-            raise ValueError(
-                f'padding must be "max_length", "longest" or a list of lengths, not {self.padding}.'
-            )
+        if (widths := batch_widths(self.padding, self.max_length)) == ():
+            return None
         if not (self.mask or self.lengths):
             raise ValueError(f"padding={self.padding!r} needs a mask or lengths among the results.")
         padded = tuple(filter(None, (self.tokens, self.mask, self.reversed_tokens)))
@@ -115,15 +105,32 @@ class Tokenize(Transform):
     def _kinds(self) -> dict[str, Kind]:
         return dict.fromkeys(self._results, "plain")
 
-    def _encode(self, texts: list[str]) -> dict[str, np.ndarray]:
+    def _encode(self, texts: list[str], is_packed: bool) -> dict[str, np.ndarray]:
         from anyloader.text.kernels import lay_out
 
         ids, counts = self.tokenizer.encoder.encode(texts)
         pad = self.tokenizer.pad_id if self.pad_id is None else self.pad_id
         width, backwards = int(self.max_length), bool(self.reversed_tokens)
+        if is_packed:
+            width = min(width, len(self._start) + len(ids) + len(self._end))
         made = lay_out(ids, counts, self._start, self._end, int(pad), width, backwards)
         names = (self.tokens, self.mask, self.lengths, self.reversed_tokens)
         return {name: array for name, array in zip(names, made, strict=True) if name}
+
+
+def batch_widths(padding: Padding, max_length: int) -> tuple[int, ...] | None:
+    """The widths that a batch may be cut down to: none, some, or with None any."""
+    if isinstance(padding, str):
+        check_choice("padding", padding, ("max_length", "longest"))
+        return () if padding == "max_length" else None
+    if not isinstance(padding, Sequence):
+        raise ValueError(
+            f'padding must be "max_length", "longest" or a list of lengths, not {padding}.'
+        )
+    lengths = {check_integer("Each length in padding", each, 1) for each in padding}
+    if max(lengths, default=0) > max_length:
+        raise ValueError(f"padding has {max(lengths)}, over max_length={max_length}.")
+    return tuple(sorted({*lengths, max_length}))
 
 
 @dataclass(frozen=True)
@@ -134,6 +141,10 @@ class Narrow(BatchStage):
     mask: str | None
     lengths: str | None
     widths: tuple[int, ...] | None
+    is_left: bool = False  # Whether the padding comes first.
+
+    def finish_packed(self, batch: Sample, field: str) -> Sample:
+        return batch if field in self.padded else super().finish_packed(batch, field)
 
     def finish(self, batch: Sample, step: StepView) -> Sample:
         present = [name for name in self.padded if name in batch]
@@ -172,8 +183,9 @@ class Narrow(BatchStage):
         return next((width for width in self.widths or () if width >= longest), longest)
 
     def cut(self, fields: Sample, width: int) -> Sample:
+        kept = slice(-width, None) if self.is_left else slice(width)
         for name in fields.keys() & self.padded:
-            fields[name] = np.ascontiguousarray(fields[name][..., :width])
+            fields[name] = np.ascontiguousarray(fields[name][..., kept])
         return fields
 
     def renamed(self, names: Mapping[str, str]) -> "Narrow":

@@ -19,6 +19,7 @@ from anyloader.core.trees import Sample, read_field, write_field
 from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.media.video.timing import Timing, as_rate
 from anyloader.transforms.base import Effects, Transform, require_field
+from anyloader.transforms.image.lists import transform_each
 from anyloader.transforms.image.targets import annotations_of, as_map
 
 
@@ -60,6 +61,8 @@ class _Choosing(Transform):
         return ()
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
+        if isinstance(sample.get(self.field), list) and self.times is None:
+            return transform_each(self, sample, [self.field], rng)
         video = _clip(sample, self.field, self)
         count = video.source.shape[0]
         frames = self.choose(video, count, sample, rng)

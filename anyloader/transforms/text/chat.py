@@ -1,0 +1,231 @@
+"""`Chat`: a conversation and its pictures as tokens, with a mask on what is to be learnt."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, ClassVar
+
+import numpy as np
+
+from anyloader.core.errors import PipelineError, bad_sample, check_choice, check_integer
+from anyloader.core.randomness import Rng
+from anyloader.core.trees import IGNORED, Sample, Several, read_field, remove_field
+from anyloader.text.opening import tokenizer
+from anyloader.text.templates import Template, as_messages, compiled, place_pictures
+from anyloader.transforms.base import Effects, Transform, as_names, require_field
+from anyloader.transforms.image.lists import LIST_FIELDS, as_several
+from anyloader.transforms.text.tokens import Narrow, Padding, batch_widths
+
+_USUAL_FIELDS = ("messages", "conversations", "json.messages", "json.conversations", "texts")
+_PAIR = ("prefix", "suffix")
+
+
+@dataclass(frozen=True)
+class Chat(Transform):
+    """`messages` becomes int64 `tokens`, `mask` and `loss_mask`, each of `max_length`.
+
+    The tokens are those of transformers' `apply_chat_template`. `loss_mask` is 1 on the answers:
+    the template's `{% generation %}` blocks, or else all that it writes for an assistant's turn
+    after the generation prompt. It is not shifted. A message has `role` and `content`, or
+    ShareGPT's `from` and `value`. The sample's `system` and `tools` are used if it has them.
+
+    Each "<image>" in a text, or part of the type "image", becomes that image's tokens, and
+    likewise for "video". Pictures that no message places come before the first question.
+
+    A longer conversation is cut, but never inside a picture, and the pictures after the cut are
+    removed. One that has no answer left is a bad sample.
+
+    Args:
+        tokenizer: Anything that `al.tokenizer` takes.
+        max_length: The most tokens that a sample may have.
+        padding: "max_length", "longest" or a list of lengths, as for `Tokenize`.
+        padding_side: "right", or "left" for generating.
+        add_generation_prompt: Whether to end with the start of an answer. None is then needed.
+        template: A Jinja template, in place of the tokenizer's.
+        image_token: The token that stands for a piece of an image. By default it is the one that
+            the tokenizer names, or else "<image>" or "<|image_pad|>".
+        video_token: The same for a clip.
+        image_tokens: The number of tokens for each image or frame, or a function from a picture's
+            shape to its number. By default it is what an earlier `Patchify` found.
+        field: By default "messages" or "conversations". Two names, by default "prefix" and
+            "suffix", give PaliGemma's form, which needs no template: the images, the start token,
+            the prefix, a new line, and as the answer the suffix and the end token.
+        labels: The name of a further result: the tokens, with -100 where `loss_mask` is 0.
+    """
+
+    tokenizer: Any
+    max_length: int
+    padding: Padding = "max_length"
+    _: KW_ONLY
+    padding_side: str = "right"
+    add_generation_prompt: bool = False
+    template: str | None = None
+    image_token: str | None = None
+    video_token: str | None = None
+    image_tokens: int | Callable[[tuple[int, ...]], int] | None = None
+    field: str | tuple[str, str] | None = None
+    labels: str | None = None
+    tokens: ClassVar[str] = "tokens"
+    mask: ClassVar[str] = "mask"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tokenizer", tokenizer(self.tokenizer))
+        object.__setattr__(self, "runs_user_code", callable(self.image_tokens))
+        check_integer("max_length", self.max_length, 1)
+        check_choice("padding_side", self.padding_side, ("left", "right"))
+        if self.image_tokens is not None and not callable(self.image_tokens):
+            check_integer("image_tokens", self.image_tokens, 1)
+        if self._template.source:
+            compiled(self._template.source)
+        self.batch_stage()
+
+    def effects(self) -> Effects:
+        texts = (*(as_names(self.field) or (*_USUAL_FIELDS, *_PAIR)), "system", "tools")
+        names = (*texts, *LIST_FIELDS)
+        return Effects(names, names + self._results, draws=False, follows=frozenset({"packing"}))
+
+    def batch_stage(self) -> Narrow | None:
+        if (widths := batch_widths(self.padding, self.max_length)) == ():
+            return None
+        return Narrow(self._results, "mask", None, widths, self.padding_side == "left")
+
+    def transform(self, sample: Sample, rng: Rng) -> Sample:
+        counts = self._picture_tokens(sample)
+        ids, answers = self._encode(self._pieces(sample, counts))
+        ids, answers = self._expand(sample, ids, answers, counts)
+        if not (answers.any() or self.add_generation_prompt):
+            problem = f"it has no answer to learn in its first {self.max_length} tokens"
+            raise bad_sample("The conversation", problem)
+        width = len(ids) if rng.context.packs(self.tokens) else self.max_length
+        own = slice(width - len(ids), None) if self.padding_side == "left" else slice(len(ids))
+        made = (ids, self.tokenizer.pad_id), (1, 0), (answers, 0)
+        labels = np.where(answers, ids, IGNORED), IGNORED
+        for name, (values, fill) in zip(self._results, (*made, labels), strict=False):
+            if name in sample:
+                raise PipelineError(f"Chat would overwrite the field {name!r}. Rename it.")
+            sample[name] = np.full(width, fill, np.int64)
+            sample[name][own] = values
+        rng.context.kinds = rng.context.kinds.declare(dict.fromkeys(self._results, "plain"))
+        return sample
+
+    @cached_property
+    def _results(self) -> tuple[str, ...]:
+        return ("tokens", "mask", "loss_mask", *filter(None, [self.labels]))
+
+    @cached_property
+    def _template(self) -> Template:
+        tokens = dict(self.tokenizer.special_tokens)
+        for kind, given in (("image", self.image_token), ("video", self.video_token)):
+            usual = filter(self._is_token, (f"<{kind}>", f"<|{kind}_pad|>"))
+            if token := given or tokens.get(f"{kind}_token") or next(usual, None):
+                tokens[f"{kind}_token"] = token
+        return Template(self.template or self.tokenizer.chat_template or "", tokens)
+
+    def _is_token(self, text: str) -> bool:
+        return self.tokenizer.encoder.find(text) is not None
+
+    def _picture_tokens(self, sample: Sample) -> dict[str, list[int]]:
+        """For "image" and "video", how many tokens each has. Their fields become lists."""
+        counts: dict[str, list[int]] = {}
+        if "image_tokens" in sample:
+            found = np.ravel(sample["image_tokens"]).tolist()
+            counts["image"] = [self._count(None, each) for each in found]
+        for name, kind in LIST_FIELDS.items():
+            if name in sample:
+                sample[name] = items = as_several(sample[name], name)
+                counts.setdefault(kind, [self._count(each, None) for each in items])
+        for kind in counts:
+            if counts[kind] and f"{kind}_token" not in self._template.tokens:
+                raise PipelineError(
+                    f"The tokenizer {self.tokenizer.name} has no token for a {kind!r} field. Name "
+                    f"one of its special tokens with {kind}_token=, or leave the field out."
+                )
+        return {kind: each for kind, each in counts.items() if each}
+
+    def _count(self, picture: Any, found: int | None) -> int:
+        given = self.image_tokens
+        if picture is None:
+            return given if isinstance(given, int) else int(found or 0)
+        if given is None or isinstance(picture, str | bytes | Mapping):
+            raise PipelineError(
+                "Chat needs opened pictures, and the number of tokens for each. Pass "
+                "image_tokens=, or put it after Patchify."
+            )
+        if callable(given):
+            return check_integer("The result of image_tokens", given(picture.shape), 1)
+        planar = len(picture.shape) == 4 and picture.shape[-1] > 4
+        return given * (picture.shape[planar] if len(picture.shape) == 4 else 1)
+
+    def _pieces(self, sample: Sample, counts: Mapping[str, list[int]]) -> list[str]:
+        """The text, with one token for each picture. Every second piece is an answer."""
+        names = as_names(self.field) or _usual_names(sample)
+        is_open = self.add_generation_prompt and len(names) == 2 and names[1] not in sample
+        values = [require_field(sample, name, "Chat") for name in names[: 1 if is_open else 2]]
+        for name in names[: len(values)]:
+            remove_field(sample, name)
+        tokens = self._template.tokens
+        if len(names) == 2:
+            if not all(isinstance(each, str) for each in values):
+                raise bad_sample(f"The fields {names}", f"expected texts, not {values!r:.60}")
+            pictures = "".join(tokens[f"{kind}_token"] * len(counts[kind]) for kind in counts)
+            prefix = f"{pictures}{tokens.get('bos_token', '')}{values[0].replace('<image>', '')}\n"
+            is_open = self.add_generation_prompt
+            return [prefix] if is_open else [prefix, values[1] + tokens.get("eos_token", "")]
+        if not self._template.source:
+            raise PipelineError(
+                f"The tokenizer {self.tokenizer.name} has no chat template. Use that of the "
+                "model's instruction-tuned version, or pass template=."
+            )
+        messages, tools = as_messages(values[0]), sample.pop("tools", None) or None
+        if (system := sample.pop("system", None)) and messages[0]["role"] != "system":
+            messages[:0] = as_messages([{"role": "system", "content": system}])
+        for kind in counts:
+            place_pictures(messages, kind, len(counts[kind]))
+        tools = tools and json.loads(tools if isinstance(tools, str) else json.dumps(tools))
+        return self._template.split(messages, self.add_generation_prompt, tools)
+
+    def _encode(self, pieces: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of the whole text, and for each whether any of it lies in an answer."""
+        encode = self.tokenizer.encoder.encode
+        ids, apart = encode(["".join(pieces)]).ids, encode(pieces)
+        if np.array_equal(ids, apart.ids):
+            return ids, np.repeat(np.arange(len(pieces)) % 2 == 1, apart.counts)
+        edges = []  # A token spans two pieces. It is the first in which a prefix differs.
+        for number, text in enumerate(accumulate(pieces)):
+            start = encode([text]).ids
+            same = np.cumprod(start[: len(ids)] == ids[: len(start)]).sum()
+            edges.append(same + (number % 2 and same < len(start)))
+        answers = np.zeros(len(ids), bool)
+        for first, end in zip(edges[::2], edges[1::2], strict=False):
+            answers[first:end] = True
+        return ids, answers
+
+    def _expand(
+        self, sample: Sample, ids: np.ndarray, answers: np.ndarray, counts: dict[str, list[int]]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Repeat each picture's token, and cut at `max_length`."""
+        times, places = np.ones(len(ids), np.int64), {}
+        for kind in ("image", "video"):
+            if token := self._template.tokens.get(f"{kind}_token"):
+                places[kind] = found = np.flatnonzero(ids == self.tokenizer.token_id(token))
+                if len(found) != len(own := counts.get(kind, [])):
+                    problem = f"it has {len(found)} of {token!r}, for {len(own)} {kind}s"
+                    raise bad_sample("The conversation", problem)
+                times[found], answers[found] = own, False
+        kept = int(times.cumsum().searchsorted(self.max_length, "right"))
+        for name, value in sample.items():
+            if kept < len(ids) and isinstance(value, Several) and value.group in places:
+                sample[name] = cut = value.like(value[: places[value.group].searchsorted(kept)])
+                cut.blank = value[0] if value else value.blank
+        return ids[:kept].repeat(times[:kept]), answers[:kept].repeat(times[:kept])
+
+
+def _usual_names(sample: Sample) -> tuple[str, ...]:
+    for name in _USUAL_FIELDS:
+        with suppress(KeyError):
+            read_field(sample, name)
+            return (name,)
+    return _PAIR if _PAIR[0] in sample else _USUAL_FIELDS[:1]
