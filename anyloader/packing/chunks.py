@@ -21,10 +21,11 @@ from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.source import Source
 from anyloader.loader.loader import Loader
-from anyloader.packing.inputs import input_hash
+from anyloader.packing.inputs import input_hash, is_stored
 from anyloader.packing.recoding import Recoder, Recoding
 from anyloader.sampler.plan import draw_keys
 from anyloader.sources.tar.pack_members import to_members
+from anyloader.sources.tar.pack_reader import Pack
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Chunks(Source):
     start: int = 0
     size: int = 1
     only_inputs: bool = False  # Whether to hash the samples, and leave the tar empty.
+    finished: Pack | None = None  # A pack to compare the samples with.
 
     def __len__(self) -> int:
         return -(-(len(self.data) - self.start) // self.size)
@@ -48,6 +50,7 @@ class Chunks(Source):
         parts: list[bytes] = []
         fields: list[str] = []
         kinds: dict[str, Kind] = {}
+        differing = []
         inputs = [b""] * len(indices)
         self.data.prefetch(indices)
         for index, key in zip(
@@ -71,6 +74,12 @@ class Chunks(Source):
                         "run this again, or leave such samples out with --skip-bad (skip_bad=True)."
                     ) from error
                 skipped.append({"index": index, "reason": problem})
+                if self.finished and self.finished.row_of(index) is not None:
+                    differing.append(index)
+                continue
+            if self.finished:
+                if not is_stored(self.finished, index, members, context.kinds):
+                    differing.append(index)
                 continue
             fields = fields or list(sample)
             merge_kinds(kinds, context.kinds.shared())
@@ -86,6 +95,7 @@ class Chunks(Source):
             "fields": fields,
             "kinds": kinds,
             "inputs": inputs,
+            "differing": differing,
         }
 
     def locate(self, number: int) -> str:
@@ -111,7 +121,7 @@ def running(
     chunks: Chunks, num_workers: int | None, progress: bool | None
 ) -> Iterator[Iterator[Sample]]:
     """The chunks in order, made by workers, under a progress bar."""
-    title = "Comparing" if chunks.only_inputs else "Packing"
+    title = "Comparing" if chunks.only_inputs or chunks.finished else "Packing"
     hidden = None if progress is None else not progress
 
     def stream() -> Iterator[Sample]:

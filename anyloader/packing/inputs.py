@@ -4,25 +4,57 @@ It is taken from the samples themselves. So it covers the files, the source's op
 transform, users' own functions included, none of which has to be described or trusted.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from xxhash import xxh3_128_digest
 
 from anyloader.core.digest import fingerprint
-from anyloader.core.kinds import FieldKinds
-from anyloader.core.trees import Sample
+from anyloader.core.kinds import FieldKinds, Kind, implied_kind
+from anyloader.core.trees import Record, Sample
 from anyloader.media.image import EncodedImage
 from anyloader.media.pixels import Pixels, PixelSource
 from anyloader.media.video.file import VideoClip
 from anyloader.media.video.frames import FrameFiles
 from anyloader.packing.video_encoding import is_smaller_as_file
 from anyloader.sources.tar.pack_members import to_members
+from anyloader.sources.tar.pack_reader import Pack
 
 
 def input_hash(sample: Sample, kinds: FieldKinds) -> bytes:
     """16 bytes that change with anything in the sample. Image files are read, and not decoded."""
     members = to_members(sample, lambda _, value: _described(value))
     return bytes.fromhex(fingerprint((list(sample), members, dict(kinds.shared()))))
+
+
+def is_stored(pack: Pack, index: int, members: dict[str, bytes], kinds: FieldKinds) -> bool:
+    """Whether `pack` has the values of these members for the source's sample `index`.
+
+    Images are decoded for this, since one JPEG can be tiled in several ways.
+    """
+    if (row := pack.row_of(index)) is None or _told(kinds.shared()) != _told(pack.kinds):
+        return False
+    if members == pack.members(row):
+        return True
+    samples = pack.sample_of(members, row), pack[row]
+    new, old = (to_members(each, lambda _, value: _decoded(value)) for each in samples)
+    return new == old
+
+
+def _told(kinds: Mapping[str, Kind]) -> dict[str, Kind]:
+    """The declarations that change what a transform does to a field."""
+    return {name: kind for name, kind in kinds.items() if kind != (implied_kind(name) or "plain")}
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, Record):  # Version 1 stored these as plain dicts.
+        return dict(value)
+    if not isinstance(value, Pixels) or isinstance(source := value.source, VideoClip):
+        return _described(value)
+    if isinstance(source, FrameFiles):
+        frames = (Pixels.of(source.open_frame(each)).render() for each in source.numbers.tolist())
+        return [*map(fingerprint, frames), str(source.fps)]
+    return value.render()
 
 
 def _described(value: Any) -> Any:

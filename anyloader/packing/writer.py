@@ -1,10 +1,10 @@
 """`al.pack`: workers turn chunks of samples into tar bytes, and this process writes the shards."""
 
 import errno
-import logging
 import os
 import tarfile
 import warnings
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -27,7 +27,7 @@ from anyloader.packing.recoding import Recoding
 from anyloader.sources.folder import ImageFolder
 from anyloader.sources.tar.index import INDEX_NAME, Portable
 from anyloader.sources.tar.pack_manifest import MANIFEST, Manifest, shard_name
-from anyloader.sources.tar.pack_reader import open_pack
+from anyloader.sources.tar.pack_reader import Pack, open_pack
 from anyloader.sources.tar.scan import scan_shard
 from anyloader.sources.tar.shards import TarShards
 from anyloader.sources.tar.webdataset import WebDataset
@@ -46,8 +46,6 @@ _FROZEN = (
 _LOCK = ".lock"
 _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 
-logger = logging.getLogger("anyloader")
-
 
 def pack(
     data: Indexable,
@@ -63,10 +61,9 @@ def pack(
 ) -> Dataset:
     """Write `data` to the folder `dest` as WebDataset shards, and return `al.webdataset(dest)`.
 
-    By default that gives the same batches as `data`, byte for byte. If `dest` already holds a pack
-    of this dataset, whole or interrupted, the samples are read again and compared with it. Packing
-    goes on from the first shard that is missing or differs. To only open a pack, which is quick,
-    call `al.webdataset(dest)`.
+    By default that gives the same batches as `data`, byte for byte. An interrupted pack in `dest`
+    is continued. A finished one is never changed: it is compared with `data`, and returned if it
+    holds the same samples. To only open a pack, which is quick, call `al.webdataset(dest)`.
 
     Args:
         data: A dataset with no random transforms, or anything that `al.wrap` takes.
@@ -79,35 +76,46 @@ def pack(
         shard_bytes: The size after which a new shard is started.
         num_workers: The processes that recode. By default, one for each core.
         progress: Whether to show a bar. By default, only on a terminal.
+
+    Raises:
+        FileExistsError: `dest` holds other files, or a finished pack of other samples.
     """
     data, folder = wrap(data), Path(dest).expanduser().absolute()
     recoding = Recoding(max_side, quality, raw)
     check_integer("shard_bytes", shard_bytes, 1)
     _check_source(data, folder)
+    sources = [each.source for each in data.walk() if not each.parts]
     wanted = Manifest(
         data.identity,
         len(data),
         asdict(recoding),
         [],
         None if data.source.classes is None else data.classes,
+        keypoint_pairs=_agreed([each.keypoint_pairs for each in sources]),
+        category_ids=_agreed([each.category_ids for each in sources]),
     )
-    _read_or_claim(folder, wanted)  # Before so much as a lock is made in a stranger's folder.
+    checks = Chunks(data, recoding, None, skip_bad, 0, _CHECKED_SAMPLES, only_inputs=True)
     try:
-        with file_lock(folder / _LOCK):
-            manifest = _read_or_claim(folder, wanted)
-            checks = Chunks(data, recoding, None, skip_bad, 0, _CHECKED_SAMPLES, only_inputs=True)
-            fresh = _count_fresh_shards(checks, folder, manifest, num_workers, progress)
-            if fresh < len(manifest.shards) or manifest.classes != wanted.classes:
-                logger.warning("%s differs from its source, and is being packed again.", folder)
-                manifest = replace(manifest.first_shards(fresh), classes=wanted.classes)
-            if not manifest.complete:
+        # No lock is made in a stranger's folder or in a finished pack, which may be read-only.
+        is_finished = _read_or_claim(folder, wanted).complete
+        with nullcontext() if is_finished else file_lock(folder / _LOCK):
+            found = _read_or_claim(folder, wanted)
+            kept = found.first_shards(_count_fresh(checks, folder, found, num_workers, progress))
+            if not found.complete:
+                manifest = replace(kept, **wanted.names)
                 manifest.write(folder)
-                kept = {folder / shard["name"] for shard in manifest.shards}
+                shards = {folder / shard["name"] for shard in manifest.shards}
                 for pattern in (".*.partial", INDEX_NAME, f"shard-{'[0-9]' * 6}.tar"):
-                    for leftover in set(folder.glob(pattern)) - kept:
+                    for leftover in set(folder.glob(pattern)) - shards:
                         leftover.unlink()
                 chunks = _plan_chunks(data, recoding, skip_bad, manifest)
                 _write_shards(chunks, folder, manifest, shard_bytes, num_workers, progress)
+            elif cause := _difference(checks, folder, found, kept, wanted, num_workers, progress):
+                raise FileExistsError(
+                    f"{folder} holds a finished pack, and {cause}. It was left as it is. Pack into "
+                    "a new folder, or delete that one once no job reads it. To load it as it is, "
+                    "call al.webdataset(dest)."
+                )
     except BadSampleError as error:
         vars(error).pop("__notes__", None)  # The loader's, which takes a chunk for a sample.
         raise
@@ -120,6 +128,12 @@ def pack(
             "same command again to continue",
         ) from None
     return open_pack(str(folder))
+
+
+def _agreed(values: list[Any]) -> Any:
+    """The value that all sources share, as JSON holds it, or None."""
+    first, *others = (np.asarray(each).tolist() for each in values)
+    return first if all(each == first for each in others) else None
 
 
 def _check_source(data: Dataset, folder: Path) -> None:
@@ -181,24 +195,53 @@ def _read_or_claim(folder: Path, wanted: Manifest) -> Manifest:
     return wanted
 
 
-def _count_fresh_shards(
+def _count_fresh(
     checks: Chunks, folder: Path, manifest: Manifest, workers: int | None, progress: bool | None
 ) -> int:
     """How many of the first shards are there, and hold what the dataset gives now."""
-    if not manifest.shards:
+    if not manifest.shards or "inputs" not in manifest.shards[0]:  # Version 1 has no hashes.
         return 0
     with running(checks, workers, progress) as stream:
         inputs = chain.from_iterable(chunk["inputs"] for chunk in stream)
         for number, shard in enumerate(manifest.shards):
-            path, covered = folder / shard["name"], shard.get("source_samples")
+            covered = shard["source_samples"]
             if (
-                covered is None  # Version 1 does not say what went in.
-                or (covered != shard["samples"] and not checks.skip_bad)
-                or not (path.exists() and path.stat().st_size == shard["bytes"])
-                or shard.get("inputs") != fingerprint(list(islice(inputs, covered)))
+                (covered != shard["samples"] and not checks.skip_bad)
+                or not _is_whole(folder, shard)
+                or shard["inputs"] != fingerprint(list(islice(inputs, covered)))
             ):
                 return number
     return len(manifest.shards)
+
+
+def _is_whole(folder: Path, shard: dict[str, Any]) -> bool:
+    return (path := folder / shard["name"]).exists() and path.stat().st_size == shard["bytes"]
+
+
+def _difference(
+    checks: Chunks,
+    folder: Path,
+    found: Manifest,
+    kept: Manifest,
+    wanted: Manifest,
+    workers: int | None,
+    progress: bool | None,
+) -> str | None:
+    """How a finished pack differs from the dataset, if it does.
+
+    Hashes vouch for the shards in `kept`. Any later sample is compared by its values.
+    """
+    if lost := [shard["name"] for shard in found.shards if not _is_whole(folder, shard)]:
+        return f"its {lost[0]} is missing or damaged"
+    if other := [name for name, value in wanted.names.items() if found.names[name] != value]:
+        return f"its {other[0]} are not the dataset's"
+    if len(kept.shards) < len(found.shards):
+        start = kept.samples + len(kept.skipped)
+        checks = replace(checks, start=start, only_inputs=False, finished=Pack(str(folder)))
+        with running(checks, workers, progress) as stream:
+            for index in chain.from_iterable(chunk["differing"] for chunk in stream):
+                return f"{checks.data.describe(index)} is not the same in it"
+    return None
 
 
 def _plan_chunks(data: Dataset, recoding: Recoding, skip_bad: bool, manifest: Manifest) -> Chunks:

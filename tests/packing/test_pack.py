@@ -319,50 +319,65 @@ def test_a_configs_dataset_can_be_packed(folder, tmp_path):
     assert_same(al.pack(data, tmp_path / "pack", num_workers=0)[5], data[5])
 
 
-def test_a_pack_is_made_again_when_anything_that_went_into_it_changed(tmp_path):
-    def write(value):
-        for name in "ab":
-            (root / f"{name}.jpg").write_bytes(encode(picture(40, 30, value), exif=oriented(6)))
-            os.utime(root / f"{name}.jpg", (1e9, 1e9))
+def as_version_1(folder):
+    manifest = json.loads((path := folder / "anyloader-pack.json").read_text())
+    for name in ("kinds", "keypoint_pairs", "category_ids"):
+        del manifest[name]
+    for shard in manifest["shards"]:
+        del shard["inputs"], shard["source_samples"]
+    path.write_text(json.dumps(manifest | {"version": 1}))
 
-    def check(data):
-        packed = pack(data, tmp_path / "pack")
-        assert_same([packed[0], packed[1]], [data[0], data[1]])
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("options", [{}, {"max_side": 20}, {"raw": True}])
+def test_a_finished_pack_is_returned_or_refused_and_never_changed(tmp_path, version, options):
+    def write(value):
+        (root / "b.jpg").write_bytes(encode(picture(40, 30, value), exif=oriented(6)))
+        os.utime(root / "b.jpg", (1e9, 1e9))
+
+    def dataset(weight=1, **decoding):
+        return al.image_folder(root, **decoding).map(lambda sample: sample | {"weight": weight})
+
+    def assert_refused(data):
+        with pytest.raises(FileExistsError, match=r"b\.jpg.* is not the same.*new folder"):
+            pack(data, dest, **options)
 
     (root := tmp_path / "photos").mkdir()
+    (root / "a.jpg").write_bytes(b"damaged")
     write(0)
-    check(al.image_folder(root))
+    dest, options = tmp_path / "pack", options | {"skip_bad": True}
+    expected = pack(dataset(), dest, **options)[0]
+    if version == 1:
+        as_version_1(dest)
+    before = files(dest), dest.stat().st_mtime_ns
+    assert_same(pack(dataset(), dest, **options)[0], expected)
+    for other in (dataset(2), dataset(1.0), dataset(exif=False), dataset().map(T.Resize(8))):
+        assert_refused(other)
+    assert_refused(dataset().with_kinds(weight="per_box"))
     write(1)
-    check(al.image_folder(root))
-    check(al.image_folder(root, exif=False))
-    for size in (16, 8):
-        check(al.image_folder(root).map(T.Resize(size)))
-    setting = {}
-    data = al.image_folder(root).map(lambda sample: sample | setting)
-    for setting["weight"] in (1, 2, 2.0):
-        check(data)
-    check(data.with_kinds(weight="plain").rename(image="photo"))
+    assert_refused(dataset())
+    (root / "b.jpg").write_bytes(b"damaged")
+    assert_refused(dataset())
+    assert (files(dest), dest.stat().st_mtime_ns) == before
 
 
-def test_only_the_shards_from_the_first_that_differs_are_written_again(tmp_path):
-    def inodes():
-        return [path.stat().st_ino for path in sorted(tmp_path.glob("pack/*.tar"))]
-
-    def packed(changed, dest="pack"):
-        data = numbers(600).map(lambda s: {"x": -1} if s["x"] == changed else s)
+def test_an_unfinished_pack_goes_on_from_the_first_shard_that_differs(tmp_path):
+    def packed(change, dest="pack"):
+        data = numbers(600).map(lambda sample: {"x": change(int(sample["x"]))})
         return pack(data, tmp_path / dest, shard_bytes=1)
 
-    packed(None)
+    with pytest.raises(al.BadSampleError):
+        packed(lambda x: 1 // 0 if x == 599 else x)
     for path in tmp_path.glob("pack/*.tar"):  # So that no inode is used again.
         os.link(path, tmp_path / path.name)
-    before = inodes()
-    packed(None)
-    assert inodes() == before and len(before) == 3
-    assert packed(300)[300]["x"] == -1
-    assert [old == new for old, new in zip(before, inodes(), strict=True)] == [True, False, False]
-    (tmp_path / "pack/shard-000002.tar").unlink()
-    packed(300), packed(300, "anew")
+    for dest in ("pack", "anew"):
+        assert packed(lambda x: -1 if x == 300 else x, dest)[300]["x"] == -1
     assert files(tmp_path / "pack") == files(tmp_path / "anew")
+    kept = [path.samefile(tmp_path / "pack" / path.name) for path in sorted(tmp_path.glob("*.tar"))]
+    assert kept == [True, False]
+    (tmp_path / "anew/shard-000002.tar").unlink()
+    with pytest.raises(FileExistsError, match=r"shard-000002\.tar is missing"):
+        packed(lambda x: -1 if x == 300 else x, "anew")
 
 
 def test_a_pack_survives_a_source_that_is_itself_or_has_gone_bad(photos, tmp_path):

@@ -71,6 +71,15 @@ def test_a_pack_holds_all_of_its_source(folder):
     open_loader(source).load_state_dict(SAVED[case]["state"])
 
 
+@pytest.mark.parametrize("folder", PACKS)
+def test_packing_again_returns_the_pack_unchanged(folder, tmp_path):
+    _, source, options = PACKS[folder]
+    copy = shutil.copytree(f"packs/{folder}", tmp_path / "copy")
+    before = {path: path.read_bytes() for path in copy.iterdir()}
+    assert len(al.pack(source(), copy, num_workers=0, **options)) == len(source())
+    assert {path: path.read_bytes() for path in copy.iterdir()} == before
+
+
 def test_a_pack_keeps_its_class_names():
     assert al.webdataset("packs/photos").classes == ["ant", "bee", "cat"]
 

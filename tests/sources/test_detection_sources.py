@@ -89,6 +89,14 @@ def test_a_detection_pipeline_has_parity_a_preview_and_a_pack(tmp_path):
         ]
 
 
+def test_a_pack_keeps_the_category_ids_and_the_sides_of_keypoints(tmp_path):
+    data = al.coco_detection(write_coco(tmp_path), tmp_path, keypoints=True).subset([0, 1])
+    for _ in ("written", "compared"):
+        packed = al.pack(data, tmp_path / "pack", num_workers=0)
+        assert packed.category_ids.tolist() == [-1, 3, 17, 90]
+        assert_same(*(each.map(T.RandomHorizontalFlip(1))[0] for each in (packed, data)))
+
+
 def test_the_image_is_turned_as_its_annotations_were_drawn(tmp_path):
     path, exif = write_coco(tmp_path), Image.Exif()
     exif[0x0112] = 6

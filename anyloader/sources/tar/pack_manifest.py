@@ -10,7 +10,7 @@ from anyloader.core.kinds import KINDS, Kind
 from anyloader.storage.files import atomic_write
 
 MANIFEST = "anyloader-pack.json"
-VERSION = 2  # Version 1 is the same without `kinds` and the hashes of the inputs.
+VERSION = 2  # Version 1 is the same without the last three keys and the hashes of the inputs.
 
 
 @dataclass
@@ -25,6 +25,13 @@ class Manifest:
     skipped: list[dict[str, Any]] = field(default_factory=list)  # Index and reason.
     complete: bool = False
     kinds: dict[str, Kind] = field(default_factory=dict)  # Those that names do not imply.
+    keypoint_pairs: list[list[int]] | None = None
+    category_ids: list[int] | None = None
+
+    @property
+    def names(self) -> dict[str, Any]:
+        """What says which label and which keypoint is which."""
+        return {name: vars(self)[name] for name in ("classes", "keypoint_pairs", "category_ids")}
 
     @property
     def samples(self) -> int:

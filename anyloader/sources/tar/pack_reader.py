@@ -1,8 +1,10 @@
 """A pack as a dataset. `al.webdataset` comes here when it finds a manifest."""
 
 import os
+from bisect import bisect_left, bisect_right
 from fractions import Fraction
 from functools import lru_cache
+from operator import itemgetter
 from tokenize import TokenError
 from typing import Any
 
@@ -64,6 +66,7 @@ class Pack(TarShards, Source):
                     f"packed with {shard['samples']:,}. Copy or pack it again."
                 )
         self.classes, self.kinds = manifest.classes, manifest.kinds
+        self.keypoint_pairs, self.category_ids = manifest.keypoint_pairs, manifest.category_ids
         self._field_kinds = FieldKinds(manifest.kinds)
         self._has_maps = bool(manifest.kinds or PIXEL_MAPS.intersection(manifest.fields))
         self._mapped = bool(manifest.settings.get("raw")) and not storage.is_remote(folder)
@@ -72,7 +75,10 @@ class Pack(TarShards, Source):
         return f"webdataset({self.folder!r})"
 
     def __getitem__(self, index: int) -> Sample:
-        members: dict[str, Any] = self._map(index) if self._mapped else self.members(index)
+        return self.sample_of(self._map(index) if self._mapped else self.members(index), index)
+
+    def sample_of(self, members: dict[str, Any], index: int) -> Sample:
+        """The sample that these members hold. An error names it as the one at `index`."""
 
         def member(extension: str) -> Any:
             return _open(members[extension], extension, Origin(self.locate, index, extension))
@@ -89,6 +95,12 @@ class Pack(TarShards, Source):
         if self._has_maps:
             sample = decode_by_kind(sample, self._field_kinds)
         return {name: sample.pop(name) for name in self.manifest.fields if name in sample} | sample
+
+    def row_of(self, index: int) -> int | None:
+        """Where the source's sample `index` lies in the pack, or None if it was left out."""
+        skipped, place = self.manifest.skipped, itemgetter("index")
+        before = bisect_left(skipped, index, key=place)
+        return None if bisect_right(skipped, index, key=place) > before else index - before
 
     def _map(self, index: int) -> dict[str, memoryview]:
         places = self.places(index)
