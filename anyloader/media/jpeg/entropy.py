@@ -8,8 +8,8 @@ checkpoint at which the true decoding, coming from behind, has exactly the same 
 Whatever no lane covers in this way is decoded on its own, so a bad guess costs only time.
 
 A token is the tag of the state after a symbol, and the symbol's value: two 16-bit integers.
-Positions are addresses of bits. No input can lead astray: every entry and every state is valid,
-damage is just a state, and a lane that passes the end of the stream is put back there.
+Positions are addresses of bits. No input can lead a lane out of bounds: every entry and every state
+is valid, damage is just a state, and a lane that passes the end of the stream is put back there.
 """
 
 from itertools import product
@@ -23,7 +23,7 @@ from anyloader.media.kernels.vectors import Code, Value, Variable, operation
 _SIDE_BY_SIDE = 2  # Lanes whose steps alternate. More would not fit into the registers.
 _STEPS_PER_LOAD = 57 // MAX_SHORT_BITS
 # In bits: the most and the least that a lane is given, and how far it runs on into the next.
-_MAX_SPAN, _MIN_SPAN, _OVERLAP = 40_000, 1_000, 1_000
+_MAX_SPAN, _MIN_SPAN, _OVERLAP = 40_000, 1_000, 600
 
 
 def _peek(bit: Value) -> Value:

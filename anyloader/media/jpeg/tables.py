@@ -97,10 +97,8 @@ def _link(slot: int, count: int, state: int, table: int) -> None:
 @helper()
 def _link_block_start(work: int, state: int, block: int, is_unit_start: bool) -> None:
     """Make `state` one that expects the DC coefficient of `block`."""
-    part, first_table = (
-        ws.component(work, get8(work + ws.BLOCKS + block)),
-        ws.component(work).dc_table,
-    )
+    part = ws.component(work, get8(work + ws.BLOCKS + block))
+    first_table = ws.component(work).dc_table
     error, restart = work + ws.ERROR_ROW * ws.ROW_BYTES, work + ws.RESTART_ROW * ws.ROW_BYTES
     _link(state, 1, state, part.dc_table)
     _link(state + 8, 1, work + block * ws.ROW_BYTES, part.ac_table)

@@ -18,7 +18,7 @@ MAX_KEPT_HEADER = 4096
 
 # A Huffman table has an entry for the next WINDOW bits, one for the next LONG_WINDOW bits where
 # the first has none, and a copy of the counts and symbols that it was built from.
-WINDOW, LONG_WINDOW = 11, 17
+WINDOW, LONG_WINDOW = 10, 17
 LONG_ENTRIES = (4 << WINDOW) + WIDEST
 SPECIFICATION = LONG_ENTRIES + (4 << LONG_WINDOW)
 TABLE_BYTES = SPECIFICATION + WIDEST + 320
@@ -30,7 +30,7 @@ TABLE_OF = (ERROR_ROW + 1) * ROW_BYTES + 1280  # From a slot to the Huffman tabl
 PLACE_OF = 2 * (ERROR_ROW + 2) * ROW_BYTES  # From a state to where its coefficient goes.
 
 # A round decodes LANES parts of the stream side by side, in bursts of BURST symbols each.
-LANES, BURST, MAX_BURSTS = 6, 96, 170
+LANES, BURST, MAX_BURSTS = 6, 48, 340
 MAX_TOKENS = BURST * MAX_BURSTS
 LANE_BYTES = 4 * MAX_TOKENS + 7 * WIDEST
 CHECKPOINT_BYTES = 16 * LANES
