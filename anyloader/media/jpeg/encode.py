@@ -11,8 +11,6 @@ from anyloader.media.jpeg.stream import END_OF_IMAGE, RESTART, prepare_stream
 from anyloader.media.kernels.memory import get8, get16, get32, get_signed16, put8, put16
 from anyloader.media.kernels.vectors import Code, Value, operation
 
-_SIXTEEN_ZEROS = 0xF0
-
 
 def recode_scan(data: bytes, tables: dict[int, bytes], interval: int) -> bytes | None:
     """The scan of a sound file, up to its end marker, with a restart every `interval` units.
@@ -58,54 +56,59 @@ def _close_interval(start: int, stop: int, marker: int, out: int) -> int:
 
 
 @helper()
+def _append(entry: int, value: int, size: int, bit: int, word: int) -> tuple[int, int]:
+    """Write a code and its value at the address `bit`. `word` ends with the bits before that."""
+    count = (entry & 255) + size
+    word = word << count | entry >> 8 << size | (value + (value >> 63)) & ((1 << size) - 1)
+    _put_highest_first(bit >> 3, word << (64 - count - (bit & 7)))
+    return bit + count, word
+
+
+@helper()
 def _write_tokens(work: int, codes: int, interval: int, out: int, plain: int, room: int) -> int:
     """Returns the address after the scan, or 0. Both `out` and `plain` have `room` bytes."""
     job, out_end = ws.job(work), out + room
-    units = before = table = 0
-    target, word, bits = plain, 0, 0  # The low `bits` of `word` are not yet a whole byte.
-    while True:
-        first, stop = next_tokens(work, 1.0)
-        for token in range(first, stop, 4):
-            block, slot = divmod(get16(token), ws.ROW_BYTES)
-            value, k = get_signed16(token + 2), min(slot >> 3, 63)
-            if block == ws.ERROR_ROW or target + 16 > plain + room:
-                return 0
-            if k:
-                size = _bit_length(abs(value))
-                symbol = 16 * (k - before - 1) + size if value else _SIXTEEN_ZEROS * (k < 63)
-                entry = get32(table + 4 * symbol)
-            else:
-                is_end = units == job.across * job.down
-                if is_end or (block == 0 and units and units % interval == 0):
-                    if out + 2 * (target - plain) + 8 > out_end:
-                        return 0
-                    put8(target, word << (8 - bits) | 0xFF >> bits)
-                    marker = END_OF_IMAGE if is_end else RESTART + (units // interval - 1) % 8
-                    out = _close_interval(plain, target + (bits > 0), marker, out)
-                    target, bits = plain, 0
-                    if is_end:
-                        return out
-                for i in range(job.components if block in (0, ws.RESTART_ROW) else 0):
-                    part = ws.component(work, i)
-                    part.prediction *= block == 0
-                    part.written *= units % interval != 0
-                if block == ws.RESTART_ROW:
-                    continue
-                units += block == job.blocks - 1
-                part = ws.component(work, get8(work + ws.BLOCKS + block))
-                part.prediction += value
-                value, part.written = part.prediction - part.written, part.prediction
-                size, first_table = _bit_length(abs(value)), work + ws.TABLES
-                dc_codes = codes + 1024 * ((part.dc_table - first_table) // ws.TABLE_BYTES)
-                table = codes + 1024 * ((part.ac_table - first_table) // ws.TABLE_BYTES)
-                entry = get32(dc_codes + 4 * size) if size <= 11 else 0
+    units = before = table = word = 0
+    bit, (token, stop) = 8 * plain, next_tokens(work, 1.0)
+    while bit + 64 * 32 + 128 < 8 * (plain + room):  # There is room for a block.
+        while token < stop and get16(token) % ws.ROW_BYTES:
+            value, k = get_signed16(token + 2), min(get16(token) % ws.ROW_BYTES >> 3, 63)
+            size = _bit_length(abs(value))
+            is_end_of_block = (k == 63) & (value == 0)
+            entry = get32(table + 4 * (16 * (k - before - 1) + size) * (1 - is_end_of_block))
             if not entry:
                 return 0
-            before, bits = k, bits + (entry & 255) + size
-            word = (word << (entry & 255) | entry >> 8) << size
-            word |= (value - (value < 0)) & ((1 << size) - 1)
-            _put_highest_first(target, word << (64 - bits))
-            target, bits = target + (bits >> 3), bits & 7
+            (bit, word), before, token = _append(entry, value, size, bit, word), k, token + 4
+        if token == stop:
+            token, stop = next_tokens(work, 1.0)
+            continue
+        block, value = get16(token) // ws.ROW_BYTES, get_signed16(token + 2)
+        before, token, is_end = 0, token + 4, units == job.across * job.down
+        if block == ws.ERROR_ROW or out + 2 * ((bit >> 3) - plain) + 8 > out_end:
+            return 0
+        if is_end or (block == 0 and units and units % interval == 0):
+            put8(bit >> 3, word << (8 - (bit & 7)) | 0xFF >> (bit & 7))
+            marker = END_OF_IMAGE if is_end else RESTART + (units // interval - 1) % 8
+            out, bit = _close_interval(plain, (bit + 7) >> 3, marker, out), 8 * plain
+            if is_end:
+                return out
+        for i in range(3 if bit == 8 * plain else 0):
+            ws.component(work, i).written = 0
+        if block == ws.RESTART_ROW:
+            for i in range(3):
+                ws.component(work, i).prediction = 0
+            continue
+        units += block == job.blocks - 1
+        part = ws.component(work, get8(work + ws.BLOCKS + block))
+        part.prediction += value
+        value, part.written = part.prediction - part.written, part.prediction
+        size, first_table = _bit_length(abs(value)), work + ws.TABLES
+        dc_codes = codes + 1024 * ((part.dc_table - first_table) // ws.TABLE_BYTES)
+        table = codes + 1024 * ((part.ac_table - first_table) // ws.TABLE_BYTES)
+        if size > 11 or not get32(dc_codes + 4 * size):
+            return 0
+        bit, word = _append(get32(dc_codes + 4 * size), value, size, bit, word)
+    return 0
 
 
 @kernel((contiguous(uint8, 1), types.uint32[:, ::1], int64, *[uint8[::1]] * 4, int64))
