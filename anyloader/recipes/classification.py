@@ -59,7 +59,7 @@ class _Settings:
         return tuple(min(round(255 * each), 255) for each in self.mean)
 
     def finish(self) -> list[T.Transform]:
-        return [T.Normalize(self.mean, self.std, self.dtype), T.ChannelsFirst()]
+        return [T.Normalize(self.mean, self.std, dtype=self.dtype), T.ChannelsFirst()]
 
     def training(self) -> T.Compose:
         filter_ = self.train_interpolation or self.interpolation
@@ -106,8 +106,7 @@ class _Settings:
         return [T.RandomChoice(mixers) if mixers else T.OneHot(classes, self.label_smoothing)]
 
 
-_MIXED: dict[str, Any] = {"mixup_alpha": 0.8, "cutmix_alpha": 1.0, "repeats": 3}
-_DEIT = _Settings(interpolation="bicubic", **_MIXED)
+_DEIT = _Settings(interpolation="bicubic", mixup_alpha=0.8, cutmix_alpha=1.0, repeats=3)
 _STYLES = {
     "torchvision": _Settings(),
     "torchvision_v2": _Settings(
@@ -117,7 +116,9 @@ _STYLES = {
         re_prob=0.1,
         re_mode="const",
         label_smoothing=0.1,
-        **_MIXED | {"mixup_alpha": 0.2, "repeats": 4},
+        mixup_alpha=0.2,
+        cutmix_alpha=1.0,
+        repeats=4,
     ),
     "deit": replace(_DEIT, auto_augment="rand-m9-mstd0.5-inc1", re_prob=0.25, label_smoothing=0.1),
     "deit3": replace(_DEIT, auto_augment="3a", color_jitter=0.3, crop_pct=1.0),

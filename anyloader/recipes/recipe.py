@@ -17,7 +17,7 @@ def image_transform(given: Any, *usual: Transform) -> Compose:
     """Our transforms as they are, a function as one of a Pillow image, and for None the `usual`."""
     if callable(given) and not isinstance(given, Transform):
         given = Function(partial(_on_pillow, given), "image")
-    return Compose([usual if given is None else given])
+    return Compose(usual if given is None else [given])
 
 
 def _on_pillow(function: Any, image: Any) -> Any:

@@ -187,7 +187,8 @@ def test_each_style_has_parity_a_preview_and_the_same_batches_from_a_pack(root, 
 
 
 def test_the_recipe_is_a_builder_and_names_a_wrong_setting(root):
-    made = al.from_builder("imagenet", {"root": str(root), "style": "deit", "input_size": 16})
-    assert made.val[0]["image"].shape == (3, 16, 16)
+    config = {"root": str(root), "style": "deit", "input_size": 16, "dtype": "float16"}
+    image = al.from_builder("imagenet", config).val[0]["image"]
+    assert (image.shape, image.dtype) == ((3, 16, 16), np.float16)
     with pytest.raises(ValueError, match="mixup_alpha"):
         imagenet(mixup_alfa=1)

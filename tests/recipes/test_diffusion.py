@@ -36,6 +36,15 @@ def test_filters_match_their_references_whole_and_under_a_crop(name, most):
         assert np.array_equal(T.Compose([resize, T.CenterCrop(3)])(image), T.CenterCrop(3)(found))
 
 
+@pytest.mark.parametrize("name", ["lanczos", "box", "area"])
+def test_a_jpeg_is_resized_as_its_pixels_are(name, tmp_path):
+    Image.fromarray(picture(150, 210)).save(tmp_path / "0.jpg")
+    data = al.paired_files(image=tmp_path)
+    for size in [(9, 11), (70, 64), (140, 50), (300, 333)]:
+        steps = T.Compose([T.Resize(size, name), T.RandomHorizontalFlip(1), T.CenterCrop(8)])
+        assert np.array_equal(data.map(steps)[0]["image"], steps(data[0]["image"]))
+
+
 def test_warps_refuse_the_filters_that_they_lack():
     with pytest.raises(ValueError, match="bicubic"):
         T.RandomRotation(10, "lanczos")

@@ -132,7 +132,15 @@ class RandomCrop(Sized):
 
 @dataclass(frozen=True)
 class RandomResizedCrop(Sized):
-    """Cut out a box of random area and aspect ratio, and resize it."""
+    """Cut out a box of random area and aspect ratio, and resize it.
+
+    Args:
+        size: The result's side, or its (height, width).
+        scale: The least and the most share of the image's area that the box covers.
+        ratio: The least and the most width of the box over its height.
+        interpolation: A filter, or a list to draw from. "random" is bilinear or bicubic.
+        antialias: Whether the filter widens when it shrinks an image.
+    """
 
     scale: Sequence[float] = (0.08, 1.0)
     ratio: Sequence[float] = (3 / 4, 4 / 3)
