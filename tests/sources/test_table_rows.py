@@ -39,6 +39,7 @@ def column(data, name):
         "1001,3\n",
         "apple,red\npear,green\n",
         "cat\ndog\nrose\n",
+        "apple,NA\npear,1\nplum,2\n",
         "Lima,Peru\nOslo,Norway\nLa Paz,Bolivia\n",
     ],
 )
@@ -90,13 +91,14 @@ def test_no_row_is_taken_for_a_title_and_no_title_for_a_header(tmp_path):
         ("fruit,colour\napple,red\npear,green\n", {"columns": ["fruit", "colour"]}),
         ("fruit,colour\napple,red\npear,green\n", {"types": {"fruit": str}}),
         ("fruit,colour\napple,red\npear,red\n", {}),
+        (",fruit\n0,apple\n1,pear\n", {}),
         ("Fruit,Colour\napple,red\npear,green\n", {}),
         ("fruit,skin_colour\napple,red\npear,green\n", {}),
     ],
 )
 def test_plain_words_are_a_header_if_the_caller_or_a_column_shows_it(tmp_path, text, options):
     data = al.table(write(tmp_path / "t.csv", text), **options)
-    assert column(data, text[:5]) == ["apple", "pear"]
+    assert column(data, text.lstrip(",")[:5]) == ["apple", "pear"]
 
 
 @pytest.mark.parametrize("start", ["", "\ufeff"])

@@ -32,6 +32,12 @@ def opened(tmp_path, clip):
     return open_list
 
 
+def test_an_id_stands_for_the_one_video_of_that_name(opened):
+    data = opened("video_id,caption\n007,A cat\n1.10,A dog\n", ["007.mp4", "1.10.mkv"])
+    assert [os.path.basename(data.source.path(n)) for n in (0, 1)] == ["007.mp4", "1.10.mkv"]
+    assert fields(data) == [{"caption": "A cat"}, {"caption": "A dog"}]
+
+
 def fields(data):
     return [{name: v for name, v in sample.items() if name != "video"} for sample in data]
 

@@ -64,7 +64,10 @@ def check_header(where: str, names: list[str], below: list[list[str]]) -> None:
     # Such as the years of a time series, or the 0, 1, 2 of an array's columns.
     are_numbered = len(numbers) > 2 and numbers == [*range(numbers[0], numbers[0] + len(numbers))]
     is_typed = any(
-        cells and name != f"unnamed_{number}" and not _is_value(name) and all(map(_is_value, cells))
+        cells
+        and name.lower() not in (f"unnamed_{number}", *_GAPS)
+        and not _is_value(name)
+        and all(map(_is_value, cells))
         for number, (name, cells) in enumerate(zip(names, below, strict=True))
     )
     values = [name for name in names if re.fullmatch(FILE_NAME, name)]
@@ -113,9 +116,11 @@ def check_totals(where: str, last: list[list[str]]) -> None:
 def _stands_out(name: str, cells: list[str]) -> bool:
     """Whether a name is written as no cell below it is, or those cells all repeat."""
 
-    def form(text: str) -> tuple[bool, ...]:
-        return text[:1].isupper(), " " in text, "_" in text, len(text) <= 2, _is_value(text)
+    def form(text: str) -> tuple[int, ...]:
+        return text[:1].isupper(), " " in text, "_" in text, min(len(text), 3), _is_value(text)
 
+    if name.startswith("unnamed_") and all(map(_is_value, cells)):
+        return cells[:2] == ["0", "1"]  # The index that pandas writes. Any other is a gap.
     counts = Counter(cells)
     return form(name) not in map(form, counts) or 1 not in counts.values()
 
@@ -133,7 +138,11 @@ def _is_value(cell: str) -> bool:
 
 
 def _is_like_a_row(name: str, cells: list[str]) -> bool:
-    if _is_value(name) or (len(name) > 1 and name in cells) or name.lower() in ("true", "false"):
+    if (
+        _is_value(name)
+        or (len(name) > 1 and name in cells)
+        or name.lower() in ("true", "false", *_GAPS)
+    ):
         return True
     if len(words := name.split()) >= _SENTENCE_WORDS or name.endswith((".", "。", "!")):
         return True

@@ -14,6 +14,7 @@ _NAMES: dict[str, tuple[str, ...]] = {
     "video": (
         *("path", "video_path", "file_path", "filepath", "filename", "file_name", "file", "video"),
         *("clip_path", "clip", "video_name", "name", "youtube_id", "video_?file"),
+        "video_?id",
     ),
     "label": (
         *("label", "labels", "class", "category", "action", "target", "class_name"),

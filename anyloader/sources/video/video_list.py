@@ -28,7 +28,7 @@ from anyloader.sources.splits import training_beside
 from anyloader.sources.tables.source import Table
 from anyloader.sources.video.lines import Location, root_for, under
 from anyloader.sources.video.list_files import ListFile
-from anyloader.storage import resolve
+from anyloader.storage import is_remote, resolve
 from anyloader.storage.index import Strings
 
 _VIDEOS = Media(
@@ -111,7 +111,7 @@ class VideoList(Source):
     def path(self, index: int) -> str:
         """The location of a row's video."""
         if self._folders is None or self.labels is None:
-            return under(self.root, self.paths[index])
+            return _with_ending(under(self.root, self.paths[index]))
         return under(self.root, f"{self._folders[self.labels[index]]}/{self.paths[index]}")
 
     def locate(self, index: int) -> str:
@@ -132,6 +132,14 @@ class VideoList(Source):
 
     def identity(self) -> str:
         return f"video_list:{self._digest}"
+
+
+def _with_ending(path: str) -> str:
+    """On a disk, an id stands for the one video file that has this name and any ending."""
+    if path.lower().endswith(VIDEO_EXTENSIONS) or is_remote(path) or os.path.isfile(path):
+        return path
+    files = [path + each for each in VIDEO_EXTENSIONS if os.path.isfile(path + each)]
+    return files[0] if len(files) == 1 else path
 
 
 def _labels_by_folder(paths: Strings, classes: list[str] | None) -> np.ndarray | None:
