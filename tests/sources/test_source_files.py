@@ -89,7 +89,7 @@ def test_a_table_may_be_touched_but_not_rewritten_at_the_same_size(tmp_path, mon
         return path.stat().st_size
 
     size = save(["x", "y"], 1e9)
-    data = al.table(path)
+    data = al.table(path, columns=["a", "b"])
     os.utime(path, (2e9, 2e9))
     assert data.select("a")[1]["a"][:1] in ("y", b"y")
     assert save(["p", "q"], 3e9) == size
