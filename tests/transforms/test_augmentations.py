@@ -149,7 +149,7 @@ def test_blur_takes_images_smaller_than_its_kernel():
 def test_rand_augment_draws_the_table_at_magnitude_7():
     drawn = draws(T.RandAugment(2, 7), 5600)
     amounts = {name: Counter() for name in OPERATIONS}
-    for name, amount in itertools.chain(*drawn):
+    for name, amount, _ in itertools.chain(*drawn):
         amounts[name][round(amount, 9)] += 1
     expected = {
         **dict.fromkeys(["Identity", "AutoContrast", "Equalize"], (0,)),
