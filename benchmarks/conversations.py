@@ -1,5 +1,7 @@
 """Conversations with photos, packed text, and the planning of packs."""
 
+from __future__ import annotations
+
 import io
 import json
 import resource

@@ -268,7 +268,11 @@ class _Making:
             (plain if is_plain else uneven).put(place, packed.listed(sample) if packed else sample)
 
         try:
-            filler.fill(put)
+            if samples := packed and packed.read_at_once(filler):
+                for place, sample in enumerate(samples):
+                    put(place, sample)
+            else:
+                filler.fill(put)
             if is_plain:
                 return plain.finish()
             try:

@@ -1,5 +1,6 @@
 """A batch whose rows each hold several samples, as `PackedSequences` plans them."""
 
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -32,6 +33,14 @@ class PackedBatch:
         at = plan.at._replace(position=plan.at.position * slots)
         self.plan = plan._replace(at=at, indices=plan.indices.ravel(), samples=plan.samples * slots)
 
+    def read_at_once(self, filler: RowFiller) -> list[Sample] | None:
+        """The samples of an untransformed table. After trouble, they are loaded one by one."""
+        data = filler.data
+        with suppress(OSError, ValueError, OverflowError):
+            if not data.is_transformed:
+                return data.source.read_many(self.plan.indices[filler.sample_rows])
+        return None
+
     def listed(self, sample: Sample) -> Sample:
         """A sample's one picture counts as a list, since few slots of a row would be filled."""
         for name in sample.keys() & {"image", "video"} - {*self._packing.per_token}:
@@ -55,7 +64,7 @@ class PackedBatch:
         starts, shape = (ends - counts)[rows, slots], (len(counts), packing.length)
         batch = map_leaves(self._slotted, collator.rest(), whole=np.ndarray | list)
         for name, values in columns.items():
-            fill = {packing.field: packing.pad, "labels": IGNORED}.get(name, 0)
+            fill = {packing.field: packing.pad, packing.labels: IGNORED}.get(name, 0)
             batch[name] = lay_out(name, values, rows, starts, lengths, shape, fill, allocate)
         batch |= collator.lists(np.where(kept, rows, -1), shape[0], is_shared, slots + 1)
         runs = np.column_stack([counts, packing.length - ends[:, -1]]).ravel()
@@ -67,20 +76,22 @@ class PackedBatch:
 
         valid = self._slotted((), filler.valid & kept)
         segments = per_token(self._slotted((), slots + 1))
-        positions = (np.arange(shape[1]) - per_token(ends - counts)) * (segments > 0)
+        positions = per_token(ends - counts)
+        np.subtract(np.arange(shape[1]), positions, out=positions, where=segments > 0)
         index = np.full(self._shape, self._size)
         index[rows, slots] = np.where(kept | ~filler.valid, filler.index, self._size)
         is_sample, tokens = per_token(valid), batch[packing.field]
         learnt = is_sample & (positions > 0)
         if packing.loss_mask in columns:
             batch[packing.loss_mask][~is_sample] = 0
-        if "labels" in columns:
-            batch["labels"][~learnt if tokens.ndim == 2 else ~is_sample] = IGNORED
+        if packing.labels in columns:
+            batch[packing.labels][~learnt if tokens.ndim == 2 else ~is_sample] = IGNORED
         elif "labels" not in batch and tokens.ndim == 2 and tokens.dtype.kind in "iu":
             for name in columns.keys() & {packing.loss_mask, "mask", "attention_mask"}:
                 learnt &= batch[name] != 0
             batch["labels"] = np.where(learnt, tokens, np.int64(IGNORED))
-        edges = np.pad(ends, ((0, 0), (1, 0))).astype(np.int32)
+        edges = np.zeros((shape[0], ends.shape[1] + 1), np.int32)
+        edges[:, 1:] = ends
         own = {"segment_ids": segments, "positions": positions, "cu_seqlens": edges}
         own |= {"index": index, "valid": valid}
         if taken := own.keys() & batch.keys():

@@ -78,10 +78,7 @@ class SequenceCollator:
         for name, values in columns.items():
             own: list[Any] = lengths[name]
             if own != lengths[lead] or None in own or len(set(own)) == 1:
-                plain = Collator(count, self._rest.allocate)
-                for place, value in enumerate(values):
-                    plain.put(place, {name: value})
-                batch |= plain.finish()
+                batch |= self._stacked(name, values)
                 continue
             if is_shared:
                 raise PipelineError(
@@ -97,6 +94,16 @@ class SequenceCollator:
                 mask = np.arange(max(own)) < places[2][:, None]
                 batch.setdefault(_TOKEN_FIELDS[lead], mask.astype(np.int64))
         return batch | self.lists(np.arange(count), count, is_shared)
+
+    def _stacked(self, name: str, values: list[Any]) -> Sample:
+        plain = Collator(len(values), self._rest.allocate)
+        for place, value in enumerate(values):
+            try:
+                plain.put(place, {name: value})
+            except Mismatch as mismatch:
+                mismatch.rows = 0, place
+                raise
+        return plain.finish()
 
     def lists(
         self, rows: np.ndarray, count: int, is_shared: bool, segments: np.ndarray | None = None

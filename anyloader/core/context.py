@@ -15,7 +15,8 @@ class Packing(NamedTuple):
     origins: frozenset[str]  # What `field` is called where it is made. Nothing pads it there.
     per_token: tuple[str, ...]  # `field`, and the others that are packed along with it.
     pad: int
-    loss_mask: str
+    loss_mask: str  # What the field of that name, and the next, are called in the end.
+    labels: str
 
 
 class StepChoices(NamedTuple):

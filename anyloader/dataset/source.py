@@ -93,6 +93,10 @@ class Source(ABC):
         """The object that it wraps, whose attributes show through its dataset. Otherwise None."""
         return None
 
+    def read_many(self, indices: np.ndarray) -> list[Sample] | None:
+        """The samples at `indices`, or None unless that is quicker than one at a time."""
+        return None
+
     def index_in(self, context: Context, index: int) -> int:
         """What to read for `index`, in a source that has epochs of its own."""
         return index

@@ -126,20 +126,19 @@ class PackedSequences:
 
     def _packing(self, data: Dataset) -> tuple[Packing, list[Any]]:
         """How batches are to be packed, and each source's step that makes its tokens, or None."""
-        origins, makers, loss_mask, pad = set(), [], "loss_mask", 0
+        origins, makers, names, pad = set(), [], ["loss_mask", "labels"], 0
         for steps in _pipelines(data):
             origins.add(origin := stored_name(self.field, steps))
             made = (s for s in steps if isinstance(s, Tokenize | Chat) and s.tokens == origin)
             makers.append(maker := next(made, None))
             if maker is not None:
                 given = maker.pad_id if isinstance(maker, Tokenize) else None
-                pad, loss_mask = maker.tokenizer.pad_id if given is None else given, "loss_mask"
-                later = [step.effects() for step in steps[steps.index(maker) + 1 :]]
-                for effects in later:
-                    loss_mask = renamed_field(loss_mask, effects.renames)
-                if any(effects.may_write(origin) for effects in later):
-                    makers[-1] = None
-        return Packing(self.length, self.field, frozenset(origins), (), pad, loss_mask), makers
+                pad = maker.tokenizer.pad_id if given is None else given
+                names = ["loss_mask", (isinstance(maker, Chat) and maker.labels) or "labels"]
+                for effects in (step.effects() for step in steps[steps.index(maker) + 1 :]):
+                    names = [renamed_field(name, effects.renames) for name in names]
+                    makers[-1] = None if effects.may_write(origin) else makers[-1]
+        return Packing(self.length, self.field, frozenset(origins), (), pad, *names), makers
 
     def _size(self, sample: Sample) -> int:
         value = require_field(sample, self.field, "PackedSequences")

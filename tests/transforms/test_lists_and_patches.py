@@ -11,6 +11,7 @@ from PIL import Image
 import anyloader as al
 from anyloader import transforms as T
 from tests.chat_helpers import write_llava
+from tests.video_helpers import write_video
 
 OWNERS = [1, 2, 2, 4, 5, 5]
 
@@ -97,3 +98,16 @@ def test_merged_squares_come_together_and_positions_say_where():
     assert made["image_tokens"] == 6 and made["grid"].tolist() == [4, 6]
     for patch, (y, x) in zip(made["patches"][:24], made["patch_positions"] * 2, strict=False):
         np.testing.assert_array_equal(patch, image[y : y + 2, x : x + 2].ravel())
+
+
+def test_clips_come_from_a_table_and_lists_go_through_a_pack(tmp_path):
+    write_video(tmp_path / "a.mp4", 6)
+    turns = [{"from": "human", "value": "<video>"}]
+    rows = [{"conversations": turns, "video": "a.mp4"}, {"conversations": turns}]
+    (tmp_path / "clips.json").write_text(json.dumps(rows))
+    data = al.table(tmp_path / "clips.json").map(T.SampleSegments(2), T.Resize((4, 4)))
+    batch = al.Loader(data.select("video"), 2).batch_at(0)
+    assert batch["video"].shape == (1, 2, 4, 4, 3) and batch["video_row"].tolist() == [0]
+    al.pack(al.table(write_llava(tmp_path, 6)), tmp_path / "pack", num_workers=0)
+    packed = al.webdataset(tmp_path / "pack").select("image").map(T.Resize((4, 4)))
+    assert al.Loader(packed, 6).batch_at(0)["image"][:, 0, 0, 0].tolist() == OWNERS

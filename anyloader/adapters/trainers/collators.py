@@ -42,8 +42,14 @@ def rows_of_batch(keep_used: Callable[[list[Any]], Any], batch: Mapping[str, Any
             is_class = not labels.is_floating_point() and (labels.ndim == 1 or name == "label_ids")
             inputs["labels"] = inputs.pop(name).to(torch.long if is_class else torch.float)
     count, rows = len(batch["index"]), None
-    if is_packed:  # Filler has no labels. With a cache, models let samples attend to each other.
-        inputs |= {"use_cache": False}
+    if is_packed:  # Its filler has no labels, so it can stay.
+        if not inputs.keys() & {"position_ids", "segment_ids", "cu_seqlens"}:
+            raise ValueError(
+                "The samples of a packed row would attend to each other. Let the model's forward "
+                "take position_ids, segment_ids or cu_seqlens, or leave out PackedSequences."
+            )
+        if inputs.keys() >= {"input_ids", "position_ids"}:
+            inputs["use_cache"] = False  # With a cache, language models ignore where samples end.
     elif "valid" in batch and len(kept := batch["valid"].nonzero()[:, 0]) < count:
         count, rows = len(kept), kept if len(kept) else slice(1)
         if batch.keys() & {"image_row", "video_row"}:  # These have no rows to leave out.

@@ -122,6 +122,12 @@ class Table(Source):
         found = self._read(indices, list(self._columns.values()))
         return dict(zip(self._columns, found, strict=True))
 
+    def read_many(self, indices: np.ndarray) -> list[Sample] | None:
+        if self._files.keys() & self._columns.keys():
+            return None
+        columns = self.read_batch(indices)
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
     def column(self, name: str) -> Any:
         """One field of every row: an array of numbers, or else a list. Images give their paths."""
         column = self._columns[self._require(name)]

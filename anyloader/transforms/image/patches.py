@@ -15,7 +15,7 @@ from anyloader.media.pixels import FILTER_RADIUS, Box, Pixels, as_pixels
 from anyloader.transforms.base import Effects, Transform, require_field
 from anyloader.transforms.image.lists import as_several, map_items
 
-_RESULTS = ("patches", "patch_positions", "patch_mask", "grid", "image_tokens")
+PATCH_FIELDS = ("patches", "patch_positions", "patch_mask", "grid", "image_tokens")
 
 
 @dataclass(frozen=True)
@@ -59,19 +59,19 @@ class Patchify(Transform):
         check_choice("interpolation", self.interpolation, FILTER_RADIUS)
 
     def effects(self) -> Effects:
-        writes = (self.field, *_RESULTS)
+        writes = (self.field, *PATCH_FIELDS)
         return Effects((self.field,), writes, draws=False, follows=frozenset({"packing"}))
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         value, context = require_field(sample, self.field, self), rng.context
         remove_field(sample, self.field)
-        if taken := sample.keys() & _RESULTS:
+        if taken := sample.keys() & PATCH_FIELDS:
             raise PipelineError(f"Patchify would overwrite the field {min(taken)!r}. Rename it.")
-        context.kinds = context.kinds.declare(dict.fromkeys(_RESULTS, "plain"))
+        context.kinds = context.kinds.declare(dict.fromkeys(PATCH_FIELDS, "plain"))
         if not isinstance(value, list):
             return sample | self._cut(value, pads=not context.packs("patches"))
         cut = map_items(self._cut, as_several(value, self.field))
-        for name in _RESULTS:
+        for name in PATCH_FIELDS:
             sample[name] = cut.like(each[name] for each in cut)
             sample[name].blank = cut.blank and cut.blank[name]
         return sample
@@ -96,7 +96,7 @@ class Patchify(Transform):
         patches = _Patches(resized.normalize(image.affine), self.patch_size, merge, length)
         mask, grid = (np.arange(length) < count).astype(np.int64), np.array(places.shape[:2])
         made = _PatchPixels.of(patches, flat=True), positions, mask, grid, np.array(rows * columns)
-        return dict(zip(_RESULTS, made, strict=True))
+        return dict(zip(PATCH_FIELDS, made, strict=True))
 
 
 @lru_cache(maxsize=4096)

@@ -17,6 +17,7 @@ from anyloader.text.opening import tokenizer
 from anyloader.text.templates import Template, as_messages, compiled, place_pictures
 from anyloader.transforms.base import Effects, Transform, as_names, require_field
 from anyloader.transforms.image.lists import LIST_FIELDS, as_several
+from anyloader.transforms.image.patches import PATCH_FIELDS
 from anyloader.transforms.text.tokens import Narrow, Padding, batch_widths
 
 _USUAL_FIELDS = ("messages", "conversations", "json.messages", "json.conversations", "texts")
@@ -78,13 +79,15 @@ class Chat(Transform):
         check_choice("padding_side", self.padding_side, ("left", "right"))
         if self.image_tokens is not None and not callable(self.image_tokens):
             check_integer("image_tokens", self.image_tokens, 1)
+        for token in filter(None, (self.image_token, self.video_token)):
+            self.tokenizer.token_id(token)
         if self._template.source:
             compiled(self._template.source)
         self.batch_stage()
 
     def effects(self) -> Effects:
         texts = (*(as_names(self.field) or (*_USUAL_FIELDS, *_PAIR)), "system", "tools")
-        names = (*texts, *LIST_FIELDS)
+        names = (*texts, *LIST_FIELDS, *PATCH_FIELDS)
         return Effects(names, names + self._results, draws=False, follows=frozenset({"packing"}))
 
     def batch_stage(self) -> Narrow | None:
@@ -131,12 +134,14 @@ class Chat(Transform):
         """For "image" and "video", how many tokens each has. Their fields become lists."""
         counts: dict[str, list[int]] = {}
         if "image_tokens" in sample:
-            found = np.ravel(sample["image_tokens"]).tolist()
-            counts["image"] = [self._count(None, each) for each in found]
+            for name in sample.keys() & PATCH_FIELDS:
+                sample[name] = as_several(sample[name], "image")
+            fixed = self.image_tokens if isinstance(self.image_tokens, int) else None
+            counts["image"] = [fixed or int(each) for each in sample["image_tokens"]]
         for name, kind in LIST_FIELDS.items():
             if name in sample:
                 sample[name] = items = as_several(sample[name], name)
-                counts.setdefault(kind, [self._count(each, None) for each in items])
+                counts.setdefault(kind, list(map(self._count, items)))
         for kind in counts:
             if counts[kind] and f"{kind}_token" not in self._template.tokens:
                 raise PipelineError(
@@ -145,10 +150,8 @@ class Chat(Transform):
                 )
         return {kind: each for kind, each in counts.items() if each}
 
-    def _count(self, picture: Any, found: int | None) -> int:
+    def _count(self, picture: Any) -> int:
         given = self.image_tokens
-        if picture is None:
-            return given if isinstance(given, int) else int(found or 0)
         if given is None or isinstance(picture, str | bytes | Mapping):
             raise PipelineError(
                 "Chat needs opened pictures, and the number of tokens for each. Pass "

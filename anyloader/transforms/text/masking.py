@@ -85,6 +85,9 @@ class _AsWide(BatchStage):
     def finish(self, batch: Sample, step: StepView) -> Sample:
         return self._cut(batch)
 
+    def finish_packed(self, batch: Sample, field: str) -> Sample:
+        return batch
+
     def finish_samples(self, samples: list[Sample]) -> list[Sample]:
         return list(map(self._cut, samples))
 
