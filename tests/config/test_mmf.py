@@ -74,6 +74,14 @@ def test_tokens_are_masked_at_berts_rates_and_labels_are_narrowed_with_them(voca
     assert_parity(data, 8, steps=1, world_sizes=[], num_workers=0)
 
 
+def test_masked_labels_are_packed_with_their_tokens(vocab):
+    texts = al.from_arrays({"text": ["a " * n for n in (1, 2, 3, 4)]})
+    data = texts.map(T.Tokenize(vocab, 8), T.MaskTokens(vocab, 1))
+    batch = al.Loader(data, batch_size=2, order=al.PackedSequences(12)).batch_at(0)
+    assert batch["labels"].shape == (2, 12) and (batch["labels"] == 5).sum() == 10
+    assert (batch["labels"][np.isin(batch["tokens"], (0, 2, 3)) & (batch["labels"] != 5)] < 0).all()
+
+
 def test_berts_processors_lay_out_one_text_or_two(vocab):
     def processor(name, **more):
         config = {"type": "vocab.txt", "params": {"do_lower_case": True}}
