@@ -59,7 +59,10 @@ class TrainerMixin(_Base):
         loader, finish = self._loader_for(
             data,
             "training",
-            batch_size=self._train_batch_size,
+            # transformers 4 would take the checkpoint's size, even on other numbers of processes.
+            batch_size=self._train_batch_size
+            if args.auto_find_batch_size
+            else args.train_batch_size,
             shuffle=strategy == "random",
             last_batch="drop" if drops or args.dataloader_drop_last else "short",
             num_epochs=None,

@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import anyloader as al
 from tests.helpers import ROOT, indices, start_script
 from tests.jobs import common, flax_parts
 from tests.jobs.common import KILLED_AT, SAVED_AT, STEPS_PER_EPOCH, unbroken
@@ -82,6 +83,12 @@ def test_each_process_reads_only_its_rows_of_the_one_process_batch(processes, la
             whole = expected[step][name]
             assert shape == whole.shape
             assert piece.tobytes() == whole[index].astype(piece.dtype).tobytes()
+
+
+def test_microbatches_span_the_processes(processes):
+    (whole,) = al.Loader(common.samples(21), 21, num_workers=0)
+    for images, names in (each["microbatched"] for each in processes):
+        assert images.tobytes() == whole["image"].tobytes() and names == whole["name"]
 
 
 def test_without_sharding_each_process_has_every_row(processes):

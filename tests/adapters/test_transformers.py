@@ -111,7 +111,8 @@ def test_another_batch_size_goes_on_with_the_next_sample(tmp_path):
 
 
 def test_a_checkpoint_of_other_data_is_refused_unless_the_position_is_left_out(tmp_path):
-    trained(tmp_path, given={"train_dataset": list(data(SAMPLES))}, max_steps=7)
+    stock = {"train_dataset": list(data(SAMPLES)), "data_collator": parts.stack}
+    trained(tmp_path, given=stock, max_steps=7)
     with pytest.raises(ValueError, match="ignore_data_skip"):
         trained(tmp_path, 7)
     assert_equal(trained(tmp_path, 7, ignore_data_skip=True, max_steps=9), unbroken()[9:13])

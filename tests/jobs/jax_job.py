@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import anyloader as al
-from anyloader.adapters.grain import DataLoader
+from anyloader.adapters.grain import DataLoader, gather
 from anyloader.loader import agreement
 from tests.helpers import numbers
 from tests.jobs import flax_parts
@@ -52,6 +52,13 @@ def load(sharding):
     return {"read": read, "pieces": pieces, "names": batch["name"]}
 
 
+def microbatched(sharding):
+    """Each row's image and name, gathered from batches that are cut in two."""
+    options = {"microbatches": 2, "normalize_on_device": True, "last_batch": "pad"}
+    loader = DataLoader(samples(21), 4, sharding=sharding, num_workers=0, **options)
+    return gather((batch, (batch["image"], batch["name"])) for batch in loader)
+
+
 def disagreements(rank):
     def error(count=64, epoch=0, **options):
         loader = DataLoader(numbers(count), **{"batch_size": 4, "shuffle": True, **options})
@@ -75,6 +82,7 @@ def first(folder, rank):
     shardings = layouts()
     results = {
         "layouts": {name: load(sharding) for name, sharding in shardings.items()},
+        "microbatched": microbatched(shardings["interleaved"]),
         "errors": disagreements(rank),
         "evaluations": [flax_parts.evaluate(shardings[n]) for n in ("interleaved", "model across")],
         "unsharded": np.asarray(next(iter(DataLoader(numbers(8), 8, shard=False)))["x"]).tolist(),
