@@ -13,6 +13,7 @@ from anyloader.dataset.dataset import Dataset
 from anyloader.media.pixels import Pixels, as_pixels, is_float
 from anyloader.transforms.base import Transform
 from anyloader.transforms.image.lists import LIST_FIELDS
+from anyloader.transforms.image.patches import Patchify
 from anyloader.transforms.image.targets import as_map
 from anyloader.transforms.text.chat import Chat
 from anyloader.transforms.text.tokens import Tokenize
@@ -74,6 +75,8 @@ def make_card(data: Dataset, row: int, sample: Sample) -> Card:
     hidden |= {n for t in tokenizers for n in t.effects().writes or () if n != t.tokens} - {
         *LIST_FIELDS
     }
+    for step in steps:
+        sample = step.restore(sample) if isinstance(step, Patchify) else sample
     strips, lines = [], []
     fields = {".".join(map(str, path)): value for path, value in leaves(sample)}
     kinds = {name: _kind_of(name, context.kinds) for name in fields}

@@ -149,6 +149,13 @@ class HuggingFace(_FromBytes):
     def size(self) -> int:
         return self.native.get_vocab_size()
 
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]] | None:
+        """The ids, and the characters of each. None under version 1, which keeps no offsets."""
+        if not _is_before_version_1():
+            return None
+        found = self.native.encode(text, add_special_tokens=False)
+        return found.ids, found.offsets
+
     def frame(self) -> tuple[Sequence[int], Sequence[int]]:
         """The ids that the post-processor puts before and after a text."""
         added, whole = self.native.encode("").ids, self.native.encode("a").ids

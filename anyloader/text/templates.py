@@ -178,4 +178,6 @@ def compiled(source: str) -> Any:
         value, **{"ensure_ascii": False, **options}
     )
     environment.globals["raise_exception"] = refuse
-    return environment.from_string(source)
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # Each rendering copies them, slowly from a ChainMap.
+    return template

@@ -193,7 +193,9 @@ def test_conversations_keep_their_images_in_every_loader(tmp_path):
         assert owners.tolist() == [n for row in rows_of([batch]) for n in row for _ in range(n % 3)]
         np.testing.assert_allclose(batch["patches"][:, 0, 0], owners, atol=1e-3)
         assert (batch["tokens"] == IMAGE).sum() == batch["patch_mask"].sum()
-    assert len(al.preview(flat).cards) > 2
+    for card in al.preview(flat).cards:
+        n = int(card.title.split()[3])
+        assert [strip.frames[0].getpixel((0, 0)) for strip in card.strips] == [(n, n, n)] * (n % 3)
     padded = al.recipes.conversations(tmp_path / "llava.json", max_images=2, **arguments).train
     assert {batch["patches"].shape for batch in al.Loader(padded, num_workers=0)} == {(2, 2, 9, 48)}
     al.testing.assert_parity(padded, 8, steps=1, world_sizes=(2,), num_workers=1)

@@ -20,9 +20,14 @@ def tokenizer(tmp_path_factory):
     return al.tokenizer(write_tokenizer(tmp_path_factory.mktemp("tokenizer")))
 
 
-def test_ids_and_masks_equal_those_of_transformers():
+@pytest.mark.parametrize("has_offsets", [True, False])
+def test_ids_and_masks_equal_those_of_transformers(has_offsets, monkeypatch):
     from transformers import PreTrainedTokenizerFast
 
+    if not has_offsets:
+        monkeypatch.setattr(
+            "anyloader.text.encoders.HuggingFace.encode_with_spans", lambda *_: None
+        )
     hub_file(SMOL, "tokenizer.json")
     # AutoTokenizer, in transformers 5, leaves out the file's rule for digits.
     theirs, rng = PreTrainedTokenizerFast.from_pretrained(SMOL), np.random.default_rng(0)

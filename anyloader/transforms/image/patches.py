@@ -76,6 +76,20 @@ class Patchify(Transform):
             sample[name].blank = cut.blank and cut.blank[name]
         return sample
 
+    def restore(self, sample: Sample) -> Sample:
+        """For `preview`: a finished sample with its patches put together again."""
+
+        def whole(patches: np.ndarray, positions: np.ndarray, grid: np.ndarray) -> np.ndarray:
+            (rows, columns), side = grid.tolist(), self.patch_size
+            order = np.lexsort(positions[: rows * columns].T[::-1])
+            squares = patches[order].reshape(rows, columns, side, side, -1)
+            return squares.swapaxes(1, 2).reshape(rows * side, columns * side, -1)
+
+        if not sample.keys() >= set(names := ("patches", "patch_positions", "grid")):
+            return sample
+        images = list(map(whole, *(as_several(sample[name], name) for name in names)))
+        return {n: v for n, v in sample.items() if n not in PATCH_FIELDS} | {self.field: images}
+
     def _cut(self, value: Any, pads: bool = True) -> Sample:
         image = as_pixels(value, f"Patchify on {self.field!r}").as_kind("image")
         if image.planar or len(image.source.shape) > 3:

@@ -1,11 +1,13 @@
 """`Chat`: a conversation and its pictures as tokens, with a mask on what is to be learnt."""
 
 import json
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +15,7 @@ import numpy as np
 from anyloader.core.errors import PipelineError, bad_sample, check_choice, check_integer
 from anyloader.core.randomness import Rng
 from anyloader.core.trees import IGNORED, Sample, Several, read_field, remove_field
+from anyloader.text.encoders import HuggingFace
 from anyloader.text.opening import tokenizer
 from anyloader.text.templates import Template, as_messages, compiled, place_pictures
 from anyloader.transforms.base import Effects, Transform, as_names, require_field
@@ -192,15 +195,25 @@ class Chat(Transform):
 
     def _encode(self, pieces: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of the whole text, and for each whether any of it lies in an answer."""
-        encode = self.tokenizer.encoder.encode
-        ids, apart = encode(["".join(pieces)]).ids, encode(pieces)
-        if np.array_equal(ids, apart.ids):
-            return ids, np.repeat(np.arange(len(pieces)) % 2 == 1, apart.counts)
-        edges = []  # A token spans two pieces. It is the first in which a prefix differs.
-        for number, text in enumerate(accumulate(pieces)):
-            start = encode([text]).ids
-            same = np.cumprod(start[: len(ids)] == ids[: len(start)]).sum()
-            edges.append(same + (number % 2 and same < len(start)))
+        encoder, text = self.tokenizer.encoder, "".join(pieces)
+        if isinstance(encoder, HuggingFace) and (found := encoder.encode_with_spans(text)):
+            ids, ends = np.array(found[0], np.int64), enumerate(accumulate(map(len, pieces)))
+            edges = [
+                bisect_left(found[1], end, key=itemgetter(0))
+                if number % 2
+                else bisect_right(found[1], end, key=itemgetter(1))
+                for number, end in ends
+            ]
+        else:
+            ids, apart = encoder.encode([text]).ids, encoder.encode(pieces)
+            edges = apart.counts.cumsum().tolist()
+            # If a token spans two pieces, it is the first in which the text so far differs.
+            for number, so_far in enumerate(
+                () if np.array_equal(ids, apart.ids) else accumulate(pieces)
+            ):
+                start = encoder.encode([so_far]).ids
+                same = int(np.cumprod(start[: len(ids)] == ids[: len(start)]).sum())
+                edges[number] = same + (number % 2 and same < len(start))
         answers = np.zeros(len(ids), bool)
         for first, end in zip(edges[::2], edges[1::2], strict=False):
             answers[first:end] = True
