@@ -50,7 +50,7 @@ def as_messages(turns: Any) -> list[Message]:
 def place_pictures(messages: list[Message], kind: str, count: int) -> None:
     """Make a part of each "<image>" or "<video>". With none, pictures lead the first question."""
     for message in messages:
-        parts = []
+        parts: list[Message] = []
         for part in message["content"]:
             pieces = re.split(f"(<{kind}>)", part.get("text", ""))
             new = ({"type": kind} if p == f"<{kind}>" else _text(p) for p in pieces if p)
@@ -120,7 +120,7 @@ class Template:
         if None in texts:
             problem = f"the sample has nothing for the part {parts[texts.index(None)]!r:.60}"
             raise bad_sample("The conversation", problem)
-        return "".join(texts)
+        return "".join(map(str, texts))
 
     @cached_property
     def _takes(self) -> list[bool]:
