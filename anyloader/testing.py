@@ -13,15 +13,17 @@ from tqdm import tqdm
 from anyloader.adapters.frameworks import installed, loader_class
 from anyloader.core.trees import Path, field_name, leaves
 from anyloader.dataset.defaults import override
-from anyloader.dataset.wrap import wrap
+from anyloader.dataset.wrap import Indexable, wrap
 from anyloader.loader.loader import Loader
 from anyloader.media.conversion import from_user
+
+__all__ = ["assert_parity"]
 
 Fields = dict[Path, Any]
 
 
 def assert_parity(
-    data: Any,
+    data: Indexable,
     batch_size: int | None = None,
     *,
     steps: int = 4,
@@ -33,16 +35,35 @@ def assert_parity(
     progress: bool | None = False,
     **options: Any,
 ) -> list[str]:
-    """Raise AssertionError unless every way of loading `data` gives the same global batches.
+    """Check that every way of loading a dataset gives the same global batches, byte for byte.
 
-    One NumPy loader without workers is the reference. Against it run `num_workers` workers, the
-    ranks of each world size that the batches can be dealt to, and each of the `frameworks`
-    ("torch" on `device`, "jax" under `sharding`; by default those installed). Each gives the
-    first `steps` steps, and then, from saved state, as many on each side of the epoch's end.
+    One NumPy loader without workers is the reference. Each other way gives the first steps, and
+    then, from saved state, the steps on each side of the epoch's end.
 
-    `batch_size` is the global one. `options` go to the loaders, and default to the dataset's
-    own, or else to shuffling with a padded last batch. `progress=None` shows a bar on a
-    terminal. Returns the names of the ways that were checked.
+    Args:
+        data: A dataset, or anything that `al.wrap` takes.
+        batch_size: The global batch size. By default it is the dataset's own, or else a small one
+            that suits all ranks and devices.
+        steps: How many steps to compare at each place.
+        world_sizes: The numbers of ranks to try, where the batches can be divided among them.
+        num_workers: The number of workers to try, beside none.
+        frameworks: Which of "torch" and "jax" to try. By default, those that are installed.
+        sharding: The JAX loader's `sharding`.
+        device: The torch loader's `device`.
+        progress: Whether to show a bar. None shows one only on a terminal.
+        **options: Loader arguments. By default these are the dataset's own, or else shuffling with
+            a padded last batch.
+
+    Returns:
+        The names of the ways that were checked.
+
+    Raises:
+        AssertionError: Two ways differ. The message names the way, the batch and the field.
+
+    Examples:
+        >>> data = al.image_folder("photos").map(T.RandomResizedCrop(16))
+        >>> al.testing.assert_parity(data, frameworks=[], num_workers=0, world_sizes=[2])
+        ['numpy with 0 workers', 'numpy on 2 ranks']
     """
     names = installed() if frameworks is None else ["numpy", *frameworks]
     loaders = {name: loader_class(name) for name in names}

@@ -39,6 +39,12 @@ def loaders(config: Given | Recipe, framework: str = "numpy", **options: Any) ->
 
     Returns:
         The loaders by the names of their splits.
+
+    Examples:
+        >>> photos = {"builder": "image_folder", "root": "photos"}
+        >>> loaders = al.loaders({"datasets": {"photos": photos}}, batch_size=4)
+        >>> list(loaders), len(loaders["train"])
+        (['train'], 3)
     """
     loader = loader_class(framework)
     recipe = config if isinstance(config, Recipe) else from_config(config)

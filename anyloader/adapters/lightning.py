@@ -34,7 +34,7 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 class DataModule(LightningDataModule):
     """The train, val, test and predict loaders of `source`, which is opened on first use.
 
-    Example:
+    Examples:
         >>> splits = {"train": al.wrap(range(100), "x"), "val": al.wrap(range(21), "x")}
         >>> data = DataModule(splits, batch_size=8, drop_last=True, val={"batch_size": 16})
         >>> len(data.train_dataloader()), len(data.val_dataloader())

@@ -34,6 +34,11 @@ class TrainerMixin(_Base):
 
     Put it before the subclass: `class Mine(TrainerMixin, Seq2SeqTrainer)`. `Trainer` describes
     what it does. Datasets of any other kind are loaded as the subclass would load them.
+
+    Examples:
+        >>> from transformers import Seq2SeqTrainer
+        >>> class AnyloaderSeq2SeqTrainer(TrainerMixin, Seq2SeqTrainer):
+        ...     pass
     """
 
     gather_function: Callable[[Any], Any]
@@ -184,9 +189,15 @@ class Trainer(TrainerMixin, transformers.Trainer):
     A `data_collator` runs in the workers, on samples whose arrays are NumPy's. Without one, the
     loader stacks the samples itself and `label` becomes `labels`, as with `default_data_collator`.
 
-    Example:
-        >>> train = al.image_folder("train").map(steps).rename(image="pixel_values")
-        >>> Trainer(model, TrainingArguments("runs"), train_dataset=train).train()
+    Examples:
+        >>> from transformers import ResNetConfig, ResNetForImageClassification, TrainingArguments
+        >>> config = ResNetConfig(num_labels=3, hidden_sizes=[8], depths=[1])
+        >>> steps = T.RandomResizedCrop(32), T.Normalize(0.5, 0.5), T.ChannelsFirst()
+        >>> train = al.image_folder("photos").map(*steps).rename(image="pixel_values")
+        >>> arguments = TrainingArguments("runs", max_steps=2, report_to="none")
+        >>> trainer = Trainer(ResNetForImageClassification(config), arguments, train_dataset=train)
+        >>> print("Steps:", trainer.train().global_step)
+        {...Steps: 2
     """
 
 

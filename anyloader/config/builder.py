@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from anyloader.config.reading import read_config
 from anyloader.core.digest import digest
+from anyloader.dataset.wrap import Indexable
 from anyloader.storage.files import atomic_write, cache_dir, file_lock
 
 Config = dict[str, Any]
@@ -18,9 +19,27 @@ _FORMAT = 1
 
 
 class Builder:
-    """Subclass it with `load`, and with `build` if there are files to fetch or prepare.
+    """The base class of a dataset that a config can name, and that may prepare its own files.
 
-    Both get the dataset's config: `default_config` under the user's keys, and `data_dir`.
+    A subclass defines `load`, and `build` if there are files to fetch or prepare. Both get the
+    dataset's config: the user's keys merged over `default_config`, and `data_dir`.
+
+    Attributes:
+        default_config: A mapping, or the path of a config file. If there is one, keys that it lacks
+            are refused.
+        build_keys: The keys that `build` reads, or None for all. A change in one of them builds
+            anew, in another folder.
+        version: Raise it when `build` changes, so that the files are built anew.
+        folder: Where `build` writes and `load` reads. It is set only if the class has a `build`.
+
+    Examples:
+        >>> class Counting(al.Builder):
+        ...     default_config = {"count": 10}
+        ...
+        ...     def load(self, config, split):
+        ...         return al.wrap(range(config["count"]), "x") if split == "train" else None
+        >>> al.from_builder(Counting, {"count": 4})
+        Recipe(train: 4 samples)
     """
 
     # A mapping, or the path of a config file. Where there is one, other keys are refused.
@@ -36,7 +55,7 @@ class Builder:
     def build(self, config: Config) -> None:
         """Fill the empty `self.folder`. Of all the processes that see it, one does this, once."""
 
-    def load(self, config: Config, split: str) -> Any:
+    def load(self, config: Config, split: str) -> Indexable | None:
         """A dataset, or anything that `wrap` takes. None if there is no such split."""
         raise NotImplementedError(f"{type(self).__name__} needs a method load(config, split).")
 

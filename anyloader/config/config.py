@@ -41,9 +41,20 @@ _OURS = ("builder", "data_dir", "splits", "processors", "loader")
 
 
 def from_config(config: Given) -> Recipe:
-    """The splits that a YAML or JSON file, or a dict, describes. Each carries its loader arguments.
+    """Load the datasets that a config describes.
 
     Builders that have files to prepare do so now, once for all the processes that share them.
+
+    Args:
+        config: A dict, or the path of a YAML or JSON file. The manual's page on configs lists the
+            keys.
+
+    Returns:
+        The datasets by split. Each carries its loader arguments.
+
+    Examples:
+        >>> al.from_config({"datasets": {"pets": {"builder": "image_folder", "root": "photos"}}})
+        Recipe(train: 12 samples)
     """
     if isinstance(config, Mapping):
         return _recipe(config, os.getcwd())
@@ -55,10 +66,22 @@ def from_config(config: Given) -> Recipe:
         raise
 
 
-def from_builder(builder: Any, config: Given | None = None, **top: Any) -> Recipe:
-    """The splits of one builder: a `Builder`, its class or its name, under the dataset's `config`.
+def from_builder(
+    builder: Builder | type[Builder] | str, config: Given | None = None, **top: Any
+) -> Recipe:
+    """Load the splits of one builder.
 
-    `top` holds a config's top-level keys, such as `loader` and `build_dir`.
+    Args:
+        builder: A `Builder`, its class or its registered name.
+        config: The dataset's own keys, as a dict or the path of a file.
+        **top: The top-level keys of a config, such as `loader` and `build_dir`.
+
+    Returns:
+        The datasets by split. Each carries its loader arguments.
+
+    Examples:
+        >>> al.from_builder("image_folder", {"root": "photos"}, loader={"batch_size": 4})
+        Recipe(train: 12 samples)
     """
     if isinstance(config, str | os.PathLike):
         top.setdefault("data_dir", os.path.dirname(os.path.abspath(os.path.expanduser(config))))

@@ -1,7 +1,7 @@
 """Processors: transforms, and users' functions of a sample, made from `{type, params}`."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,7 +9,7 @@ import anyloader.transforms as transforms
 from anyloader.config.bert import BertTokenizer, MaskedToken
 from anyloader.config.reading import resolve
 from anyloader.config.words import SimpleSentence, SimpleWord, Vocab, VqaAnswer
-from anyloader.core.registry import Registry, call_with, check_keys, parameters
+from anyloader.core.registry import Entry, Registry, call_with, check_keys, parameters
 from anyloader.text.opening import tokenizer
 from anyloader.transforms.fields import Rename, Select
 
@@ -45,7 +45,27 @@ def _built_in() -> dict[str, Any]:
 
 
 PROCESSORS = Registry("processor", "anyloader.processors", _built_in)
-register_processor = PROCESSORS.register
+
+
+def register_processor(name: str) -> Callable[[Entry], Entry]:
+    """A decorator that lets a config name a processor of your own.
+
+    It decorates a class or a function that takes the config's `params`, and returns a transform or
+    a function of a sample.
+
+    Args:
+        name: The `type` by which configs refer to it. It must not be taken.
+
+    Examples:
+        >>> @al.register_processor("add_to_label")
+        ... def add_to_label(amount):
+        ...     return lambda sample: sample | {"label": sample["label"] + amount}
+        >>> steps = [{"type": "add_to_label", "params": {"amount": 5}}]
+        >>> recipe = al.from_builder("image_folder", {"root": "photos", "processors": steps})
+        >>> int(recipe.train[0]["label"])
+        5
+    """
+    return PROCESSORS.register(name)
 
 
 def by_key(entries: Any, where: str) -> dict[str, Any]:

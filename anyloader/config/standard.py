@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from anyloader.config.builder import Builder, Config
 from anyloader.config.loading import is_training
 from anyloader.config.reading import resolve
-from anyloader.core.registry import Registry, call_with, parameters
+from anyloader.core.registry import Entry, Registry, call_with, parameters
 from anyloader.dataset.dataset import Dataset
 from anyloader.recipes.recipe import Recipe
 from anyloader.sources.classes import Training, UnsureOfClassesError, training_of
@@ -105,7 +105,25 @@ _BUILT_IN = {
     for name in names
 }
 BUILDERS = Registry("builder", "anyloader.builders", lambda: _BUILT_IN)
-register_builder = BUILDERS.register
+
+
+def register_builder(name: str) -> Callable[[Entry], Entry]:
+    """A decorator that lets a config name a dataset of your own.
+
+    It decorates a subclass of `Builder`, or a function that takes the dataset's keys and returns a
+    dataset.
+
+    Args:
+        name: The `builder` by which configs refer to it. It must not be taken.
+
+    Examples:
+        >>> @al.register_builder("counting")
+        ... def counting(count):
+        ...     return al.wrap(range(count), "x")
+        >>> al.from_config({"datasets": {"counting": {"count": 4}}})
+        Recipe(train: 4 samples)
+    """
+    return BUILDERS.register(name)
 
 
 def make_builder(given: Any) -> Builder:

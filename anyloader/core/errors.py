@@ -29,11 +29,27 @@ _EXHAUSTED = {errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOS
 
 
 class BadSampleError(ValueError):
-    """One sample cannot be read. The message names the file, the record and the remedy."""
+    """One sample cannot be read. The message names the file, the record and the remedy.
+
+    Raise it in a source of your own. A loader's `on_error` decides whether the run then stops.
+
+    Examples:
+        >>> try:
+        ...     al.open_image(b"no image", "notes.jpg")
+        ... except al.BadSampleError as error:
+        ...     "notes.jpg" in str(error)
+        True
+    """
 
 
 class PipelineError(ValueError):
-    """The pipeline itself is wrong, so `on_error` never covers it up."""
+    """The pipeline itself is wrong. It always stops the run, whatever a loader's `on_error` is.
+
+    Examples:
+        >>> T.Compose([T.ChannelsFirst(), T.Resize(8)])(image)
+        Traceback (most recent call last):
+        anyloader.core.errors.PipelineError: Resize(...) needs channels last...
+    """
 
 
 class Origin:

@@ -41,8 +41,8 @@ class Rng:
         key: Any integer from 0 to 2**64 - 1.
         context: What else is known about the sample, such as the kinds of its fields.
 
-    Example:
-        >>> Rng(7).below(10) == Rng(7).below(10)
+    Examples:
+        >>> al.Rng(7).below(10) == al.Rng(7).below(10)
         True
     """
 

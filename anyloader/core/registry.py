@@ -6,7 +6,7 @@ from typing import Any, TypeVar, Unpack, get_args, get_origin
 
 from anyloader.core.errors import suggest
 
-_Entry = TypeVar("_Entry", bound=Callable[..., Any])
+Entry = TypeVar("Entry", bound=Callable[..., Any])
 
 
 class Registry:
@@ -16,11 +16,11 @@ class Registry:
         self.kind, self._group, self._built_in = kind, group, built_in
         self._registered: dict[str, Any] = {}
 
-    def register(self, name: str) -> Callable[[_Entry], _Entry]:
+    def register(self, name: str) -> Callable[[Entry], Entry]:
         if not isinstance(name, str):
             raise TypeError(f'Give the {self.kind} a name, as in @register_{self.kind}("mine").')
 
-        def add(entry: _Entry) -> _Entry:
+        def add(entry: Entry) -> Entry:
             earlier = self._registered.get(name) or self._built_in().get(name)
             # A notebook cell that runs again defines the same thing anew.
             if earlier and _full_name(earlier) != _full_name(entry):

@@ -46,10 +46,16 @@ from anyloader.transforms.stages import BatchStage, mixing_stages
 
 
 class Dataset:
-    """Samples, each a dict of fields, with the transforms that they go through.
+    """A sequence of samples, together with the transforms that they go through.
 
-    Get one from a source function such as `al.image_folder`, or from `al.wrap`. `data[i]` is one
-    finished sample. No method changes a dataset: each returns a new one.
+    A sample is a dict of fields, such as `image` and `label`. Get a dataset from a source function
+    such as `al.image_folder`, or from `al.wrap`, and not by calling this class. No method changes a
+    dataset: each returns a new one.
+
+    Examples:
+        >>> data = al.image_folder("photos").map(T.CenterCrop(32))
+        >>> len(data), data[0]["image"].shape, int(data[0]["label"])
+        (12, (32, 32, 3), 0)
     """
 
     def __init__(
@@ -126,8 +132,18 @@ class Dataset:
     def sample(self, index: int, seed: int = 0, epoch: int = 0) -> Sample:
         """One finished sample, the same at every call.
 
-        It is the one that an unshuffled loader with this `seed` gives in this `epoch`, before the
-        work that needs a whole batch, such as MixUp.
+        It is the sample that an unshuffled loader gives, before any work that needs a whole batch,
+        such as MixUp.
+
+        Args:
+            index: The sample's position in the dataset.
+            seed: That loader's seed.
+            epoch: That loader's epoch.
+
+        Examples:
+            >>> data = al.image_folder("photos").map(T.RandomResizedCrop(16))
+            >>> np.array_equal(data.sample(3)["image"], data.sample(3)["image"])
+            True
         """
         index = self._checked(index)
         seed, epoch = check_integer("seed", seed), check_integer("epoch", epoch)
@@ -141,10 +157,17 @@ class Dataset:
         return f"Dataset({self.source!r}, {counts}){steps}"
 
     def map(self, *transforms: TransformLike, field: str | None = None) -> "Dataset":
-        """Add transforms, or functions from a sample to a sample.
+        """Add steps to the pipeline. They run later, each time that a sample is loaded.
 
-        With `field`, the functions get and return that field alone, and images in other fields
-        stay undecoded.
+        Args:
+            *transforms: Transforms, or functions from a sample to a sample, in order.
+            field: Functions then get and return this field alone, and images in other fields stay
+                undecoded.
+
+        Examples:
+            >>> data = al.image_folder("photos").map(T.CenterCrop(16))
+            >>> int(data.map(lambda label: label + 1, field="label")[0]["label"])
+            1
         """
         if field is not None:
             if own := [each for each in transforms if isinstance(each, Transform)]:
@@ -155,19 +178,47 @@ class Dataset:
     def random_map(
         self, function: Callable[[Any, np.random.Generator], Any], field: str | None = None
     ) -> "Dataset":
-        """Add `function(sample, rng)`, whose generator is keyed by seed, epoch and position."""
+        """Add a function that draws random numbers, in a way that resumes exactly.
+
+        Args:
+            function: Gets a sample and a NumPy generator, and returns the new sample. The generator
+                depends only on the loader's seed, the epoch and the sample's position.
+            field: The function then gets and returns this field alone.
+
+        Examples:
+            >>> data = al.wrap(range(3), "x").random_map(lambda x, rng: x + rng.random(), "x")
+            >>> bool(2 <= data[2]["x"] < 3)
+            True
+        """
         return self.map(Function(function, field, takes_rng=True))
 
     def select(self, *fields: str | Iterable[str]) -> "Dataset":
-        """Keep only these fields. An image that is left out is never decoded."""
+        """Keep only some fields. An image that is left out is never decoded.
+
+        Args:
+            *fields: Their names.
+
+        Examples:
+            >>> list(al.image_folder("photos").select("label")[0])
+            ['label']
+        """
         names = tuple(n for each in fields for n in ([each] if isinstance(each, str) else each))
         source = self.source if self.pipeline.transforms else self.source.narrow(names)
         return Dataset(source, (self.pipeline, Select(names)), self.defaults, self.reader)
 
     def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Dataset":
-        """Rename fields, old to new: `rename({"img": "image"})` or `rename(img="image")`.
+        """Give fields other names.
 
-        A field keeps its kind, unless its new name is that of a kind and it is not plain.
+        A field keeps its kind. But if the new name is that of a kind, such as "mask", it takes that
+        kind, unless it was declared plain.
+
+        Args:
+            names: The new name of each old one.
+            **more: The same, as keywords.
+
+        Examples:
+            >>> sorted(al.image_folder("photos").rename(image="pixel_values")[0])
+            ['label', 'pixel_values']
         """
         return self.map(Rename({**(names or {}), **more}))
 
@@ -186,6 +237,15 @@ class Dataset:
         | `"keypoints"` | (..., 2): x, y in pixels. Or (..., 3), with visibility |
         | `"per_box"` | A row for each box, which is dropped together with that box |
         | `"plain"` | Anything that transforms leave alone unless `field=` names it |
+
+        Args:
+            kinds: The kind of each field, by its name.
+            **more: The same, as keywords.
+
+        Examples:
+            >>> data = al.wrap([{"image": image, "seg": np.ones((48, 64), np.uint8)}])
+            >>> data.with_kinds(seg="mask").map(T.CenterCrop(8))[0]["seg"].shape
+            (8, 8)
         """
         kinds = {**(kinds or {}), **more}
         for name, kind in kinds.items():
@@ -195,9 +255,17 @@ class Dataset:
     def subset(
         self, rows: ArrayLike | slice | None = None, *, fraction: float | None = None, seed: int = 0
     ) -> "Dataset":
-        """Some samples: by indices, a slice, a boolean mask, or a random `fraction` (floored).
+        """Keep some of the samples. For parts that share no sample, use `split`.
 
-        Two fractions with one seed overlap. For parts that share no sample, use `split`.
+        Args:
+            rows: Indices, a slice or a boolean mask.
+            fraction: In place of `rows`, the share to keep at random, rounded down.
+            seed: Chooses that share. Two fractions with one seed overlap.
+
+        Examples:
+            >>> data = al.image_folder("photos")
+            >>> len(data.subset([0, 5])), len(data.subset(fraction=0.5))
+            (2, 6)
         """
         if (rows is None) == (fraction is None):
             raise ValueError("subset takes either rows or a fraction.")
@@ -214,6 +282,13 @@ class Dataset:
         Dots reach into nested fields: `data.column("json.similarity")`. Numbers give an array of
         numbers, with NaN where one is missing. Text gives one of strings, and the rest objects.
         A field that has to be read from every sample is read in parallel, and from tar shards once.
+
+        Args:
+            name: The field.
+
+        Examples:
+            >>> np.bincount(al.image_folder("photos").column("label")).tolist()
+            [4, 4, 4]
         """
         return field_values(self, name)
 
@@ -225,11 +300,23 @@ class Dataset:
         Args:
             function: Gets a read-only sample. An image in it is decoded only if it is asked for.
             fields: The only fields that it needs, so that no other file has to be read.
+
+        Examples:
+            >>> len(al.image_folder("photos").filter(lambda sample: sample["label"] > 0, "label"))
+            8
         """
         return self.subset(passing(self, function, fields))
 
     def with_paths(self, field: str = "path") -> "Dataset":
-        """Add a field with each sample's file, or its record in a table or a shard, as text."""
+        """Add a field with each sample's file, or its record in a table or a shard, as text.
+
+        Args:
+            field: The name of the new field.
+
+        Examples:
+            >>> al.image_folder("photos").with_paths()[0]["path"]
+            '...photos/ant/000.jpg'
+        """
         return Dataset(Located(self, field), (), self.defaults)
 
     def split(
@@ -252,6 +339,11 @@ class Dataset:
 
         Returns:
             A dataset for each name, with its samples in their original order.
+
+        Examples:
+            >>> parts = al.image_folder("photos").split(train=0.75, val=0.25, stratify="label")
+            >>> len(parts["train"]), parts["val"].column("label").tolist()
+            (9, [0, 1, 2])
         """
         groups, strata = (
             field_values(self, v) if isinstance(v, str) else v for v in (by, stratify)
@@ -260,15 +352,32 @@ class Dataset:
         return {name: self.subset(rows) for name, rows in parts.items()}
 
     def with_defaults(self, **options: Any) -> "Dataset":
-        """Carry loader arguments, such as a recipe's batch size. A loader's own arguments win."""
+        """Attach loader arguments, such as a batch size, to the dataset.
+
+        Args:
+            **options: Arguments of `al.Loader`. Those given to the loader itself take precedence.
+
+        Examples:
+            >>> len(al.Loader(al.image_folder("photos").with_defaults(batch_size=4)))
+            3
+        """
         defaults = override(self.defaults, options)
         return Dataset(self.source, (self.pipeline,), defaults, self.reader)
 
     def cache(self, folder: str | os.PathLike[str], max_bytes: int | None = None) -> "Dataset":
-        """Keep tiled copies of the images in `folder` as they are read. No batch changes.
+        """Keep copies of the images that are quicker to decode. The batches stay the same.
 
-        Later epochs, other ranks and other runs then decode only the tiles under each crop. The
-        cache stops growing at `max_bytes`, or by default when a tenth of the disk is left.
+        Each image is stored in tiles when it is first read. Later epochs, other ranks and other
+        runs then decode only the tiles under each crop.
+
+        Args:
+            folder: Where to keep the copies, best on a local disk.
+            max_bytes: The size at which the cache stops growing. By default it stops when a tenth
+                of the disk is left.
+
+        Examples:
+            >>> al.image_folder("photos").cache("tiles")[0]["image"].shape
+            (40, 70, 3)
         """
         return self._cached(ImageCache(folder, max_bytes))
 
@@ -457,7 +566,16 @@ class Dataset:
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """The datasets one after another, each with its own transforms."""
+    """Join datasets, one after another. Each keeps its own transforms.
+
+    Args:
+        datasets: The datasets, in order.
+
+    Examples:
+        >>> data = al.concat([al.wrap(range(2), "x"), al.wrap(range(3), "x")])
+        >>> data.column("x").tolist()
+        [0, 1, 0, 1, 2]
+    """
     parts = tuple(datasets)
     if not parts or not all(isinstance(part, Dataset) for part in parts):
         raise TypeError("Expected a list of datasets. Turn other sources into one with wrap().")

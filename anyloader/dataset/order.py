@@ -10,9 +10,14 @@ if TYPE_CHECKING:
 
 @runtime_checkable
 class Order(Protocol):
-    """What a loader's `order=` takes: a description that is bound to a dataset later.
+    """What a loader's `order=` takes. An order decides which samples come when.
 
-    Any class with this one method is an order. docs/extending.md has an example.
+    Any class with the method `schedule` is an order. `Schedule` shows how to write your own.
+
+    Examples:
+        >>> labels = al.from_arrays({"label": [0, 0, 0, 1]})
+        >>> sorted(al.Loader(labels, 4, order=al.ClassBalanced()).batch_at(0)["label"].tolist())
+        [0, 0, 1, 1]
     """
 
     def schedule(self, data: "Dataset", setting: Setting) -> Schedule:

@@ -27,6 +27,16 @@ class Source(ABC):
         keypoint_pairs: The numbers of each left keypoint and its right one, which a flip swaps.
         category_ids: For each label, the id that it has in the source's own files.
         nbytes: The size of the stored data, or 0 if it is not known. `ShardLocal` reads it.
+
+    Examples:
+        >>> class Squares(al.Source):
+        ...     def __len__(self):
+        ...         return 4
+        ...
+        ...     def __getitem__(self, index):
+        ...         return {"x": index**2}
+        >>> al.Loader(Squares(), 4).batch_at(0)["x"].tolist()
+        [0, 1, 4, 9]
     """
 
     classes: Sequence[str] | None = None

@@ -212,12 +212,19 @@ def _class_names(source: Any) -> Sequence[str] | None:
 
 
 def wrap(source: Indexable, fields: Sequence[str] | str | None = None) -> Dataset:
-    """Anything with `__len__` and `__getitem__` as a dataset. `fields` names a tuple's values.
-
-    It may also have any of the optional members that `al.Source` describes.
+    """Make a dataset of anything with `__len__` and `__getitem__`, such as a torch dataset.
 
     Pillow images and tensors become arrays. The global generators of Python, NumPy and torch are
     seeded for each sample, which makes the source's own augmentations reproducible.
+
+    Args:
+        source: The object. It may also have the optional members that `al.Source` describes.
+        fields: If its items are tuples or single values and not dicts, a name for each value.
+
+    Examples:
+        >>> data = al.wrap([(image, 0), (image, 1)], fields=("image", "label"))
+        >>> data.map(T.CenterCrop(8))[1]["image"].shape
+        (8, 8, 3)
     """
     if isinstance(source, Dataset):
         return source

@@ -7,7 +7,7 @@ from typing import Any
 from anyloader.batch.collate import CollateError
 from anyloader.core.errors import check_integer
 from anyloader.dataset.defaults import override
-from anyloader.dataset.wrap import wrap
+from anyloader.dataset.wrap import Indexable, wrap
 from anyloader.inspection.cards import make_card, split_rows
 from anyloader.inspection.sheet import ContactSheet
 from anyloader.loader.loader import Loader
@@ -18,13 +18,29 @@ _UNEVEN = {"cu_seqlens", "image_row", "image_mask", "video_row", "video_mask"}
 
 
 def preview(
-    data: Any, step: int = 0, epoch: int | None = None, *, rows: int = 64, **options: Any
+    data: Indexable | Loader[Any],
+    step: int = 0,
+    epoch: int | None = None,
+    *,
+    rows: int = 64,
+    **options: Any,
 ) -> ContactSheet:
-    """The first `rows` rows of the global batch that `batch_at(step, epoch)` gives.
+    """Show one batch as a sheet of pictures, with its labels, captions and annotations.
 
-    `data` is a loader of any framework, or a dataset with loader `options`. A `collate_fn` is
-    left out, and samples that cannot be stacked are shown as they are. A packed row has a card for
-    each of its samples.
+    A `collate_fn` is left out, and samples that cannot be stacked are shown as they are.
+
+    Args:
+        data: A loader of any framework, or a dataset.
+        step: The step whose global batch is shown, as in `Loader.batch_at`.
+        epoch: The epoch from which `step` counts, as in `Loader.batch_at`.
+        rows: The most rows to show.
+        **options: Loader arguments, such as `batch_size` and `shuffle`.
+
+    Returns:
+        A sheet that shows itself in a notebook. Its `save(path)` writes a .png or an .html file.
+
+    Examples:
+        >>> al.preview(al.image_folder("photos"), batch_size=4, shuffle=True).save("batch.png")
     """
     check_integer("rows", rows, 1)
     if isinstance(data, Loader):

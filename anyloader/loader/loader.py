@@ -46,7 +46,7 @@ class Loader(Generic[Batch]):
     dataset. Arrays and numbers are stacked along a new first axis, and strings stay lists. The
     batches depend on the data and the seed, and not on the number of workers.
 
-    Example:
+    Examples:
         >>> data = al.from_arrays({"x": np.arange(6) * 10})
         >>> [batch["x"].tolist() for batch in al.Loader(data, batch_size=4)]
         [[0, 10, 20, 30], [40, 50]]

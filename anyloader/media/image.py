@@ -197,6 +197,11 @@ def open_image(data: bytes, origin: object, **decoding: Unpack[ImageOptions]) ->
     Returns:
         Pixels of uint8 (H, W, 3). In a field whose kind is a mask or a depth map, they become the
         values that the file stores instead.
+
+    Examples:
+        >>> with open("photos/ant/000.jpg", "rb") as file:
+        ...     al.open_image(file.read(), file.name).shape
+        (40, 70, 3)
     """
     return Pixels.of(EncodedImage(bytes(data), origin, Decoding.of(decoding)))
 

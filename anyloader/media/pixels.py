@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from anyloader.core import stopwatch
 from anyloader.core.errors import PipelineError
@@ -110,6 +111,11 @@ class Pixels:
     Sources and transforms pass these along in place of arrays. `shape`, `dtype` and `size` are
     known at once. `crop`, `resize`, `flip` and the like return a new one, which only notes the
     work. `render()` does it all, on as little of the file as it can, and gives the array.
+
+    Examples:
+        >>> pixels = al.Pixels.from_array(image).resize(24, 32, "bilinear").flip()
+        >>> pixels.shape, pixels.render().dtype.name
+        ((24, 32, 3), 'uint8')
     """
 
     # The pending work applies in the order of these fields.
@@ -140,10 +146,12 @@ class Pixels:
 
     @property
     def channels(self) -> int:
+        """The number of channels."""
         return self.source.shape[-1]
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the array that `render` will give."""
         whole = self.source.shape
         if self.planar:
             return (whole[-1], *whole[:-3], *self.window[2:])
@@ -152,6 +160,7 @@ class Pixels:
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of the array that `render` will give."""
         return self.source.dtype if self.affine is None else self.affine.dtype
 
     @property
@@ -166,7 +175,7 @@ class Pixels:
         return other if other and self.is_untouched else self
 
     def crop(self, box: Box) -> "Pixels":
-        """`box` must lie inside the image."""
+        """Cut out a `Box` of top, left, height and width, which must lie inside the image."""
         top, left, _, width = self.window
         left += width - box.left - box.width if self.flipped else box.left
         new = self._copy()
@@ -182,6 +191,7 @@ class Pixels:
         return new
 
     def resize(self, height: int, width: int, filter_: str, antialias: bool = True) -> "Pixels":
+        """Resize with the filter "nearest", "bilinear" or "bicubic"."""
         if (height, width) == self.size:
             return self
         if self.resized or self.flipped or self.affine is not None:
@@ -192,7 +202,9 @@ class Pixels:
         new.window = Box(0, 0, height, width)
         return new
 
-    def pad(self, sides: tuple[int, int, int, int], fill: Any, mode: str = "constant") -> "Pixels":
+    def pad(
+        self, sides: tuple[int, int, int, int], fill: ArrayLike, mode: str = "constant"
+    ) -> "Pixels":
         """Add (left, top, right, bottom) pixels, by one of `np.pad`'s modes."""
         left, top, right, bottom = sides
         height, width = self.size

@@ -115,11 +115,23 @@ class Buckets(ABC):
 
 @dataclass(frozen=True, eq=False)
 class LengthBuckets(Buckets):
-    """Each sample goes to the shortest of `lengths` that it fits, or else to the longest.
+    """An order that fills each step with texts of like length, so that little of it is padding.
 
-    By default these are the `padding` of the pipeline's `Tokenize`, which also measures the
-    texts. `sizes` gives the samples' lengths instead: one for each, or the name of a field.
-    With `scale_batch`, a bucket n times shorter than the longest has n times the rows.
+    Each sample goes to the shortest length that it fits, or else to the longest.
+
+    Args:
+        lengths: The length of each bucket. By default, the `padding` of the pipeline's `Tokenize`.
+        sizes: Each sample's length, or the name of a field that holds it. By default that
+            `Tokenize` measures the texts.
+        field: The text to measure, if several are tokenized.
+        scale_batch: Whether a bucket n times shorter than the longest gets n times the rows.
+        within: An order, such as `ClassBalanced()`, that decides how often each sample comes.
+
+    Examples:
+        >>> texts = al.from_arrays({"text": ["a dog", "a dog a cat", "a cat"]})
+        >>> data = texts.map(T.Tokenize("tokenizer.json", 8, padding=[4, 8]))
+        >>> [batch["tokens"].shape for batch in al.Loader(data, 2, order=al.LengthBuckets())]
+        [(2, 4), (1, 8)]
     """
 
     lengths: Sequence[int] | None = None
@@ -155,10 +167,23 @@ class LengthBuckets(Buckets):
 
 @dataclass(frozen=True, eq=False)
 class AspectBuckets(Buckets):
-    """Each image goes to the (height, width) of `shapes` whose aspect ratio is nearest its own.
+    """An order that fills each step with images of like aspect ratio.
 
-    By default these are the shapes of the pipeline's `ResizeToBucket`. `sizes` gives each
-    sample's (height, width), or names those two fields, so that no header is read.
+    Each image goes to the shape whose aspect ratio is nearest its own. `T.ResizeToBucket` then
+    gives it that shape.
+
+    Args:
+        shapes: The (height, width) of each bucket. By default, those of the `ResizeToBucket`.
+        sizes: Each sample's (height, width) as an array (samples, 2), or the names of those two
+            fields. By default they are read from the files' headers.
+        field: The image to measure, if there are several.
+        within: An order, such as `ClassBalanced()`, that decides how often each sample comes.
+
+    Examples:
+        >>> data = al.image_folder("photos").map(T.ResizeToBucket([(16, 16), (16, 32)]))
+        >>> loader = al.Loader(data, 12, order=al.AspectBuckets(), num_workers=0)
+        >>> [batch["image"].shape for batch in loader]
+        [(3, 16, 16, 3), (9, 16, 32, 3)]
     """
 
     shapes: Sequence[Sequence[int]] | None = None

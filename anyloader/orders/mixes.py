@@ -228,10 +228,24 @@ def mix(
     *,
     epoch_size: int | None = None,
 ) -> Dataset:
-    """Samples of several datasets, in the proportions of `weights`, or else of their sizes.
+    """Mix the samples of several datasets, which must give the same fields and shapes.
 
-    Each sample gains `source`, the number of its dataset. An epoch has `epoch_size` samples, by
-    default as many as the datasets together. No sample comes again before all of its dataset have.
+    No sample comes again before all the samples of its dataset have come.
+
+    Args:
+        datasets: The datasets by name. Each keeps its own transforms.
+        weights: Each dataset's share of the samples, by name. By default every sample comes once in
+            an epoch.
+        epoch_size: The number of samples in an epoch. By default, that of all datasets together.
+
+    Returns:
+        A dataset whose samples also have `source`, the number of the dataset that they came from.
+
+    Examples:
+        >>> parts = {"web": al.wrap(range(8), "x"), "books": al.wrap(range(2), "x")}
+        >>> data = al.mix(parts, weights={"web": 0.5, "books": 0.5})
+        >>> np.bincount(al.Loader(data, 10, shuffle=True).batch_at(0)["source"]).tolist()
+        [5, 5]
     """
     source = SampleMix(datasets, weights, epoch_size)
     return Dataset(source, (), source.shared)
@@ -245,11 +259,26 @@ def mix_batches(
     tags: bool = True,
     **params: Any,
 ) -> Dataset:
-    """Each batch whole from one dataset, so they may differ in fields and in batch size.
+    """Take each batch whole from one of several datasets, which may differ in fields and shapes.
 
-    `strategy` is "size_proportional", "constant", "round_robin", "random" or "ratios", and
-    `params` are its own. The last three never end, unless `steps_per_epoch` cuts them into epochs.
-    Batches gain `source` and, with `tags`, the string `dataset_name`.
+    Args:
+        datasets: The datasets by name. Each may carry its own batch size, from `with_defaults`.
+        strategy: What chooses the dataset of each step: "size_proportional", "constant",
+            "round_robin", "random", "ratios" or a `Strategy`. "round_robin", "random" and "ratios"
+            never end.
+        steps_per_epoch: Cuts a strategy that never ends into epochs of this many steps.
+        tags: Whether batches get the string `dataset_name`.
+        **params: The strategy's own arguments: `idx` for "constant", `start_idx` for "round_robin",
+            and `sampling_ratios` for "ratios".
+
+    Returns:
+        A dataset whose batches also have `source`, the number of the dataset that they came from.
+
+    Examples:
+        >>> parts = {"a": al.from_arrays({"x": [1, 2]}), "b": al.from_arrays({"y": [3, 4]})}
+        >>> data = al.mix_batches(parts, "round_robin", steps_per_epoch=3)
+        >>> [batch["dataset_name"] for batch in al.Loader(data, 2)]
+        ['a', 'b', 'a']
     """
     if not isinstance(strategy, Strategy):
         strategy = call_with(STRATEGIES.get(strategy), params, f"The strategy {strategy!r}")

@@ -32,11 +32,26 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Multigrid:
-    """An order whose steps shrink the pipeline's `frames` and crop `size`, and grow the batch.
+    """An order for multigrid training, in which some steps have more rows of smaller clips.
 
-    The short cycle changes the size with every step. The long cycle, which needs the `epochs`
-    and `lr_steps` of plain training, changes both over `epoch_factor` times as many epochs.
-    `for_statistics` keeps the long cycle's stages and takes no short steps, for precise batch norm.
+    The pipeline needs a `RandomCrop` or a `RandomResizedCrop`, whose size the order scales.
+
+    Args:
+        size: The size of the pipeline's crop.
+        frames: The number of frames in the pipeline's clips.
+        short_cycle: Whether the size of the crop changes with every step.
+        long_cycle: Whether the size and the number of frames change over the epochs.
+        epochs: The number of epochs that training would take without multigrid.
+        lr_steps: The epochs at which its learning rate would drop. The long cycle needs both.
+        epoch_factor: The long cycle lasts this many times `epochs`.
+        for_statistics: Keep the stages of the long cycle and leave out the short one, to compute
+            precise batch norm statistics.
+
+    Examples:
+        >>> data = al.wrap([{"video": video}] * 7).map(T.SampleClip(8), T.RandomCrop(32))
+        >>> loader = al.Loader(data, 1, order=al.Multigrid(32, 8))
+        >>> [loader.batch_at(step)["video"].shape for step in range(3)]
+        [(4, 8, 16, 16, 3), (2, 8, 23, 23, 3), (1, 8, 32, 32, 3)]
     """
 
     size: int

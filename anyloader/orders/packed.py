@@ -60,7 +60,7 @@ class PackedSequences:
             have its length in each of 64 samples, and a later sample that differs is an error.
         within: The order whose samples are packed, such as `Weighted`. A mix keeps its weights.
 
-    Example:
+    Examples:
         >>> data = al.wrap([{"tokens": np.arange(1, n + 1)} for n in (3, 4, 2)])
         >>> next(iter(al.Loader(data, 2, order=al.PackedSequences(5))))["segment_ids"].tolist()
         [[1, 1, 1, 2, 2], [1, 1, 1, 1, 0]]

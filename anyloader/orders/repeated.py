@@ -23,6 +23,11 @@ class Repeated:
     Args:
         times: The number of copies. They share a global batch, unless it has under 2 x `times`
             rows: then they come in successive steps.
+
+    Examples:
+        >>> loader = al.Loader(al.wrap(range(12), "x"), 6, order=al.Repeated(3))
+        >>> np.unique_counts(loader.batch_at(0)["x"]).counts.tolist()
+        [3, 3]
     """
 
     times: int = 3

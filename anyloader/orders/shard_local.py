@@ -30,12 +30,23 @@ _LONG_EPOCH = 15
 
 @dataclass(frozen=True)
 class ShardLocal:
-    """A loader's `order=` for data in an object store. It applies with `shuffle=True`.
+    """An order that shuffles data in an object store so that each host reads only a part of it.
 
-    `lanes` must divide the global batch size, and should be at least the number of hosts. The
-    default is the first divisor from 64 up, or the batch size if that is smaller. `streams` is
-    how many places in the data are read at a time, over all lanes. `run_length` is how many
-    neighbouring samples stay together: by default about 16 MiB of them.
+    It shuffles runs of neighbouring samples, which can be fetched with one request each. It applies
+    only with `shuffle=True`.
+
+    Args:
+        lanes: The number of equal parts of a global batch that each read their own runs. It must
+            divide the global batch size, and should be at least the number of hosts. The default is
+            the first divisor from 64 up, or the batch size if that is smaller.
+        streams: How many places in the data are read at a time, over all lanes.
+        run_length: How many neighbouring samples make a run. By default, about 16 MiB of them.
+
+    Examples:
+        >>> data = al.webdataset("shards/*.tar", ["text"])
+        >>> loader = al.Loader(data, 4, shuffle=True, order=al.ShardLocal(), num_workers=0)
+        >>> sorted(index for batch in loader for index in batch["index"]) == list(range(20))
+        True
     """
 
     lanes: int | None = None

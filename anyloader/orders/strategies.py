@@ -1,7 +1,7 @@
 """Strategies: which dataset each whole batch of a mix comes from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -9,12 +9,27 @@ import numpy as np
 
 from anyloader.core.errors import check_choice, check_integer
 from anyloader.core.randomness import make_key
-from anyloader.core.registry import Registry
+from anyloader.core.registry import Entry, Registry
 from anyloader.orders.shares import Shares, arrange, by_name
 
 
 class Menu(NamedTuple):
-    """What a strategy chooses from."""
+    """What a `Strategy` is told about the datasets that it chooses from.
+
+    Attributes:
+        names: The names of the datasets, in order.
+        batches: How many batches each dataset gives before it runs out.
+        steps: The number of steps in each epoch of an endless strategy.
+        seed: The loader's `seed`.
+        shuffle: The loader's `shuffle`.
+
+    Examples:
+        >>> class Largest(al.Strategy):
+        ...     def choose(self, menu, epoch):
+        ...         return np.full(menu.steps, menu.batches.argmax())
+        >>> Largest().choose(al.Menu(["a", "b"], np.array([2, 9]), 3, 0, True), epoch=0).tolist()
+        [1, 1, 1]
+    """
 
     names: Sequence[str]
     batches: np.ndarray  # How often each dataset can be chosen before it runs out.
@@ -24,7 +39,24 @@ class Menu(NamedTuple):
 
 
 class Strategy(ABC):
-    """Every process asks it alone, so its answers must depend on its arguments only."""
+    """The base class of what chooses the dataset of each step in `mix_batches`.
+
+    A subclass defines `choose`. Every process calls that by itself, so the result must depend only
+    on its arguments.
+
+    Attributes:
+        endless: If true, `choose` makes `menu.steps` choices, and a dataset that runs out starts
+            again. If false, it chooses each dataset at most `menu.batches` times.
+
+    Examples:
+        >>> class Backwards(al.Strategy):
+        ...     def choose(self, menu, epoch):
+        ...         return np.arange(menu.steps)[::-1] % len(menu.names)
+        >>> parts = {"a": al.from_arrays({"x": [1]}), "b": al.from_arrays({"x": [2]})}
+        >>> data = al.mix_batches(parts, Backwards(), steps_per_epoch=2)
+        >>> [batch["dataset_name"] for batch in al.Loader(data, 1)]
+        ['b', 'a']
+    """
 
     # An endless one makes `menu.steps` choices in each epoch, and a dataset that runs out starts
     # again. Any other chooses each dataset at most `menu.batches` times.
@@ -136,4 +168,22 @@ _BUILT_IN = {
     "ratios": Ratios,
 }
 STRATEGIES = Registry("strategy", "anyloader.strategies", lambda: _BUILT_IN)
-register_strategy = STRATEGIES.register
+
+
+def register_strategy(name: str) -> Callable[[Entry], Entry]:
+    """A decorator that gives a subclass of `Strategy` a name, for `mix_batches` and for configs.
+
+    Args:
+        name: Its name, which must not be taken.
+
+    Examples:
+        >>> @al.register_strategy("only_the_last")
+        ... class OnlyTheLast(al.Strategy):
+        ...     def choose(self, menu, epoch):
+        ...         return np.full(menu.steps, len(menu.names) - 1)
+        >>> parts = {"a": al.from_arrays({"x": [1]}), "b": al.from_arrays({"x": [2]})}
+        >>> data = al.mix_batches(parts, "only_the_last", steps_per_epoch=2)
+        >>> [batch["dataset_name"] for batch in al.Loader(data, 1)]
+        ['b', 'b']
+    """
+    return STRATEGIES.register(name)

@@ -64,9 +64,16 @@ def _length(epoch_size: int | None, setting: Setting) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Weighted:
-    """Samples come in proportion to `weights`: one number for each, or the name of a field.
+    """An order in which samples come in proportion to their weights. It always shuffles.
 
-    An epoch has `epoch_size` samples, by default len(data). It is always shuffled.
+    Args:
+        weights: A number from 0 up for each sample, or the name of a field that holds it.
+        epoch_size: The number of samples in an epoch. By default it is `len(data)`.
+
+    Examples:
+        >>> loader = al.Loader(al.wrap(range(4), "x"), 4, order=al.Weighted([3, 1, 0, 0]))
+        >>> sorted(loader.batch_at(0)["x"].tolist())
+        [0, 0, 0, 1]
     """
 
     weights: ArrayLike | str
@@ -92,9 +99,18 @@ class Weighted:
 
 @dataclass(frozen=True)
 class ClassBalanced:
-    """Every value of `field` comes equally often. It is always shuffled.
+    """An order in which every class comes equally often. It always shuffles.
 
-    A sample's weight is its class's size to the power of -`power`: 0.5 balances half way.
+    Args:
+        field: The field that holds each sample's class, as one number or string.
+        power: A sample's weight is 1 / (its class's size ** power). So 1 makes the classes equal, 0
+            changes nothing, and 0.5 goes half way.
+        epoch_size: The number of samples in an epoch. By default it is `len(data)`.
+
+    Examples:
+        >>> data = al.from_arrays({"label": [0] * 9 + [1]})
+        >>> np.bincount(al.Loader(data, 10, order=al.ClassBalanced()).batch_at(0)["label"]).tolist()
+        [5, 5]
     """
 
     field: str = "label"

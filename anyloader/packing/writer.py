@@ -79,6 +79,11 @@ def pack(
 
     Raises:
         FileExistsError: `dest` holds other files, or a finished pack of other samples.
+
+    Examples:
+        >>> packed = al.pack(al.image_folder("photos"), "packed", num_workers=0)
+        >>> len(packed), packed.classes
+        (12, ['ant', 'bee', 'cat'])
     """
     data, folder = wrap(data), Path(dest).expanduser().absolute()
     recoding = Recoding(max_side, quality, raw)

@@ -1,5 +1,6 @@
 """ALBEF's image-text retrieval."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +11,11 @@ from anyloader.core.context import Context
 from anyloader.core.trees import Sample
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.views import View
-from anyloader.recipes.recipe import Recipe, image_transform
+from anyloader.recipes.recipe import OwnTransform, Recipe, image_transform
 from anyloader.sources.arrays import from_arrays
 from anyloader.sources.tables.table import table
 from anyloader.storage import Locations
+from anyloader.text.opening import TokenizerLike
 from anyloader.transforms.text.captions import flat_texts
 from anyloader.transforms.text.tokens import Padding
 
@@ -21,9 +23,9 @@ from anyloader.transforms.text.tokens import Padding
 def retrieval(
     train_files: Locations | None = None,
     test_files: Locations | None = None,
-    image_root: Any = None,
+    image_root: str | os.PathLike[str] | None = None,
     *,
-    tokenizer: Any = "google-bert/bert-base-uncased",
+    tokenizer: TokenizerLike = "google-bert/bert-base-uncased",
     batch_size: int = 32,
     test_batch_size: int | None = None,
     image_size: int = 384,
@@ -31,17 +33,38 @@ def retrieval(
     padding: Padding = "max_length",
     add_end: bool = False,
     pad_id: int | None = None,
-    train_transform: Any = None,
-    eval_transform: Any = None,
+    train_transform: OwnTransform = None,
+    eval_transform: OwnTransform = None,
 ) -> Recipe:
-    """`train`, and `test_images` and `test_texts`, which every rank gets whole and in order.
+    """Image-text retrieval, as ALBEF loads it.
 
-    A training record has `image`, `caption` and `image_id`; a test record has `image` and a list
-    as its `caption`. With test files come `image_to_text` and `text_to_image`, which hold row
-    numbers. `train_transform`, `eval_transform` and `tokenize` also work alone.
+    Args:
+        train_files: Tables with a record for each caption: `image`, `caption` and `image_id`.
+        test_files: Tables with a record for each image: `image`, and a list as its `caption`.
+        image_root: Where the images' paths start.
+        tokenizer: Anything that `al.tokenizer` takes.
+        batch_size: The rows in a training batch of each process.
+        test_batch_size: The rows in a test batch. By default it is `batch_size`.
+        image_size: The side of the square images.
+        max_length: The most tokens of a caption.
+        padding: The width of a training batch's texts, as for `T.Tokenize`.
+        add_end: Whether texts get the tokenizer's end token.
+        pad_id: The id to pad with. By default it is the tokenizer's.
+        train_transform: Replaces the training images' transform. It is a transform, a list of them,
+            or a function of a Pillow image, such as torchvision's `Compose`.
+        eval_transform: The same for evaluation.
 
-    The arguments `train_transform` and `eval_transform` replace those two. Each is a transform, a
-    list of them, or a function of a Pillow image, such as torchvision's `Compose`.
+    Returns:
+        A recipe whose `train` has `images`, float32 (B, 3, H, W), and int64 `text`, `text_atts` and
+        `idx`. Every rank gets `test_images` and `test_texts` whole and in order, and
+        `image_to_text` and `text_to_image` map between their row numbers. Its `train_transform`,
+        `eval_transform` and `tokenize` also work alone.
+
+    Examples:
+        >>> files = {"train_files": "coco_train.json", "image_root": "images"}
+        >>> recipe = al.recipes.retrieval(**files, tokenizer="tokenizer.json")
+        >>> al.Loader(recipe.train, batch_size=2).batch_at(0)["images"].shape
+        (2, 3, 384, 384)
     """
     finish = T.Normalize(T.CLIP_MEAN, T.CLIP_STD), T.ChannelsFirst()
     train_transform = image_transform(

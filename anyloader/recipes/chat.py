@@ -1,6 +1,7 @@
 """Supervised fine-tuning of language and vision-language models on conversations."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import anyloader.transforms as T
@@ -11,6 +12,7 @@ from anyloader.orders.packed import PackedSequences
 from anyloader.recipes.recipe import Recipe
 from anyloader.sources.tables.table import table
 from anyloader.storage import Locations
+from anyloader.text.opening import TokenizerLike
 from anyloader.transforms.fields import Select
 
 
@@ -18,7 +20,7 @@ def conversations(
     train: Locations | Dataset | None = None,
     val: Locations | Dataset | None = None,
     *,
-    tokenizer: Any,
+    tokenizer: TokenizerLike,
     image_root: str | os.PathLike[str] | None = None,
     max_length: int = 2048,
     pack: bool = True,
@@ -28,8 +30,8 @@ def conversations(
     merge: int = 1,
     image_size: int | None = None,
     max_images: int | None = None,
-    mean: Any = 0.5,
-    std: Any = 0.5,
+    mean: Sequence[float] | float = 0.5,
+    std: Sequence[float] | float = 0.5,
     **chat: Any,
 ) -> Recipe:
     """`train` and `val`, for the arguments that are given. Training is shuffled and packed.
@@ -42,7 +44,7 @@ def conversations(
         train: Tables such as LLaVA's or ShareGPT's JSON or Hugging Face's Parquet, or any dataset
             whose conversations `T.Chat` takes, such as a mix or tar shards.
         val: The same, for evaluation. It has one sample in each row, and ends with filler.
-        tokenizer: Anything that `al.tokenizer` takes.
+        tokenizer: TokenizerLikething that `al.tokenizer` takes.
         image_root: Where the tables' paths of images start.
         max_length: The tokens in a row. Longer conversations are cut.
         pack: False gives each training sample a row of its own.
@@ -55,6 +57,11 @@ def conversations(
         mean: For `Normalize`. The defaults are SigLIP's.
         std: Likewise.
         **chat: Further arguments of `T.Chat`, such as `image_token`.
+
+    Examples:
+        >>> recipe = al.recipes.conversations("llava.json", tokenizer="my-model", batch_size=2)
+        >>> al.Loader(recipe.train, num_workers=0).batch_at(0)["segment_ids"].shape
+        (2, 2048)
     """
     steps: list[T.Transform] = [T.ListImages(max_images)]
     if image_size is None:

@@ -153,6 +153,12 @@ def imagenet(
             `interpolation`, `mean`, `std`, `crop_pct`, `crop_mode`), and `train_size`,
             `train_interpolation`, `scale`, `hflip`, `auto_augment`, `color_jitter`, `re_prob`,
             `re_mode`, `mixup_alpha`, `cutmix_alpha`, `label_smoothing`, `repeats` and `dtype`.
+
+    Examples:
+        >>> recipe = al.recipes.imagenet(train=al.image_folder("photos"), style="deit")
+        >>> batch = al.Loader(recipe.train, batch_size=6).batch_at(0)
+        >>> batch["image"].shape, batch["label"].shape
+        ((6, 3, 224, 224), (6, 3))
     """
     check_choice("style", style, _STYLES)
     known = [each.name for each in fields(_Settings)]

@@ -1,6 +1,7 @@
 """NeMo's CLIP: training from tar shards, and zero-shot evaluation."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ import anyloader.transforms as T
 from anyloader.dataset.dataset import Dataset
 from anyloader.recipes.megatron import GlobalBatches
 from anyloader.recipes.prompts import Names, Templates, fill, read_names, read_templates
-from anyloader.recipes.recipe import Recipe, image_transform
+from anyloader.recipes.recipe import OwnTransform, Recipe, image_transform
 from anyloader.sources.arrays import from_arrays
 from anyloader.sources.folder import image_folder
 from anyloader.sources.tar.webdataset import webdataset
 from anyloader.storage import Locations
+from anyloader.text.opening import TokenizerLike
 from anyloader.transforms.fields import Rename
 from anyloader.transforms.image.geometric import Size, as_size
 
@@ -23,12 +25,12 @@ def clip(
     val_shards: Locations | None = None,
     *,
     local_root_path: str | os.PathLike[str] | None = None,
-    tokenizer: Any = None,
+    tokenizer: TokenizerLike | None = None,
     context_length: int = 77,
     pad_id: int | None = None,
     image_size: Size = 224,
-    mean: Any = T.CLIP_MEAN,
-    std: Any = T.CLIP_STD,
+    mean: Sequence[float] | float = T.CLIP_MEAN,
+    std: Sequence[float] | float = T.CLIP_STD,
     micro_batch_size: int = 32,
     global_batch_size: int | None = None,
     consumed_samples: int = 0,
@@ -36,17 +38,43 @@ def clip(
     zero_shot_root: str | os.PathLike[str] | None = None,
     class_names: Names | None = None,
     templates: Templates | None = None,
-    train_transform: Any = None,
-    eval_transform: Any = None,
+    train_transform: OwnTransform = None,
+    eval_transform: OwnTransform = None,
 ) -> Recipe:
-    """`train`, `val`, `zero_shot_images` and `zero_shot_texts`, for the arguments that are given.
+    """CLIP's training on WebDataset shards and its zero-shot evaluation, as NeMo loads them.
 
-    A step gives each process a micro batch, and `global_batch_size` is what one optimiser step
-    accumulates. Without a tokenizer, `captions` are strings. Each batch of `zero_shot_texts` is
-    one class in every template. `train_transform`, `eval_transform` and `tokenize` also work alone.
+    Args:
+        train_shards: Paths or URLs, braces, globs, a folder, or NeMo's .pkl manifests.
+        val_shards: The same for validation.
+        local_root_path: Where relative shard names start.
+        tokenizer: Anything that `al.tokenizer` takes. Without one, `captions` are strings.
+        context_length: The number of tokens in each row.
+        pad_id: The id to pad with. By default it is the tokenizer's.
+        image_size: The side of the images, or their (height, width).
+        mean: The mean of each channel, for `T.Normalize`.
+        std: The standard deviation of each channel.
+        micro_batch_size: The rows that each process gets in one step of the loader.
+        global_batch_size: The rows that one step of the optimiser accumulates, over all processes.
+        consumed_samples: Start where a run stood after this many samples.
+        drop_last: Whether to drop an epoch's last partial global batch. Otherwise it is padded.
+        zero_shot_root: A folder of images with a subfolder for each class.
+        class_names: The words for each of those classes: a list, a dict by folder, or a file.
+        templates: Prompts such as "a photo of a {}.", as a list or a file.
+        train_transform: Replaces the training images' transform. It is a transform, a list of them,
+            or a function of a Pillow image, such as torchvision's `Compose`.
+        eval_transform: The same for evaluation.
 
-    The arguments `train_transform` and `eval_transform` replace those two. Each is a transform, a
-    list of them, or a function of a Pillow image, such as torchvision's `Compose`.
+    Returns:
+        A recipe with those of `train`, `val`, `zero_shot_images` and `zero_shot_texts` whose files
+        were given. A batch has `images`, float32 (B, 3, H, W), and `captions` and `caption_mask`,
+        int64 (B, context_length). A batch of `zero_shot_texts` is one class in every template. Its
+        `train_transform`, `eval_transform` and `tokenize` also work alone.
+
+    Examples:
+        >>> recipe = al.recipes.clip("shards/*.tar", tokenizer="tokenizer.json", micro_batch_size=2)
+        >>> batch = al.Loader(recipe.train).batch_at(0)
+        >>> batch["images"].shape, batch["captions"].shape
+        ((2, 3, 224, 224), (2, 77))
     """
     height, width = as_size(image_size)
     finish = T.Normalize(mean, std), T.ChannelsFirst()

@@ -9,7 +9,7 @@ from PIL import Image
 from anyloader.core.errors import suggest
 from anyloader.dataset.dataset import Dataset
 from anyloader.transforms.base import Transform
-from anyloader.transforms.compose import Compose
+from anyloader.transforms.compose import Compose, TransformLike
 from anyloader.transforms.functions import Function
 
 
@@ -24,11 +24,24 @@ def _on_pillow(function: Any, image: Any) -> Any:
     return function(Image.fromarray(image))
 
 
-class Recipe(Mapping[str, Dataset]):
-    """Datasets by split, each carrying its loader arguments: `DataLoader(recipe.train)`.
+# What may stand in for a recipe's own image transform. A function gets a Pillow image.
+OwnTransform = TransformLike | list[TransformLike] | None
 
-    Splits are items and attributes. `extras`, such as an evaluation's maps, are attributes only.
-    A split that is None, because its files were not given, is left out.
+
+class Recipe(Mapping[str, Dataset]):
+    """Datasets by split, each of which carries its loader arguments: `DataLoader(recipe.train)`.
+
+    A split is both an item and an attribute.
+
+    Args:
+        splits: The datasets by name. One that is None, as when its files were not given, is left
+            out.
+        **extras: Other attributes, such as a tokenizer.
+
+    Examples:
+        >>> recipe = al.recipes.Recipe({"train": al.image_folder("photos"), "val": None}, size=224)
+        >>> list(recipe), len(recipe.train), recipe.size
+        (['train'], 12, 224)
     """
 
     def __init__(self, splits: Mapping[str, Dataset | None], **extras: Any) -> None:

@@ -164,6 +164,11 @@ def kinetics(
     Returns:
         The datasets `train`, `val`, `test` and `precise_bn`. A batch has `label`, `index` and
         `video`, which is float32 (B, 3, T, H, W), or a list of those for a model with pathways.
+
+    Examples:
+        >>> recipe = al.recipes.kinetics("kinetics", frames=4, global_batch_size=2)
+        >>> al.Loader(recipe.train).batch_at(0)["video"].shape
+        (2, 3, 4, 224, 224)
     """
     settings = _Settings.of(kinetics, options)
     train, val, test = (
@@ -211,6 +216,10 @@ def something_something(
 
     Returns:
         The same datasets and fields as `kinetics`.
+
+    Examples:
+        >>> al.recipes.something_something("ssv2", frames=4).val[0]["video"].shape
+        (3, 4, 224, 224)
     """
     settings = _Settings.of(something_something, options, flip=False, inverse_jitter=True)
     stem = join(resolve(data_dir), "something-something-v2")
@@ -270,6 +279,12 @@ def ava(
     Returns:
         The same datasets as `kinetics`, whose batches also have `boxes`, `ori_boxes` and
         `metadata`. `label` has a multi-hot row for each box.
+
+    Examples:
+        >>> files = {"train_frames": "ava/frames.csv", "train_boxes": "ava/boxes.csv"}
+        >>> recipe = al.recipes.ava("ava", **files, layout="padded", frames=4, global_batch_size=2)
+        >>> al.Loader(recipe.train).batch_at(0)["boxes"].shape
+        (2, 3, 4)
     """
     check_choice("layout", layout, ("joined", "padded"))
     if train_frames is None and val_frames is None:

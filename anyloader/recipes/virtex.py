@@ -2,20 +2,20 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import anyloader.transforms as T
 from anyloader.dataset.dataset import Dataset
-from anyloader.recipes.recipe import Recipe, image_transform
+from anyloader.recipes.recipe import OwnTransform, Recipe, image_transform
 from anyloader.sources.coco import coco_captions
 from anyloader.sources.lmdb import lmdb
+from anyloader.text.opening import TokenizerLike
 from anyloader.transforms.text.tokens import Padding
 
 
 def captioning(
     root: str | os.PathLike[str] | None = None,
     *,
-    tokenizer: Any,
+    tokenizer: TokenizerLike,
     global_batch_size: int = 256,
     image_size: int = 224,
     eval_resize: int | None = None,
@@ -26,17 +26,40 @@ def captioning(
     single_caption: bool = False,
     percentage: float = 100,
     subset_seed: int = 0,
-    train_transform: Any = None,
-    eval_transform: Any = None,
+    train_transform: OwnTransform = None,
+    eval_transform: OwnTransform = None,
 ) -> Recipe:
-    """`train` and `val`, from `root`'s serialized_{split}.lmdb or else its COCO 2017 files.
+    """Image captioning on COCO, as VirTex loads it.
 
-    `percentage` keeps a part of the training records, chosen by `subset_seed`. `eval_resize` is
-    the short side before the centre crop, by default `image_size`. `train_transform`,
-    `eval_transform` and `tokenize` also work alone.
+    Args:
+        root: A folder with `serialized_{split}.lmdb`, or else with COCO's `{split}2017/` and
+            `annotations/captions_{split}2017.json`.
+        tokenizer: Anything that `al.tokenizer` takes.
+        global_batch_size: The rows in one step of all processes together.
+        image_size: The side of the square images.
+        eval_resize: The short side before validation's centre crop. By default it is `image_size`.
+        antialias: Whether resizes antialias. VirTex's own checkpoints were trained without.
+        max_length: The most tokens of a caption.
+        padding: The width of a batch's captions, as for `T.Tokenize`.
+        pad_id: The id to pad with. By default it is the tokenizer's.
+        single_caption: Whether training always takes an image's first caption, and not a random
+            one.
+        percentage: The share of the training records to keep, up to 100.
+        subset_seed: Chooses that share.
+        train_transform: Replaces the training images' transform. It is a transform, a list of them,
+            or a function of a Pillow image, such as torchvision's `Compose`.
+        eval_transform: The same for evaluation.
 
-    The arguments `train_transform` and `eval_transform` replace those two. Each is a transform, a
-    list of them, or a function of a Pillow image, such as torchvision's `Compose`.
+    Returns:
+        A recipe with `train` and `val`. A batch has `image`, float32 (B, 3, H, W), `image_id`, and
+        int64 `caption_tokens`, `noitpac_tokens` (each row backwards), `caption_mask` and
+        `caption_lengths`. Its `train_transform`, `eval_transform` and `tokenize` also work alone.
+
+    Examples:
+        >>> recipe = al.recipes.captioning("coco", tokenizer="tokenizer.json", global_batch_size=2)
+        >>> batch = al.Loader(recipe.train).batch_at(0)
+        >>> batch["image"].shape, batch["caption_tokens"].shape
+        ((2, 3, 224, 224), (2, ...))
     """
     if not 0 < percentage <= 100:
         raise ValueError(f"percentage must be above 0 and at most 100, not {percentage!r}.")

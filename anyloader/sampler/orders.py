@@ -22,7 +22,24 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Setting:
-    """What a loader's arguments tell an order."""
+    """What a loader tells an order, as the second argument of its `schedule`.
+
+    Attributes:
+        size: The number of samples in the dataset.
+        shuffle: The loader's `shuffle`.
+        seed: The loader's `seed`.
+        batching: How an epoch is cut into steps. `batching.size` is the global batch size.
+        processes: The number of processes. Use it only to turn a size for each process into a
+            global one, since an order must be the same on any number of processes.
+
+    Examples:
+        >>> class Watched(al.ClassBalanced):
+        ...     def schedule(self, data, setting):
+        ...         print(setting.size, setting.seed, setting.batching.size)
+        ...         return super().schedule(data, setting)
+        >>> steps = len(al.Loader(al.image_folder("photos"), 4, seed=7, order=Watched()))
+        12 7 4
+    """
 
     size: int  # len(data)
     shuffle: bool
@@ -32,13 +49,30 @@ class Setting:
 
 
 class Schedule(ABC):
-    """An order, bound to one setting. A position counts the samples of an epoch before it.
+    """Says which sample stands at each position of an epoch. An order's `schedule` returns one.
 
-    A subclass defines `identity` and `indices`, which must be a pure function of `setting`, the
-    epoch and the positions. It then shards, seeks and resumes like the built-in ones.
+    A position is the number of samples that came before in that epoch. A subclass defines
+    `identity` and `indices`, which must depend only on `setting`, the epoch and the positions. It
+    then shards, seeks and resumes like the built-in ones.
 
-    This base cuts the epoch into equal steps. An order whose steps differ overrides `steps`,
+    This base class cuts the epoch into equal steps. An order whose steps differ overrides `steps`,
     `position`, `step` and `check`, and names the global batch size in its `identity`.
+
+    Args:
+        setting: What the loader passed to `schedule`.
+
+    Examples:
+        >>> class Backwards(al.Schedule):
+        ...     def identity(self):
+        ...         return {"order": "backwards"}
+        ...
+        ...     def indices(self, epoch, start, stop):
+        ...         return self.setting.size - 1 - np.arange(start, stop)
+        >>> class LastFirst:
+        ...     def schedule(self, data, setting):
+        ...         return Backwards(setting)
+        >>> al.Loader(al.wrap(range(5), "x"), 2, order=LastFirst()).batch_at(0)["x"].tolist()
+        [4, 3]
     """
 
     # Whether its epochs are only a way of counting, so that a loader must not stop after some.

@@ -114,5 +114,10 @@ def from_arrays(columns: Mapping[str, Any]) -> Dataset:
         columns: Arrays, tensors or lists of one length, by the name of their field. Arrays are not
             copied. Memory-mapped, HDF5 and Zarr arrays stay on disk, and only the rows that a
             batch needs are read.
+
+    Examples:
+        >>> data = al.from_arrays({"image": np.zeros((5, 8, 8, 3), np.uint8), "label": range(5)})
+        >>> len(data), data[0]["image"].shape
+        (5, (8, 8, 3))
     """
     return Dataset(Arrays(columns))

@@ -112,6 +112,10 @@ def coco_captions(
         A dataset with a sample for each image, in the order of the ids. Its fields are `image`,
         uint8 (H, W, 3), `image_id`, and `captions`, a list of strings. The ids are integers, unless
         one of them is other text than a plain number, in which case all are text.
+
+    Examples:
+        >>> al.coco_captions("captions.json", "photos")[0]["captions"]
+        ['An ant.', 'An insect.']
     """
     location, *others = expand(annotations, (".json",))
     if others:

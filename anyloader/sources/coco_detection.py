@@ -259,6 +259,11 @@ def coco_detection(
         crowds: Whether to keep the objects that stand for a whole crowd.
         classes: The name of each label from 0 up, such as those of the training split.
         **decoding: `exif`, `background`, `color` and `value_range`, as `open_image` describes them.
+
+    Examples:
+        >>> sample = al.coco_detection("instances.json", "photos", masks=True)[0]
+        >>> sample["boxes"].tolist(), sample["labels"].tolist(), sample["masks"].shape
+        ([[5.0, 5.0, 25.0, 25.0]], [1], (1, 40, 70))
     """
     location, *others = expand(annotations, (".json",))
     if others:

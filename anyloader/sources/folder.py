@@ -87,6 +87,11 @@ def image_folder(
     Raises:
         ValueError: If the folders are splits, or an image has no class or cannot be decoded in
             its format. The message gives the argument that settles it.
+
+    Examples:
+        >>> data = al.image_folder("photos")
+        >>> len(data), data.classes, data[0]["image"].shape
+        (12, ['ant', 'bee', 'cat'], (40, 70, 3))
     """
     root = local_path(root, "image_folder")
     if not os.path.isdir(root):

@@ -155,6 +155,10 @@ def lmdb(
 
     Returns:
         A dataset with `image`, uint8 (H, W, 3), `image_id`, and `captions`, a list of strings.
+
+    Examples:
+        >>> al.lmdb("serialized_train.lmdb")[0]["captions"]
+        ['a dog']
     """
     if not 0 < percentage <= 100:
         raise ValueError(f"percentage must be above 0 and at most 100, not {percentage!r}.")

@@ -153,6 +153,11 @@ def paired_files(*, stems: PathLike | Iterable[str] | None = None, **fields: Any
         **fields: For each field, its folder. One folder may serve `image` and `text`. Or give a
             pattern such as "gtFine/train/**/*_gtFine_labelIds.png", whose stars match the stem.
             `exif`, `background`, `color` and `value_range` are as `open_image` describes them.
+
+    Examples:
+        >>> sample = al.paired_files(image="VOC/JPEGImages", mask="VOC/SegmentationClass")[0]
+        >>> sample["image"].shape, sample["mask"].shape
+        ((40, 70, 3), (40, 70))
     """
     options = {name: fields.pop(name) for name in ImageOptions.__annotations__ if name in fields}
     if not fields:

@@ -13,6 +13,7 @@ from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from anyloader.core.errors import needs_extra
 
@@ -54,6 +55,11 @@ class Tokenizer:
         pad_id: The id that fills a row up to its width.
         chat_template: The model's Jinja template for conversations, if it has one.
         special_tokens: The texts of its special tokens by name, such as "eos_token".
+
+    Examples:
+        >>> tokenizer = al.tokenizer("tokenizer.json")
+        >>> tokenizer("a dog")[1:-1] == [tokenizer.token_id("a</w>"), tokenizer.token_id("dog</w>")]
+        True
     """
 
     name: str
@@ -71,7 +77,7 @@ class Tokenizer:
         rows = [[*self.start_ids, *ids[a:b].tolist(), *self.end_ids] for a, b in bounds]
         return rows[0] if isinstance(text, str) else rows
 
-    def decode(self, ids: Any) -> str:
+    def decode(self, ids: ArrayLike) -> str:
         """The text of a row of ids, without its special tokens and padding."""
         row = np.asarray(ids).tolist()
         while row and (row[-1] == self.pad_id or row[-1] < 0):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from anyloader.core.errors import check_integer, needs_extra
 from anyloader.text.encoders import Encoder, HuggingFace, NeMo, SentencePiece, Tokenizer, WordByWord
@@ -21,12 +21,24 @@ _CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)(?<!\.model)(?<!\.txt)")
 _BERT_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
+
+class _Encodes(Protocol):
+    """A tokenizer of `tokenizers`, `transformers` or `sentencepiece`."""
+
+    def encode(self, *args: Any, **kwargs: Any) -> object: ...
+
+
+class _OfNeMo(Protocol):
+    def text_to_ids(self, text: str, /) -> Iterable[int]: ...
+
+
+TokenizerLike = Tokenizer | str | os.PathLike[str] | _Encodes | _OfNeMo
 Token = str | int | None
 Find = Callable[[str], Path | None]  # The tokenizer's file of that name, if it has one.
 
 
 def tokenizer(
-    source: Any,
+    source: TokenizerLike,
     *,
     start: Token = None,
     end: Token = None,
@@ -46,9 +58,15 @@ def tokenizer(
 
     Returns:
         A `Tokenizer` that holds its model as bytes, so that workers need no file.
+
+    Examples:
+        >>> len(al.tokenizer("tokenizer.json")("a dog"))  # With the start and end tokens.
+        4
     """
-    is_name = isinstance(source, str | os.PathLike)
-    found = _from_name(source, revision) if is_name else _from_object(source)
+    if isinstance(source, str | os.PathLike):
+        found = _from_name(source, revision)
+    else:
+        found = _from_object(source)
 
     def number(role: str, token: Token) -> int:
         return found.token_id(token) if isinstance(token, str) else check_integer(role, token)

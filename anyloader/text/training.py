@@ -32,6 +32,11 @@ def train_sentencepiece(
 
     Returns:
         The new model's tokenizer.
+
+    Examples:
+        >>> tokenizer = al.train_sentencepiece(["a dog runs", "the cat"], "pieces.model", 24)
+        >>> tokenizer.decode(tokenizer("the dog"))
+        'the dog'
     """
     with needs_extra("text"):
         import sentencepiece

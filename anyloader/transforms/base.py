@@ -21,9 +21,10 @@ Names = tuple[str, ...] | None
 
 @dataclass(frozen=True)
 class Effects:
-    """What a transform does to a sample. Datasets, orders and packs rely on this alone.
+    """What a transform declares about itself: the fields that it uses, and whether it is random.
 
-    The defaults say that nothing is known, which is always safe.
+    Datasets, orders and packs use this to leave out work that cannot matter, such as decoding
+    images to count labels. The defaults say that nothing is known, which is always safe.
 
     Attributes:
         reads: The fields that it reads, the main one first. None if it may read any.
@@ -33,8 +34,13 @@ class Effects:
         renames: The fields that only get another name, old to new.
         keeps: If it drops all but some fields, those fields.
         picks: If it takes one item of a list, the list's field and the item's.
-        follows: The parts of `Context` and `StepChoices` that it obeys.
+        follows: Which of an order's choices for a step it obeys, such as "shape" or "length".
         is_linear: Whether it gives the same result before and after samples are averaged.
+
+    Examples:
+        >>> effects = T.CleanText(field="caption").effects()
+        >>> effects.writes, effects.draws
+        (('caption',), False)
     """
 
     reads: Names = None
@@ -85,12 +91,12 @@ def as_names(field: Field) -> Names:
 
 
 class Transform(ABC):
-    """One step of a pipeline: a sample and its own random draws give a sample.
+    """The base class of all transforms. A transform turns one sample into another.
 
     A subclass defines `transform`. For a transform of images, subclass `ImageTransform`.
 
-    Example:
-        >>> class Shout(Transform):
+    Examples:
+        >>> class Shout(T.Transform):
         ...     def transform(self, sample, rng):
         ...         return sample | {"text": sample["text"].upper()}
         >>> Shout()("hello")
@@ -124,7 +130,10 @@ class Transform(ABC):
         """
 
     def effects(self) -> Effects:
-        """What it reads, writes and draws. One with a `field` is taken to keep to that field."""
+        """Declare which fields this transform reads and writes, and whether it is random.
+
+        By default it may use any field or, if it has the attribute `field`, only that one.
+        """
         names = as_names(getattr(self, "field", None))
         return Effects(names, names)
 
@@ -147,10 +156,17 @@ class Transform(ABC):
             yield from child.walk()
 
     def __call__(self, value: Any, rng: np.random.Generator | int | None = None) -> Any:
-        """Transform one image, clip, string or sample. `rng`, or a seed, repeats the draws.
+        """Transform one image, clip, string or sample, outside a loader.
 
-        Without one, the draws follow the loader's seed inside a source or function that a loader
-        runs, and elsewhere `torch.manual_seed` or, if torch is not loaded, `random.seed`.
+        Args:
+            value: An array, a Pillow image, a string, or a sample as a dict.
+            rng: A seed or a NumPy generator, to repeat the draws. Without one, they follow
+                `torch.manual_seed` or, if torch is not loaded, `random.seed`. Inside a source or
+                function that a loader runs, they follow that loader's seed.
+
+        Returns:
+            The new value, with images as NumPy arrays. It is a dict if `value` was one, or if the
+            transform makes other fields.
         """
         if rng is not None:
             key = int.from_bytes(np.random.default_rng(rng).bytes(8), "little")

@@ -59,7 +59,18 @@ class _Branching(Transform):
 
 
 class RandomApply(_Branching):
-    """With probability `p`, apply all of `transforms` in order."""
+    """Apply some transforms to a random share of the samples.
+
+    Args:
+        transforms: The transforms, which are applied all in order or not at all. For `MixUp` or
+            `CutMix`, the choice is made once for each step.
+        p: The probability of applying them.
+
+    Examples:
+        >>> sometimes = T.RandomApply([T.CenterCrop(8)], p=0.5)
+        >>> sorted({sometimes(image, seed).shape for seed in range(20)})
+        [(8, 8, 3), (48, 64, 3)]
+    """
 
     def __init__(self, transforms: Iterable[TransformLike], p: float = 0.5) -> None:
         check_probability(p)
@@ -70,7 +81,18 @@ class RandomApply(_Branching):
 
 
 class RandomChoice(_Branching):
-    """Apply one of `transforms`, with chances in proportion to `p`. A choice may be a list."""
+    """Apply one of several transforms, chosen at random for each sample.
+
+    Args:
+        transforms: The choices. Each is a transform or a list of them. Among `MixUp` and `CutMix`,
+            the choice is made once for each step.
+        p: A weight for each choice. By default they are equally likely.
+
+    Examples:
+        >>> either = T.RandomChoice([T.CenterCrop(8), T.CenterCrop(16)])
+        >>> sorted({either(image, seed).shape for seed in range(20)})
+        [(8, 8, 3), (16, 16, 3)]
+    """
 
     def __init__(
         self, transforms: Iterable[TransformLike], p: Sequence[float] | None = None

@@ -27,6 +27,10 @@ class Compose(Transform):
     Args:
         transforms: The steps, in order. Lists among them are flattened.
         earlier: For datasets: the pipelines that a sample may have been through before this one.
+
+    Examples:
+        >>> T.Compose([T.Resize(32), T.CenterCrop(32), T.ChannelsFirst()])(image).shape
+        (3, 32, 32)
     """
 
     def __init__(

@@ -28,6 +28,11 @@ class Views(Transform):
     Args:
         views: For each view's name, its transforms.
         field: The image, and then any other fields that the views take.
+
+    Examples:
+        >>> views = T.Views({"large": T.RandomResizedCrop(32), "small": T.RandomResizedCrop(8)})
+        >>> {name: view.shape for name, view in views(image).items()}
+        {'large': (32, 32, 3), 'small': (8, 8, 3)}
     """
 
     def __init__(

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NoReturn, Unpack
 
 from anyloader.core.errors import check_integer, needs_extra
+from anyloader.dataset.wrap import Indexable
 
 with needs_extra("jax"):
     import grain
@@ -40,11 +41,6 @@ class DataLoader(Loader[Any], grain.IterDataset):
     iterators. Strings stay lists on the host. Unless `jax_enable_x64` is on, 64-bit fields become
     32-bit, and a value that does not fit is an error.
 
-    Example:
-        >>> with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",))):  # doctest: +SKIP
-        ...     for batch in DataLoader(data, global_batch_size=256, sharding=jax.P("data")):
-        ...         loss = train_step(batch["image"], batch["label"])
-
     Args:
         data: A `Dataset`, or anything with `__len__` and `__getitem__` that gives dicts.
         batch_size: The rows in a step for each process. Give this or `global_batch_size`.
@@ -59,11 +55,19 @@ class DataLoader(Loader[Any], grain.IterDataset):
             CutMix after it, runs on the devices, so that only bytes travel. The result has the same
             bits. By default it does on GPUs.
         **options: The other arguments of `al.Loader`, except `rank` and `world_size`.
+
+    Examples:
+        >>> import jax
+        >>> data = al.image_folder("photos").map(T.CenterCrop(32))
+        >>> rows = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), jax.P("data"))
+        >>> batch = DataLoader(data, global_batch_size=8, drop_last=True, sharding=rows).batch_at(0)
+        >>> batch["image"].shape, batch["image"].sharding.spec == rows.spec
+        ((8, 32, 32, 3), True)
     """
 
     def __init__(
         self,
-        data: Any,
+        data: Indexable,
         batch_size: int | None = None,
         shuffle: bool | None = None,
         *,
@@ -155,7 +159,19 @@ class DataLoader(Loader[Any], grain.IterDataset):
 
 
 class DatasetIterator(Batches, grain.DatasetIterator):
-    """One pass. Its state is the loader's, so Orbax can save it and any loader can load it."""
+    """One loop over a `DataLoader`, as `iter(loader)` returns it.
+
+    Its state is the loader's, so Orbax can save it and any loader can load it.
+
+    Args:
+        loader: The loader.
+
+    Examples:
+        >>> batches = iter(DataLoader(al.from_arrays({"x": np.arange(16)}), 8))
+        >>> batch = next(batches)
+        >>> batches.get_state()["position"]
+        8
+    """
 
     def __init__(self, loader: DataLoader) -> None:
         grain.DatasetIterator.__init__(self)

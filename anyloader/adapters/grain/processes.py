@@ -51,6 +51,11 @@ def keep(batch: Any, outputs: Any) -> Kept:
 
     Returns:
         A `(batch, outputs)` pair of copies, which does not keep the batch in memory.
+
+    Examples:
+        >>> loader = DataLoader(al.from_arrays({"x": np.arange(3)}), 8, last_batch="pad")
+        >>> gather([keep(batch, batch["x"] * 2) for batch in loader]).tolist()
+        [0, 2, 4]
     """
     names = labels(batch)
     grid = np.arange(np.size(names["index"])).reshape(shape := np.shape(names["index"]))
@@ -95,6 +100,11 @@ def gather(steps: Iterable[tuple[Any, Any]]) -> Any:
 
     Returns:
         A tree like `outputs`, in which each array has a row for each sample.
+
+    Examples:
+        >>> loader = DataLoader(al.from_arrays({"x": np.arange(3)}), 8, True, last_batch="pad")
+        >>> gather((batch, batch["x"] * 2) for batch in loader).tolist()
+        [0, 2, 4]
     """
     return join([keep(*step) for step in steps])
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Unpack, cast
 
 from anyloader.core.errors import needs_extra
+from anyloader.dataset.wrap import Indexable
 
 with needs_extra("torch"):
     import torch
@@ -52,7 +53,7 @@ class DataLoader(Loader[Any], Linked, torch.utils.data.DataLoader[Any]):
     Under `torch.distributed`, Lightning, Fabric and Accelerate it gives each rank its own rows,
     and needs no sampler. Strings stay lists.
 
-    Example:
+    Examples:
         >>> data = al.from_arrays({"x": np.arange(6) * 10})
         >>> [batch["x"] for batch in DataLoader(data, batch_size=4)]
         [tensor([ 0, 10, 20, 30]), tensor([40, 50])]
@@ -92,7 +93,7 @@ class DataLoader(Loader[Any], Linked, torch.utils.data.DataLoader[Any]):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Indexable,
         batch_size: int | None = None,
         shuffle: bool | None = None,
         *,
@@ -107,7 +108,7 @@ class DataLoader(Loader[Any], Linked, torch.utils.data.DataLoader[Any]):
         sampler: None = None,
         batch_sampler: None = None,
         generator: None = None,
-        multiprocessing_context: Any = None,
+        multiprocessing_context: object = None,
         pin_memory_device: str = "",
         in_order: bool = True,
         **options: Unpack[Keywords],

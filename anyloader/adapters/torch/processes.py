@@ -59,6 +59,12 @@ def keep(batch: Any, outputs: Any) -> Kept:
 
     Returns:
         A `(batch, outputs)` pair of copies, which does not keep the batch in memory.
+
+    Examples:
+        >>> data = al.from_arrays({"x": np.arange(3)})
+        >>> steps = [keep(batch, batch["x"] * 2) for batch in DataLoader(data, 2)]
+        >>> gather(steps)
+        tensor([0, 2, 4])
     """
     return valid_rows(from_user(labels(batch)), from_user(outputs))
 
@@ -80,6 +86,11 @@ def gather(
     Returns:
         A tree like `outputs`, in which each tensor has a row for each sample. bfloat16 comes back
         as float32.
+
+    Examples:
+        >>> loader = DataLoader(al.from_arrays({"x": np.arange(3)}), 2, True, last_batch="pad")
+        >>> gather((batch, batch["x"] * 2) for batch in loader)
+        tensor([0, 2, 4])
     """
     kept = [keep(*step) for step in steps]
     if shard and is_distributed():

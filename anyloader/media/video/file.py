@@ -235,6 +235,10 @@ def open_video(
 
     Raises:
         BadSampleError: If the file is missing, cut short or not a video.
+
+    Examples:
+        >>> al.open_video("kinetics/clips/clip 0.mp4").shape
+        (40, 64, 48, 3)
     """
     data = resolve(data) if isinstance(data, str | os.PathLike) else data
     if origin is None:

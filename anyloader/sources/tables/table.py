@@ -69,10 +69,6 @@ def table(
 ) -> Dataset:
     """A sample for each row of CSV, TSV, JSON, JSON Lines, Parquet or Arrow files.
 
-    Example:
-        `al.table("pairs.csv", "photos", image_column="file")[0]` gives
-        `{"image": uint8 of shape (H, W, 3), "caption": "An ant", "votes": 3}`.
-
     Args:
         paths: A file, braces, a glob, a folder or a list of these, or a pandas or Arrow table. Text
             files may be compressed. Hugging Face's folders open as they are.
@@ -100,6 +96,11 @@ def table(
 
     Returns:
         A dataset with a field for each column. Each column has one type in all the rows.
+
+    Examples:
+        >>> sample = al.table("pairs.csv", "photos", image_column="file")[0]
+        >>> sample["image"].shape, sample["caption"]
+        ((40, 70, 3), 'An ant')
     """
     if format is not None and (format := FORMATS.get(f".{format.lower()}")) is None:
         raise ValueError('format must be "csv", "tsv", "json", "jsonl", "parquet" or "arrow".')

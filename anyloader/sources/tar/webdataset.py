@@ -305,8 +305,10 @@ def webdataset(
         index: A file from `anyloader index`, if it does not lie with the shards.
         **decoding: `exif`, `background`, `color` and `value_range`, as `open_image` describes them.
 
-    Example:
-        >>> data = al.webdataset("shards/{000..099}.tar", ["image", "text"])  # doctest: +SKIP
+    Examples:
+        >>> data = al.webdataset("shards/{000..001}.tar", ["image", "text"])
+        >>> len(data), data[0]["text"]
+        (20, 'a dog')
     """
     choices = Decoding.of(decoding)
     if isinstance(fields, str):

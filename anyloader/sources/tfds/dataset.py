@@ -257,6 +257,10 @@ def tfds(
         A dataset with a field for each feature, in the order of the shards. Images are uint8
         (H, W, 3). Other image features of one channel, such as masks and depth maps, are (H, W, 1)
         in their declared dtype. `classes` has the names of `label`.
+
+    Examples:
+        >>> len(al.tfds("toy", "train[:50%]", data_dir="tensorflow_datasets"))
+        2
     """
     folder = _find_folder(os.fspath(name_or_dir), data_dir)
     return Dataset(Tfds(folder, split, keep_grey, Decoding.of(decoding)))

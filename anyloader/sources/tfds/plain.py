@@ -304,6 +304,11 @@ def tfrecord(
         else the only feature of image files, is named `image`, and is uint8 (H, W, 3). A feature
         with one value in every record is an int, a float32, text or bytes. Any other is an int64
         or float32 array, or a list.
+
+    Examples:
+        >>> sample = al.tfrecord("imagenet/train-*", first_label=1)[0]
+        >>> sample["image"].shape, int(sample["label"])
+        ((40, 70, 3), 0)
     """
     if first_label is not None:
         first_label = check_integer("first_label", first_label)

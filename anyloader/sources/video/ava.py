@@ -217,6 +217,12 @@ def ava(
         For N people it has `boxes` in pixels and `ori_boxes` from 0 to 1, both float32 (N, 4), a
         multi-hot `label`, float32 (N, num_classes), and `metadata`, int64 (N, 2), whose rows are
         the film's number and the second.
+
+    Examples:
+        >>> data = al.ava("ava/frames.csv", ground_truth="ava/boxes.csv")
+        >>> sample = data.map(T.KeyframeClip(4))[0]
+        >>> sample["video"].shape, sample["boxes"].shape, sample["label"].shape
+        ((4, 48, 80, 3), (3, 4), (3, 80))
     """
     query = _Query(
         _locations(frame_lists),

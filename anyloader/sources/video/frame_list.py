@@ -156,6 +156,10 @@ def frame_list(
     Returns:
         A dataset with `video`, uint8 (T, H, W, 3), of which only the chosen frames are read, and
         its `name`. `label` is float32 (num_classes,), with a 1 for each label of any frame.
+
+    Examples:
+        >>> al.frame_list("ssv2/train.csv").map(T.SampleSegments(4))[0]["video"].shape
+        (4, 48, 80, 3)
     """
     return Dataset(FrameList(path, root, fps, num_classes))
 
@@ -257,6 +261,14 @@ def something_something(
 
     Returns:
         A dataset with `video`, uint8 (T, H, W, 3), and `label`, int64.
+
+    Examples:
+        >>> stem = "ssv2/something-something-v2"
+        >>> data = al.something_something(
+        ...     f"{stem}-train.json", f"{stem}-labels.json", "ssv2/train.csv"
+        ... )
+        >>> data.column("label").tolist()
+        [0, 1]
     """
     frames = FrameList(frame_list, root, fps=30)
     source = SomethingSomething(resolve(annotations), resolve(labels), frames, skip_missing)

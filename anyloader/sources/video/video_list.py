@@ -248,6 +248,10 @@ def video_list(
     Returns:
         A dataset with `video`, uint8 (T, H, W, 3), which is decoded only where it is needed. It
         has `label`, int64, if there are labels, and a field for each other column.
+
+    Examples:
+        >>> al.video_list("kinetics/train.csv").map(T.SampleClip(8))[0]["video"].shape
+        (8, 64, 48, 3)
     """
     location, separator, roles = resolve(path), separator or None, roles or {}
     if os.path.isdir(location):

@@ -42,9 +42,23 @@ class VideoViews(View):
 
 
 def video_views(data: Dataset, views: int = 10, crops: int = 3) -> Dataset:
-    """`views * crops` consecutive samples for each video, which are decoded together.
+    """Repeat each video as several clips and crops, for multi-view testing.
 
-    Map `SampleClip(..., position="view")` and `ViewCrop` over `data` first.
+    The samples of a video are consecutive and are decoded together, so do not shuffle them.
+
+    Args:
+        data: Videos over which `T.SampleClip(..., position="view")` and `T.ViewCrop` are mapped.
+        views: The number of clips, which are spread over the video's length.
+        crops: The number of crops of each clip, which are spread along its long side.
+
+    Returns:
+        A dataset with `views * crops` samples for each video. `pool_views` joins their scores.
+
+    Examples:
+        >>> view = T.SampleClip(4, position="view"), T.ViewCrop(48)
+        >>> test = al.video_views(al.wrap([{"video": video}]).map(*view), views=2, crops=3)
+        >>> len(test), test[0]["video"].shape
+        (6, (4, 48, 48, 3))
     """
     return Dataset(VideoViews(data, views, crops), (), data.defaults)
 
@@ -62,10 +76,26 @@ def pool_views(
     *,
     how: str = "sum",
 ) -> Pooled:
-    """The "sum", "mean" or "max" of each video's scores, from the batches of a `video_views`.
+    """Combine a model's scores for the views of each video into one row for that video.
 
-    `scores`, `index` and `valid` are joined over batches and ranks, in any order. Filler, masked
-    rows and repeats of an index are left out.
+    Join the rows of all batches and ranks first, in any order. Rows that are not valid and repeats
+    of an index are left out.
+
+    Args:
+        data: The dataset that `video_views` returned.
+        scores: The model's outputs, (rows, classes).
+        index: The batches' `index`, (rows,).
+        valid: The batches' `valid`, if they have it.
+        how: "sum", "mean" or "max".
+
+    Returns:
+        A named tuple of `scores`, (videos, classes), and `counts`, the number of valid views of
+        each video. A video with no valid view has zeros.
+
+    Examples:
+        >>> test = al.video_views(al.wrap([{"video": video}]).map(T.ViewCrop(48)), views=1, crops=2)
+        >>> al.pool_views(test, [[1.0, 0.0], [2.0, 5.0]], index=[0, 1]).scores.tolist()
+        [[3.0, 5.0]]
     """
     check_choice("how", how, ("sum", "mean", "max"))
     if not isinstance(source := data.source, VideoViews):

@@ -26,6 +26,10 @@ class ClipBoxes(Transform):
     Args:
         inclusive_boxes: Whether coordinates end at each side's length - 1, and not at its length.
         field: The image, and then any fields of boxes that are not declared so.
+
+    Examples:
+        >>> T.ClipBoxes()({"image": image, "boxes": [[-5, 0, 99, 20]]})["boxes"].tolist()
+        [[0.0, 0.0, 64.0, 20.0]]
     """
 
     inclusive_boxes: bool = False
@@ -88,9 +92,19 @@ class _Layout(Transform, BatchStage):
 
 @dataclass(frozen=True)
 class JoinBoxes(_Layout):
-    """Collate a batch's M boxes as float32 (M, 5), each led by its sample's row in the batch.
+    """Join the M boxes of a batch into one float32 array (M, 5), as `roi_align` takes them.
 
-    The `per_box` fields are joined likewise. Rows that are not `valid` give no boxes.
+    The first column is the row of the box's sample in the batch. Rows that are not `valid` give no
+    boxes. Put it last in the pipeline.
+
+    Args:
+        boxes: The field of boxes, or several.
+        per_box: Other fields with a row for each box, such as labels. They become (M, ...).
+
+    Examples:
+        >>> data = al.wrap([{"boxes": [[0, 0, 4, 4]] * count} for count in (2, 1)])
+        >>> al.Loader(data.map(T.JoinBoxes()), 2).batch_at(0)["boxes"][:, 0].tolist()
+        [0.0, 0.0, 1.0]
     """
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
@@ -127,6 +141,11 @@ class PadBoxes(_Layout):
         boxes: The fields of boxes.
         per_box: Any other fields with a row for each box.
         mask: The name of a new boolean field, which is true on the rows that are objects.
+
+    Examples:
+        >>> padded = T.PadBoxes(3)({"boxes": [[0, 0, 4, 4]]})
+        >>> padded["boxes"].shape, padded["box_mask"].tolist()
+        ((3, 4), [True, False, False])
     """
 
     count: int

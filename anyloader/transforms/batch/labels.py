@@ -37,6 +37,10 @@ class OneHot(Transform):
         num_classes: The number of classes. A label outside them is an error.
         label_smoothing: The share of the probability that is spread evenly over all classes.
         field: The field of the label.
+
+    Examples:
+        >>> T.OneHot(3)({"label": 1})["label"].tolist()
+        [0.0, 1.0, 0.0]
     """
 
     num_classes: int

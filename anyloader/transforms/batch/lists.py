@@ -34,6 +34,11 @@ class AsList(_Listing):
 
     Args:
         fields: A field's name, or several.
+
+    Examples:
+        >>> data = al.image_folder("photos").map(T.AsList("image"))
+        >>> [each.shape for each in al.Loader(data, 2).batch_at(0)["image"]]
+        [(40, 70, 3), (43, 68, 3)]
     """
 
     fields: str | Sequence[str]
@@ -54,6 +59,11 @@ class ListTargets(_Listing):
 
     `image` becomes a list of images, which may differ in size. `targets` becomes a list of dicts,
     each with all the other fields of its row. Put it last.
+
+    Examples:
+        >>> data = al.coco_detection("instances.json", "photos").map(T.ListTargets())
+        >>> al.Loader(data, 2).batch_at(0)["targets"][0]["boxes"].tolist()
+        [[5.0, 5.0, 25.0, 25.0]]
     """
 
     def effects(self) -> Effects:

@@ -126,7 +126,24 @@ class RowMixer(Transform):
 
 @dataclass(frozen=True, kw_only=True)
 class MixUp(RowMixer):
-    """Average images and labels with their partners', by a weight from Beta(alpha, alpha)."""
+    """Average each image of a batch with the one before it, and their labels likewise.
+
+    Give it to `data.map`, after the other transforms. The loader applies it to whole batches.
+    Images keep their shape and dtype, and labels become float32 (B, num_classes).
+
+    Args:
+        alpha: The weight is drawn from Beta(alpha, alpha), once for each step.
+        num_classes: The number of classes. It is needed if labels are class numbers.
+        labels_getter: The field of the labels. "default" means "label", and None mixes no labels.
+        label_smoothing: The share of each label that is spread evenly over all classes, also in the
+            steps that `RandomApply` leaves unmixed.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> data = al.image_folder("photos").map(T.CenterCrop(32), T.MixUp(num_classes=3))
+        >>> al.Loader(data, batch_size=4, shuffle=True).batch_at(0)["label"].shape
+        (4, 3)
+    """
 
     def draw(self, rng: Rng, size: tuple[int, ...]) -> Blend:
         return Blend(self._share(rng))
@@ -154,7 +171,24 @@ class MixUp(RowMixer):
 
 @dataclass(frozen=True, kw_only=True)
 class CutMix(RowMixer):
-    """Paste one box of their partners into the images, and mix the labels by its area."""
+    """Paste into each image of a batch a box of the one before it, and mix their labels by area.
+
+    Give it to `data.map`, after the other transforms. The loader applies it to whole batches.
+    Images keep their shape and dtype, and labels become float32 (B, num_classes).
+
+    Args:
+        alpha: The weight is drawn from Beta(alpha, alpha), once for each step.
+        num_classes: The number of classes. It is needed if labels are class numbers.
+        labels_getter: The field of the labels. "default" means "label", and None mixes no labels.
+        label_smoothing: The share of each label that is spread evenly over all classes, also in the
+            steps that `RandomApply` leaves unmixed.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> data = al.image_folder("photos").map(T.CenterCrop(32), T.CutMix(num_classes=3))
+        >>> al.Loader(data, batch_size=4, shuffle=True).batch_at(0)["label"].shape
+        (4, 3)
+    """
 
     mixes = PIXEL_MAPS
 

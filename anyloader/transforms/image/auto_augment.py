@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from anyloader.core.errors import check_integer
 from anyloader.core.randomness import Rng
+from anyloader.transforms.image.geometric import Interpolation
 from anyloader.transforms.image.warps import Fill, Matrix, Warping
 
 _WARPS = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
@@ -108,12 +109,28 @@ def _matrix(name: str, amount: float, height: int, width: int) -> Matrix:
 
 @dataclass(frozen=True)
 class RandAugment(Policy):
-    """Apply `num_ops` of 14 operations, drawn with replacement, all at one `magnitude`."""
+    """Apply a few random operations, such as rotation and contrast, as torchvision's does.
+
+    It takes uint8 images and clips, and keeps their shape. Masks and boxes move with them.
+
+    Args:
+        num_ops: How many of the 14 operations to apply. They are drawn with replacement.
+        magnitude: The strength of all of them, from 0 to `num_magnitude_bins` - 1.
+        num_magnitude_bins: The number of strengths.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant.
+        fill: One level or three for the pixels that a move uncovers. By default they are black.
+        mask_fill: The value of such pixels in a mask.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandAugment(num_ops=2, magnitude=9)(image).shape
+        (48, 64, 3)
+    """
 
     num_ops: int = 2
     magnitude: int = 9
     num_magnitude_bins: int = 31
-    interpolation: Any = "nearest"
+    interpolation: Interpolation = "nearest"
     fill: Fill = None
     mask_fill: int = 0
 
@@ -134,10 +151,24 @@ class RandAugment(Policy):
 
 @dataclass(frozen=True)
 class TrivialAugmentWide(Policy):
-    """Apply one of RandAugment's operations, at a random magnitude from a wider range."""
+    """Apply one of RandAugment's operations, at a random strength from a wider range.
+
+    It takes uint8 images and clips, and keeps their shape. Masks and boxes move with them.
+
+    Args:
+        num_magnitude_bins: The number of strengths to draw from.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant.
+        fill: One level or three for the pixels that a move uncovers. By default they are black.
+        mask_fill: The value of such pixels in a mask.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.TrivialAugmentWide()(image).shape
+        (48, 64, 3)
+    """
 
     num_magnitude_bins: int = 31
-    interpolation: Any = "nearest"
+    interpolation: Interpolation = "nearest"
     fill: Fill = None
     mask_fill: int = 0
 

@@ -40,6 +40,13 @@ class ImageTransform(Transform):
         field: The field to act on, or several that share one draw. By default these are "image"
             (or "video") and any other field that is declared to be of its kind. Whenever that
             image moves, the sample's masks, depth, boxes and keypoints move too.
+
+    Examples:
+        >>> class Invert(T.ImageTransform):
+        ...     def apply(self, image, drawn):
+        ...         return 255 - image.render()
+        >>> Invert()(image)[0, 0].tolist()
+        [55, 155, 255]
     """
 
     field: Field = dataclasses.field(default=None, kw_only=True, repr=False)

@@ -17,9 +17,16 @@ MAX_KERNEL_SIZE = 4095
 
 @dataclass(frozen=True)
 class GaussianBlur(ByteTransform):
-    """Blur with a standard deviation drawn uniformly from `sigma`.
+    """Blur a uint8 image or clip by a random amount. Its shape and dtype stay.
 
-    `kernel_size` is one odd number, or (width, height).
+    Args:
+        kernel_size: The kernel's size in pixels: one odd number up to 4095, or (width, height).
+        sigma: The standard deviation in pixels, or the (low, high) to draw it from uniformly.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.GaussianBlur(5, sigma=(0.1, 2.0))(image).shape
+        (48, 64, 3)
     """
 
     kernel_size: Size

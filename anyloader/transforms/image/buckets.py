@@ -10,7 +10,7 @@ from anyloader.core.errors import check_choice
 from anyloader.core.randomness import Rng
 from anyloader.media.pixels import Box
 from anyloader.transforms.base import Effects
-from anyloader.transforms.image.geometric import Geometric, Geometry, as_size
+from anyloader.transforms.image.geometric import Geometric, Geometry, Interpolation, as_size
 
 Shape = tuple[int, int]
 
@@ -33,15 +33,26 @@ def nearest_shape(shapes: Sequence[Shape], height: Any, width: Any) -> Any:
 
 @dataclass(frozen=True)
 class ResizeToBucket(Geometric):
-    """Cut out the largest box of the step's aspect ratio, and resize it to the step's shape.
+    """Crop and resize an image to one of a few shapes, so that it keeps nearly all of its content.
 
-    Outside a loader with `order=al.AspectBuckets()`, an image takes the nearest of `shapes`.
-    `crop` places the box: "center" or "random".
+    With `order=al.AspectBuckets()`, the loader chooses one shape for each step. Otherwise an image
+    takes the shape whose aspect ratio is nearest its own.
+
+    Args:
+        shapes: The (height, width) of each bucket. They must differ in aspect ratio.
+        crop: Where to place the largest box of that aspect ratio: "center" or "random".
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant.
+        antialias: Whether to smooth an image that is made smaller, as Pillow does.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.ResizeToBucket([(32, 24), (24, 32)])(image).shape
+        (24, 32, 3)
     """
 
     shapes: Sequence[Sequence[int]]
     crop: str = "center"
-    interpolation: Any = "bilinear"
+    interpolation: Interpolation = "bilinear"
     antialias: bool | None = True
     follows = frozenset({"shape"})
 

@@ -48,9 +48,22 @@ class _Adjusting(ByteTransform):
 
 @dataclass(frozen=True)
 class ColorJitter(_Adjusting):
-    """Change brightness, contrast, saturation and hue by random amounts, in random order.
+    """Change brightness, contrast, saturation and hue by random amounts, in a random order.
 
-    A number x means factors from 1 - x to 1 + x, or for the hue, -x to x of a full turn.
+    It takes uint8 RGB or grey images and clips, so it goes before `Normalize`.
+
+    Args:
+        brightness: The (low, high) of the factor. One number x means 1 - x to 1 + x, and None means
+            no change.
+        contrast: The same for the contrast.
+        saturation: The same for the saturation.
+        hue: The (low, high) of the shift, as a share of a full turn from -0.5 to 0.5. One number x
+            means -x to x.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.ColorJitter(brightness=(0.5, 0.5))(image)[0, 0].tolist()
+        [100, 50, 0]
     """
 
     brightness: Spread = None
@@ -91,7 +104,16 @@ class ColorJitter(_Adjusting):
 
 @dataclass(frozen=True)
 class RandomGrayscale(_Adjusting):
-    """With probability `p`, set all channels to .299 R + .587 G + .114 B."""
+    """Make some uint8 images grey, by setting all three channels to .299 R + .587 G + .114 B.
+
+    Args:
+        p: The probability that an image becomes grey.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandomGrayscale(p=1)(image)[0, 0].tolist()
+        [118, 118, 118]
+    """
 
     p: float = 0.1
 
@@ -104,7 +126,17 @@ class RandomGrayscale(_Adjusting):
 
 @dataclass(frozen=True)
 class RandomSolarize(_Adjusting):
-    """With probability `p`, turn each value v from `threshold` up into 255 - v."""
+    """Invert the bright values of some uint8 images: v becomes 255 - v.
+
+    Args:
+        threshold: The level, from 0 to 255, from which values are inverted.
+        p: The probability that an image is changed.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandomSolarize(128, p=1)(image)[0, 0].tolist()
+        [55, 100, 0]
+    """
 
     threshold: float
     p: float = 0.5
@@ -131,6 +163,11 @@ class RandomPhotometricDistort(_Adjusting):
         saturation: The same.
         hue: The least and the most shift, as a share of a full turn.
         p: The probability of each of the five.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandomPhotometricDistort()(image).shape
+        (48, 64, 3)
     """
 
     brightness: Sequence[float] = (0.875, 1.125)

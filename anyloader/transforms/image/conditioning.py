@@ -26,6 +26,11 @@ class SizeConditioning(Transform):
 
     Args:
         transforms: Any of `Resize`, `ResizeToBucket`, the crops, `Pad` and `RandomHorizontalFlip`.
+
+    Examples:
+        >>> sample = T.SizeConditioning([T.Resize(24), T.CenterCrop(24)])({"image": image})
+        >>> sample["original_size"].tolist(), sample["crop_top_left"].tolist()
+        ([48, 64], [0, 4])
     """
 
     field = None

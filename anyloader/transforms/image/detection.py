@@ -15,6 +15,8 @@ from anyloader.transforms.image.coordinates import as_boxes
 from anyloader.transforms.image.geometric import (
     Geometric,
     Geometry,
+    Interpolation,
+    PadValue,
     Size,
     Sized,
     as_sides,
@@ -38,10 +40,15 @@ class Pad(Geometric):
         fill: The new pixels' value, or one for each channel.
         padding_mode: "constant", "edge", "reflect" or "symmetric".
         mask_fill: A mask's new pixels. By default that is `fill` if it is one integer, and else 0.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.Pad((1, 2))(image).shape
+        (52, 66, 3)
     """
 
     padding: Size
-    fill: Any = 0
+    fill: PadValue = 0
     padding_mode: str = "constant"
     _: KW_ONLY
     mask_fill: int | None = None
@@ -65,9 +72,15 @@ class PadToSize(Sized):
         mask_fill: A mask's new pixels. By default that is `fill` if it is one integer, and else 0.
         valid: The name of a new boolean (H, W) field that is true on the image's own pixels, as
             DETR's `pixel_mask` is. None adds no field.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> padded = T.PadToSize(64, valid="pixel_mask")({"image": image})
+        >>> padded["image"].shape, int(padded["pixel_mask"].sum()) == 48 * 64
+        ((64, 64, 3), True)
     """
 
-    fill: Any = 0
+    fill: PadValue = 0
     _: KW_ONLY
     mask_fill: int | None = None
     valid: str | None = "pixel_mask"
@@ -110,11 +123,16 @@ class ScaleJitter(Geometric):
         scale_range: The least and the most of the factor.
         interpolation: As for `Resize`.
         antialias: As for `Resize`.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.ScaleJitter((64, 64), scale_range=(0.5, 0.5))(image).shape
+        (24, 32, 3)
     """
 
     target_size: Size
     scale_range: Sequence[float] = (0.1, 2.0)
-    interpolation: Any = "bilinear"
+    interpolation: Interpolation = "bilinear"
     antialias: bool | None = True
 
     def __post_init__(self) -> None:
@@ -137,11 +155,16 @@ class RandomShortestSize(Geometric):
         max_size: The most that the long side may become.
         interpolation: As for `Resize`.
         antialias: As for `Resize`.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandomShortestSize([24, 36])(image).shape in [(24, 32, 3), (36, 48, 3)]
+        True
     """
 
     min_size: int | Sequence[int]
     max_size: int | None = None
-    interpolation: Any = "bilinear"
+    interpolation: Interpolation = "bilinear"
     antialias: bool | None = True
 
     def __post_init__(self) -> None:
@@ -175,9 +198,14 @@ class RandomZoomOut(Geometric):
         side_range: The least and the most of the factor by which both sides grow.
         p: The probability that it does so.
         mask_fill: A mask's new pixels. By default that is `fill` if it is one integer, and else 0.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandomZoomOut(side_range=(2, 2), p=1)(image).shape
+        (96, 128, 3)
     """
 
-    fill: Any = 0
+    fill: PadValue = 0
     side_range: Sequence[float] = (1.0, 4.0)
     p: float = 0.5
     _: KW_ONLY
@@ -211,6 +239,11 @@ class RandomIoUCrop(Geometric):
         sampler_options: The least overlaps, as intersection over union, to draw one from. One of 1
             or more leaves the image whole. The default is 0, 0.1, 0.3, 0.5, 0.7, 0.9 and 1.
         trials: How many crops it tries before it draws another overlap.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandomIoUCrop()({"image": image, "boxes": [[8, 8, 56, 40]]})["boxes"].shape
+        (1, 4)
     """
 
     min_scale: float = 0.3

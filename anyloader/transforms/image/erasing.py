@@ -23,11 +23,24 @@ class Patch(NamedTuple):
 
 @dataclass(frozen=True)
 class RandomErasing(ImageTransform):
-    """With probability `p`, overwrite a box of random area and shape. Masks are left alone.
+    """Overwrite a box of random area and shape. Masks are left alone.
 
-    `value` is in the image's units at this place in the pipeline: one number, one for each
-    channel, or "random" for noise (standard normal in floats, uniform in bytes).
-    `inplace` is accepted because torchvision has it. Nothing is ever changed in place.
+    It takes uint8 or float images with their channels first or last, and keeps shape and dtype.
+
+    Args:
+        p: The probability of erasing.
+        scale: The least and the most of the box's area, as a share of the image's.
+        ratio: The least and the most of the box's height over its width.
+        value: What to write, in the units that the image has at this place in the pipeline: one
+            number, one for each channel, or "random" for noise. Noise is standard normal in floats,
+            and uniform in uint8.
+        inplace: Accepted because torchvision has it. Nothing is ever changed in place.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> erased = T.RandomErasing(p=1, value=255)(image, 0)
+        >>> int(image.max()), int(erased.max())
+        (200, 255)
     """
 
     p: float = 0.5

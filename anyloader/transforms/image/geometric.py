@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
@@ -21,6 +22,9 @@ from anyloader.transforms.image.base import ImageTransform
 from anyloader.transforms.image.coordinates import as_boxes, as_keypoints, hide_outside
 
 Size = int | Sequence[int]
+# A filter's name, or Pillow's or torchvision's constant. Some transforms draw from several.
+Interpolation = str | int | Enum | Sequence[str | int | Enum]
+PadValue = float | Sequence[float]
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box"}
 # With "round", halves go to even.
 ROUNDINGS: dict[str, Any] = {"floor": math.floor, "round": round, "ceil": math.ceil}
@@ -39,9 +43,9 @@ class Geometry(NamedTuple):
 class Geometric(ImageTransform):
     """Moves pixels. A subclass draws a `Geometry`, and may have these as fields."""
 
-    interpolation: Any = "bilinear"
+    interpolation: Interpolation = "bilinear"
     antialias: bool | None = True
-    fill: Any = 0
+    fill: PadValue = 0
     mask_fill: int | None = None
     padding_mode: str = "constant"
     inclusive_boxes: bool = False
@@ -128,7 +132,7 @@ def move_points(xy: np.ndarray, drawn: Geometry, size: tuple[int, int], clips: b
     return extent
 
 
-def filter_name(interpolation: Any) -> str:
+def filter_name(interpolation: Interpolation) -> str:
     """The name of a filter given as a string, or as torchvision's or Pillow's constant."""
     value = getattr(interpolation, "value", interpolation)
     name = str(_PILLOW_FILTERS.get(value, value)).lower().removesuffix("-exact")
@@ -136,7 +140,7 @@ def filter_name(interpolation: Any) -> str:
     return name
 
 
-def filter_names(interpolation: Any) -> list[str]:
+def filter_names(interpolation: Interpolation) -> list[str]:
     """The filters to draw from: one, a list, or timm's "random"."""
     if interpolation == "random":
         return ["bilinear", "bicubic"]

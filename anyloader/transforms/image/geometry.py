@@ -23,6 +23,8 @@ from anyloader.transforms.image.geometric import (
     ROUNDINGS,
     Geometric,
     Geometry,
+    Interpolation,
+    PadValue,
     Size,
     Sized,
     as_sides,
@@ -34,12 +36,23 @@ from anyloader.transforms.image.geometric import (
 
 @dataclass(frozen=True)
 class Resize(Sized):
-    """Resize to (height, width), or the short side to one number.
+    """Resize an image (H, W, C) or a clip (T, H, W, C), with its masks and boxes. The dtype stays.
 
-    `rounding` makes the long side whole: "floor" as in torchvision, "round" or "ceil".
+    Args:
+        size: The (height, width) of the result, or one number for its short side.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant.
+        max_size: With one number as `size`, the most that the long side may become.
+        antialias: Whether to smooth an image that is made smaller, as Pillow does.
+        rounding: How the long side becomes a whole number: "floor" as in torchvision, "round" or
+            "ceil".
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.Resize(24)(image).shape, T.Resize((16, 16))(image).shape
+        ((24, 32, 3), (16, 16, 3))
     """
 
-    interpolation: Any = "bilinear"
+    interpolation: Interpolation = "bilinear"
     max_size: int | None = None
     antialias: bool | None = True
     _: KW_ONLY
@@ -67,9 +80,18 @@ class Resize(Sized):
 
 @dataclass(frozen=True)
 class CenterCrop(Sized):
-    """Cut out the centre. A smaller image is first padded with zeros, a mask with `mask_fill`.
+    """Cut out the centre of an image or a clip. A smaller image is first padded with zeros.
 
-    `rounding` places the box when the margin is odd: "round" as in torchvision, "floor" or "ceil".
+    Args:
+        size: The (height, width) of the result, or one number for a square.
+        rounding: Where the box goes when the margin is odd: "round" as in torchvision, "floor" or
+            "ceil".
+        mask_fill: The value with which a mask is padded, 0 by default.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.CenterCrop(32)(image).shape
+        (32, 32, 3)
     """
 
     _: KW_ONLY
@@ -92,14 +114,27 @@ class CenterCrop(Sized):
 
 @dataclass(frozen=True)
 class RandomCrop(Sized):
-    """Cut out a uniformly placed box, after any padding.
+    """Cut a box of one size out of an image or a clip, at a random place.
 
-    A mask is padded with `mask_fill`. By default that is `fill` if it is one integer, and else 0.
+    Args:
+        size: The (height, width) of the result, or one number for a square.
+        padding: Pixels to add first: one number for all sides, two for left and right then top and
+            bottom, or four for left, top, right and bottom.
+        pad_if_needed: Whether to pad an image that is smaller than `size`. Otherwise it is an
+            error.
+        fill: The new pixels' value, or one for each channel.
+        padding_mode: "constant", "edge", "reflect" or "symmetric".
+        mask_fill: A mask's new pixels. By default that is `fill` if it is one integer, and else 0.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandomCrop(32, padding=4)(image).shape
+        (32, 32, 3)
     """
 
     padding: Size | None = None
     pad_if_needed: bool = False
-    fill: Any = 0
+    fill: PadValue = 0
     padding_mode: str = "constant"
     _: KW_ONLY
     mask_fill: int | None = None
@@ -132,19 +167,28 @@ class RandomCrop(Sized):
 
 @dataclass(frozen=True)
 class RandomResizedCrop(Sized):
-    """Cut out a box of random area and aspect ratio, and resize it.
+    """Cut out a box of random area and aspect ratio, and resize it, as ImageNet models are trained.
+
+    An image (H, W, C) or a clip (T, H, W, C) keeps its dtype, and its masks and boxes move with it.
+    As little of the file as possible is decoded, so put this first in a pipeline.
 
     Args:
-        size: The result's side, or its (height, width).
-        scale: The least and the most share of the image's area that the box covers.
-        ratio: The least and the most width of the box over its height.
-        interpolation: A filter, or a list to draw from. "random" is bilinear or bicubic.
-        antialias: Whether the filter widens when it shrinks an image.
+        size: The (height, width) of the result, or one number for a square.
+        scale: The least and the most of the box's area, as a share of the image's.
+        ratio: The least and the most of the box's width over its height.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant.
+            With a list of them, or "random" for the last two, each image draws one.
+        antialias: Whether to smooth an image that is made smaller, as Pillow does.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandomResizedCrop(32, scale=(0.5, 1.0))(image).shape
+        (32, 32, 3)
     """
 
     scale: Sequence[float] = (0.08, 1.0)
     ratio: Sequence[float] = (3 / 4, 4 / 3)
-    interpolation: Any = "bilinear"
+    interpolation: Interpolation = "bilinear"
     antialias: bool | None = True
     batches_images, follows = "uint8", frozenset({"crop_scale"})
 
@@ -194,16 +238,39 @@ class RandomResizedCrop(Sized):
 
 
 class RandomResizedCropAndInterpolation(RandomResizedCrop):
-    """timm's name for `RandomResizedCrop`. "random" draws bilinear or bicubic for each image."""
+    """timm's name for `RandomResizedCrop`.
+
+    Args:
+        size: The (height, width) of the result, or one number for a square.
+        scale: The least and the most of the box's area, as a share of the image's.
+        ratio: The least and the most of the box's width over its height.
+        interpolation: As for `RandomResizedCrop`. "random" draws bilinear or bicubic for each
+            image.
+        antialias: Whether to smooth an image that is made smaller, as Pillow does.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandomResizedCropAndInterpolation(32, interpolation="random")(image).shape
+        (32, 32, 3)
+    """
 
 
 @dataclass(frozen=True)
 class RandomHorizontalFlip(Geometric):
-    """Mirror left and right with probability `p`.
+    """Mirror some images left to right, with their masks, boxes and keypoints.
 
-    A box's x becomes width - x, or with `inclusive_boxes` width - 1 - x. A keypoint's becomes
-    width - 1 - x, as in torchvision. The left and right keypoints in `keypoint_pairs` swap. By
-    default these are the source's.
+    A box's x becomes width - x. A keypoint's becomes width - 1 - x, as in torchvision.
+
+    Args:
+        p: The probability that an image is mirrored.
+        inclusive_boxes: Whether a box's x becomes width - 1 - x instead, as in AVA's code.
+        keypoint_pairs: The numbers of each left keypoint and its right one, which change places. By
+            default these come from the source.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandomHorizontalFlip(p=1)({"image": image, "boxes": [[0, 0, 4, 4]]})["boxes"].tolist()
+        [[60.0, 0.0, 64.0, 4.0]]
     """
 
     p: float = 0.5
@@ -224,7 +291,18 @@ class RandomHorizontalFlip(Geometric):
 
 @dataclass(frozen=True)
 class RandomVerticalFlip(ImageTransform):
-    """Mirror top and bottom with probability `p`. `keypoint_pairs` swap, as in any mirror."""
+    """Mirror some images top to bottom, with their masks, boxes and keypoints.
+
+    Args:
+        p: The probability that an image is mirrored.
+        keypoint_pairs: The numbers of each left keypoint and its right one, which change places in
+            any mirror. By default these come from the source.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandomVerticalFlip(p=1)({"image": image, "boxes": [[0, 0, 4, 4]]})["boxes"].tolist()
+        [[0.0, 44.0, 4.0, 48.0]]
+    """
 
     p: float = 0.5
     _: KW_ONLY

@@ -70,6 +70,12 @@ class ListImages(Transform):
     Args:
         count: The most images in one row of a batch. `PackedSequences` keeps to it too.
         field: The field of images, or "video" for clips, which gives `video_row` or `video_mask`.
+
+    Examples:
+        >>> data = al.wrap([{"image": [image, image]}, {"image": [image]}]).map(T.ListImages())
+        >>> batch = al.Loader(data, 2).batch_at(0)
+        >>> batch["image"].shape, batch["image_row"].tolist()
+        ((3, 48, 64, 3), [0, 0, 1])
     """
 
     count: int | None = None

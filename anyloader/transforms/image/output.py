@@ -16,9 +16,13 @@ from anyloader.transforms.image.base import ImageTransform
 from anyloader.transforms.image.targets import main_picture
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
+"""The mean of red, green and blue in ImageNet, from 0 to 1, for `Normalize`."""
 IMAGENET_STD = (0.229, 0.224, 0.225)
+"""The standard deviation of red, green and blue in ImageNet, for `Normalize`."""
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+"""The mean of red, green and blue with which OpenAI's CLIP was trained, for `Normalize`."""
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+"""The standard deviation with which OpenAI's CLIP was trained, for `Normalize`."""
 _WIDEST_STD = 4  # Values from 0 to 1 have at most 0.5. A little more may be a scale.
 _DTYPES = ("float32", "float16", "bfloat16")
 
@@ -34,6 +38,12 @@ class Normalize(ImageTransform):
         dtype: Of the result: "float32", "float16" or "bfloat16", or NumPy's, torch's or JAX's
             dtype of that name. A 16-bit value is the float32 one rounded to the nearest, and has
             the same bits in every loader. NumPy arrays get bfloat16 from `ml_dtypes`.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> pixels = T.Normalize(T.IMAGENET_MEAN, T.IMAGENET_STD)(image)
+        >>> pixels.shape, pixels.dtype.name
+        ((48, 64, 3), 'float32')
     """
 
     mean: Sequence[float] | float
@@ -118,7 +128,18 @@ def _affine(
 
 @dataclass(frozen=True)
 class ChannelsFirst(ImageTransform):
-    """(H, W, C) to (C, H, W), (T, H, W, C) to (C, T, H, W), and grey (H, W) to (1, H, W)."""
+    """Move the channels to the first axis, where torch's models expect them.
+
+    An image (H, W, C) becomes (C, H, W), a clip (T, H, W, C) becomes (C, T, H, W), and a grey image
+    (H, W) becomes (1, H, W). The dtype stays, and masks are left alone.
+
+    Args:
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.ChannelsFirst()(image).shape, T.ChannelsFirst()(video).shape
+        ((3, 48, 64), (3, 32, 48, 64))
+    """
 
     batches_images, is_random, is_linear = "any", False, True
 

@@ -43,6 +43,11 @@ class Patchify(Transform):
         upscale: False keeps a small image at its own size, rounded up to whole patches.
         interpolation: "bilinear", "bicubic" or "nearest".
         field: The field of the image, which is removed.
+
+    Examples:
+        >>> sample = T.Patchify(patch_size=16, max_patches=12)({"image": image})
+        >>> sample["patches"].shape, sample["grid"].tolist()
+        ((12, 768), [3, 4])
     """
 
     patch_size: int

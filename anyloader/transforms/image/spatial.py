@@ -1,7 +1,6 @@
 """The resizes and crops of video models. Like the others, they serve images too."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from anyloader.transforms.image.base import ImageTransform
 from anyloader.transforms.image.geometric import (
     Geometric,
     Geometry,
+    Interpolation,
     Sized,
     filter_name,
     short_side_to,
@@ -21,12 +21,25 @@ from anyloader.transforms.image.geometric import (
 
 @dataclass(frozen=True)
 class RandomShortSide(Geometric):
-    """Resize the short side to a size that is uniform in a range, or whose `inverse` is."""
+    """Resize the short side of an image or a clip to a random size, and keep its aspect ratio.
+
+    Args:
+        min_size: The smallest size of the short side.
+        max_size: The largest.
+        inverse: Whether to draw 1 / size uniformly in place of the size, which favours small sizes.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant.
+        antialias: Whether to smooth an image that is made smaller, as Pillow does.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> 24 <= T.RandomShortSide(24, 32)(video).shape[1] <= 32
+        True
+    """
 
     min_size: int
     max_size: int
     inverse: bool = False
-    interpolation: Any = "bilinear"
+    interpolation: Interpolation = "bilinear"
     antialias: bool | None = True
 
     def __post_init__(self) -> None:
@@ -42,9 +55,19 @@ class RandomShortSide(Geometric):
 
 @dataclass(frozen=True)
 class ViewCrop(Sized):
-    """The crop that `al.video_views` asks for: from the start to the end of the long axis.
+    """Cut out the test crop that `al.video_views` asks for.
 
-    A single crop is the centre. Offsets are rounded up.
+    The crops of a video are spread from the start to the end of its long side, and a single crop is
+    the centre. Offsets are rounded up.
+
+    Args:
+        size: The (height, width) of the result, or one number for a square.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> videos = al.wrap([{"video": video}]).map(T.ViewCrop(48))
+        >>> [sample["video"].shape for sample in al.video_views(videos, views=1, crops=2)]
+        [(32, 48, 48, 3), (32, 48, 48, 3)]
     """
 
     is_random, follows = False, frozenset({"crop"})
@@ -69,7 +92,15 @@ class ViewCrop(Sized):
 
 @dataclass(frozen=True)
 class ReverseChannels(ImageTransform):
-    """RGB to BGR, for a model that was trained so. It is quickest before `Normalize`."""
+    """Turn RGB into BGR, for a model that was trained on BGR. It is quickest before `Normalize`.
+
+    Args:
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.ReverseChannels()(image)[0, 0].tolist()
+        [0, 100, 200]
+    """
 
     is_random = False
 

@@ -11,7 +11,7 @@ from anyloader.core.errors import check_choice, check_integer, check_probability
 from anyloader.core.randomness import Rng
 from anyloader.core.registry import check_keys
 from anyloader.transforms.image.auto_augment import Operation, Policy
-from anyloader.transforms.image.geometric import filter_names
+from anyloader.transforms.image.geometric import Interpolation, filter_names
 from anyloader.transforms.image.warps import Fill, warp_radius
 
 Choices = str | Sequence[str] | Mapping[str, float] | None
@@ -78,10 +78,15 @@ class TimmRandAugment(Policy):
         fill: One level or three, for the pixels that a move uncovers.
         transforms: timm's names of the operations to draw from, or a dict of their weights.
         mask_fill: The same as `fill`, for a mask.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.TimmRandAugment("rand-m9-mstd0.5-inc1")(image).shape
+        (48, 64, 3)
     """
 
     config_str: str = "rand-m9-mstd0.5-inc1"
-    interpolation: Any = "random"
+    interpolation: Interpolation = "random"
     fill: Fill = 128
     transforms: Choices = None
     mask_fill: int = 0
@@ -152,6 +157,10 @@ def rand_augment_transform(
         hparams: May hold `img_mean`, which is the fill, and `interpolation`. `translate_const` is
             accepted, and as in timm none of these operations uses it.
         transforms: The names of the operations to draw from, or a dict of their weights.
+
+    Examples:
+        >>> T.rand_augment_transform("rand-m9", {"img_mean": (124, 116, 104)})(image).shape
+        (48, 64, 3)
     """
     given = check_keys(hparams, ("img_mean", "interpolation", "translate_const"), "hparams")
     interpolation, fill = given.get("interpolation", "random"), given.get("img_mean", 128)
@@ -160,9 +169,17 @@ def rand_augment_transform(
 
 @dataclass(frozen=True)
 class ThreeAugment(Policy):
-    """DeiT III's 3-Augment: one of grey, solarizing from 128 up, and a blur of sigma 0.1 to 2.
+    """DeiT III's 3-Augment: make an image grey, solarize it or blur it, chosen at random.
 
-    It takes uint8 RGB or grey images. DeiT III follows it with `ColorJitter(0.3, 0.3, 0.3)`.
+    It takes uint8 RGB or grey images. It solarizes from the level 128 up, and blurs with a sigma
+    from 0.1 to 2. DeiT III follows it with `ColorJitter(0.3, 0.3, 0.3)`.
+
+    Args:
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.ThreeAugment()(image).shape
+        (48, 64, 3)
     """
 
     moves_pixels, mask_fill = False, 0

@@ -15,7 +15,7 @@ from anyloader.media.derived import edited
 from anyloader.media.pixels import FILTER_RADIUS, Box, Pixels
 from anyloader.transforms.image.color import ByteTransform
 from anyloader.transforms.image.coordinates import as_boxes, as_keypoints, hide_outside
-from anyloader.transforms.image.geometric import check_padding, filter_name
+from anyloader.transforms.image.geometric import Interpolation, check_padding, filter_name
 
 Fill = float | Sequence[float] | None
 # (a, b, c, d, e, f): the point (x, y) of the result shows (ax + by + c, dx + ey + f) of the source.
@@ -26,7 +26,7 @@ Size = tuple[int, int]
 class Warping(ByteTransform):
     """Moves the annotations by the `matrices` of a draw. A subclass has these three as fields."""
 
-    interpolation: Any
+    interpolation: Interpolation
     fill: Fill
     mask_fill: int
 
@@ -96,7 +96,7 @@ class Warping(ByteTransform):
         return np.resize(levels.astype(np.uint8), 3)
 
 
-def warp_radius(interpolation: Any) -> int:
+def warp_radius(interpolation: Interpolation) -> int:
     name = filter_name(interpolation)
     check_choice("A warp's interpolation", name, ("nearest", "bilinear", "bicubic"))
     return FILTER_RADIUS[name]
@@ -177,10 +177,15 @@ class RandomRotation(_OneWarp):
         center: The x and y to turn about. By default it is the image's centre.
         fill: One level or three, for the pixels that the turn uncovers.
         mask_fill: The same for a mask.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandomRotation((90, 90), expand=True)(image).shape
+        (64, 48, 3)
     """
 
     degrees: float | Sequence[float]
-    interpolation: Any = "nearest"
+    interpolation: Interpolation = "nearest"
     expand: bool = False
     center: Sequence[float] | None = None
     fill: Fill = 0
@@ -217,13 +222,18 @@ class RandomAffine(_OneWarp):
         fill: One level or three, for the pixels that the move uncovers.
         center: The x and y that stays in place. By default it is the image's centre.
         mask_fill: The same as `fill`, for a mask.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> T.RandomAffine(10, translate=(0.1, 0.1), scale=(0.9, 1.1))(image).shape
+        (48, 64, 3)
     """
 
     degrees: float | Sequence[float]
     translate: Sequence[float] | None = None
     scale: Sequence[float] | None = None
     shear: float | Sequence[float] | None = None
-    interpolation: Any = "nearest"
+    interpolation: Interpolation = "nearest"
     fill: Fill = 0
     center: Sequence[float] | None = None
     _: KW_ONLY

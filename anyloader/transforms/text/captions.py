@@ -49,7 +49,20 @@ def _edit(sample: Sample, field: str, user: Transform, edit: Callable[[list[str]
 
 @dataclass(frozen=True, kw_only=True)
 class CleanText(Transform):
-    """Tidy a text, or each of a list. The steps run in the order of these arguments."""
+    """Tidy a text, or each text of a list. The steps run in the order of these arguments.
+
+    Args:
+        strip_accents: Whether to apply Unicode's NFKD, and then remove combining marks.
+        lowercase: Whether to make it lower case.
+        remove: Characters to delete.
+        to_space: Characters that become a space.
+        strip_end: Whether to remove trailing spaces.
+        field: The field that holds the text.
+
+    Examples:
+        >>> T.CleanText(strip_accents=True, lowercase=True, remove="!")("Café!")
+        'cafe'
+    """
 
     strip_accents: bool = False  # Unicode NFKD, then no combining marks.
     lowercase: bool = False
@@ -115,14 +128,33 @@ class _OneCaption(Transform):
 
 
 class RandomCaption(_OneCaption):
-    """The list `captions` becomes `text`, one of them drawn uniformly."""
+    """Replace a sample's list of captions by one of them, which is drawn anew in each epoch.
+
+    Args:
+        field: The field that holds the list.
+        into: The field that gets the caption.
+
+    Examples:
+        >>> captions = ["A dog.", "A puppy."]
+        >>> T.RandomCaption()({"captions": captions})["text"] in captions
+        True
+    """
 
     def draw(self, rng: Rng, count: int) -> int:
         return rng.below(count)
 
 
 class FirstCaption(_OneCaption):
-    """The list `captions` becomes `text`, the first of them."""
+    """Replace a sample's list of captions by the first of them.
+
+    Args:
+        field: The field that holds the list.
+        into: The field that gets the caption.
+
+    Examples:
+        >>> T.FirstCaption()({"captions": ["A dog.", "A puppy."]})
+        {'text': 'A dog.'}
+    """
 
     is_random = False
 
@@ -138,6 +170,10 @@ class CaptionDropout(Transform):
         p: The probability for each sample.
         replacement: What a dropped caption becomes.
         field: The field of the caption, or of a list of them that are dropped together.
+
+    Examples:
+        >>> T.CaptionDropout(p=1)({"text": "A dog."})
+        {'text': ''}
     """
 
     p: float = 0.1
@@ -163,7 +199,20 @@ class CaptionDropout(Transform):
 
 @dataclass(frozen=True)
 class RandomHorizontalFlipWithText(RandomHorizontalFlip):
-    """Mirror the image with probability `p`, and swap the words left and right in its `text`."""
+    """Mirror some images, and swap the English words "left" and "right" in their captions.
+
+    Args:
+        p: The probability that an image is mirrored.
+        text: The field that holds the caption.
+        inclusive_boxes: As for `RandomHorizontalFlip`.
+        keypoint_pairs: As for `RandomHorizontalFlip`.
+        field: The field to act on, or several that share one draw. By default it is the image.
+
+    Examples:
+        >>> flip = T.RandomHorizontalFlipWithText(p=1)
+        >>> flip({"image": image, "text": "A bright lamp on the left"})["text"]
+        'A bright lamp on the right'
+    """
 
     text: str = dataclasses.field(default="text", kw_only=True)
     batches_images: ClassVar[Any] = None

@@ -58,6 +58,12 @@ class Chat(Transform):
             "suffix", give PaliGemma's form, which needs no template: the images, the start token,
             the prefix, a new line, and as the answer the suffix and the end token.
         labels: The name of a further result: the tokens, with -100 where `loss_mask` is 0.
+
+    Examples:
+        >>> turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+        >>> sample = T.Chat("my-model", max_length=32)({"messages": turns})
+        >>> sample["tokens"].shape, bool(0 < sample["loss_mask"].sum() < sample["mask"].sum())
+        ((32,), True)
     """
 
     tokenizer: Any

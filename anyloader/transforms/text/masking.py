@@ -31,6 +31,12 @@ class MaskTokens(Transform):
         field: The field of the tokens.
         mask: The field that is 0 on padding. With None, only the pad id tells.
         labels: The name of the new field.
+
+    Examples:
+        >>> tokens = T.Tokenize("tokenizer.json", 6)("a dog")
+        >>> masked = T.MaskTokens("tokenizer.json", p=1, mask_token="!")(tokens)
+        >>> (masked["labels"] != -100).tolist()
+        [False, True, True, False, False, False]
     """
 
     tokenizer: Any

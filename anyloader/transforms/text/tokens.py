@@ -21,11 +21,30 @@ Padding = Literal["max_length", "longest"] | Sequence[int]
 
 @dataclass(frozen=True)
 class Tokenize(Transform):
-    """`text` becomes int64 `tokens` and `mask` of `max_length`; a list of n texts, n rows of each.
+    """Replace `text` by int64 `tokens` and `mask`, both of shape (max_length,).
 
-    A longer text is cut, and keeps its end token. The mask is 1 on a row's own tokens, whatever
-    their ids. `padding="longest"` narrows each batch to its longest row, and a list of lengths
-    to the shortest of those that fits. `tokenizer` is anything that `al.tokenizer` takes.
+    A list of n texts gives (n, max_length). A text that is too long is cut, and keeps its end
+    token. The mask is 1 on a text's own tokens, whatever their ids, and 0 on the padding.
+
+    Args:
+        tokenizer: Anything that `al.tokenizer` takes, such as a file or a name on the hub.
+        max_length: The most tokens in a row, with its start and end tokens.
+        padding: The width of a batch. "max_length" always gives that. "longest" gives that of its
+            longest row. A list of lengths gives the shortest of them that fits.
+        add_start: Whether to add the tokenizer's start tokens.
+        add_end: Whether to add its end tokens.
+        pad_id: The id to pad with. By default it is the tokenizer's.
+        field: The field that holds the text.
+        keep_text: Whether that field stays in the sample.
+        tokens: The name of the field for the ids.
+        mask: The name of the field for the mask, or None for no mask.
+        lengths: The name of a field for each row's number of tokens.
+        reversed_tokens: The name of a field for each row backwards, with the padding still last.
+
+    Examples:
+        >>> result = T.Tokenize("tokenizer.json", max_length=6)("a dog")
+        >>> result["tokens"].shape, result["mask"].tolist()
+        ((6,), [1, 1, 1, 1, 0, 0])
     """
 
     tokenizer: Any

@@ -88,7 +88,18 @@ class _Choosing(Transform):
 
 @dataclass(frozen=True)
 class SelectFrames(_Choosing):
-    """The frames with these numbers, in this order. Negative ones count from the end."""
+    """Keep the frames of a video that have the given numbers.
+
+    Args:
+        numbers: The frames to keep, in order. Negative numbers count from the end. A video that
+            lacks one of them is a bad sample.
+        field: The field that holds the video.
+        times: The name of a new field for the times of the chosen frames, in seconds.
+
+    Examples:
+        >>> T.SelectFrames([0, -1])(video).shape
+        (2, 48, 64, 3)
+    """
 
     numbers: Sequence[int]
 
@@ -132,12 +143,25 @@ class _Strided(_Counted):
 
 @dataclass(frozen=True)
 class SampleClip(_Strided):
-    """`frames` frames, spread evenly over the time of `frames * rate` frames at `fps`.
+    """Choose evenly spaced frames from one stretch of a video. Only those frames are converted.
 
-    `position` is "random", "center", (v, V) for view v of V, or "view" for the view that
-    `al.video_views` asks for. View v starts after v / V of the spare time, or with `spread`
-    after v / (V - 1), so that the last reaches the end. With `fps=None`, or for an array, `rate`
-    counts the video's own frames. A video that ends too soon repeats its last frame.
+    The video (T, H, W, C) becomes (frames, H, W, C). One that ends too soon repeats its last frame.
+
+    Args:
+        frames: The number of frames to keep.
+        rate: The stride between them, in frames at `fps`.
+        position: Where the stretch lies: "random", "center", (v, V) for view v of V, or "view" for
+            the view that `al.video_views` asks for. View v starts after v / V of the time that the
+            stretch leaves over.
+        fps: The frame rate that `rate` refers to, so that a clip lasts equally long in every video.
+            With None, or for an array, `rate` counts the video's own frames.
+        spread: Whether view v starts after v / (V - 1) instead, so that the last reaches the end.
+        field: The field that holds the video.
+        times: The name of a new field for the times of the chosen frames, in seconds.
+
+    Examples:
+        >>> T.SampleClip(8, rate=2)(video).shape
+        (8, 48, 64, 3)
     """
 
     _: KW_ONLY
@@ -211,7 +235,20 @@ def _offsets(span: Fraction, frames: int) -> list[Fraction]:
 
 @dataclass(frozen=True)
 class SampleSegments(_Counted):
-    """One frame from each of `frames` equal parts of the video: a "random" or the "center" one."""
+    """Cut a video into equal parts, and keep one frame from each.
+
+    The video (T, H, W, C) becomes (frames, H, W, C).
+
+    Args:
+        frames: The number of parts.
+        position: Which frame of a part to keep: a "random" one or the "center" one.
+        field: The field that holds the video.
+        times: The name of a new field for the times of the chosen frames, in seconds.
+
+    Examples:
+        >>> T.SampleSegments(4)(video).shape
+        (4, 48, 64, 3)
+    """
 
     _: KW_ONLY
     position: str = "random"
@@ -233,7 +270,22 @@ class SampleSegments(_Counted):
 
 @dataclass(frozen=True)
 class KeyframeClip(_Strided):
-    """Every `rate`-th frame around the one whose number is in the field `keyframe`."""
+    """Choose the frames of a clip around a given frame, as AVA's models want.
+
+    The video (T, H, W, C) becomes (frames, H, W, C). Past its ends, the first or last frame
+    repeats.
+
+    Args:
+        frames: The number of frames to keep.
+        rate: The stride between them.
+        keyframe: The field that holds the number of the middle frame.
+        field: The field that holds the video.
+        times: The name of a new field for the times of the chosen frames, in seconds.
+
+    Examples:
+        >>> T.KeyframeClip(4, rate=2)({"video": video, "keyframe": 10})["video"].shape
+        (4, 48, 64, 3)
+    """
 
     _: KW_ONLY
     keyframe: str = "keyframe"
@@ -246,10 +298,19 @@ class KeyframeClip(_Strided):
 
 @dataclass(frozen=True)
 class Pathways(Transform):
-    """The clip as SlowFast's list [slow, fast], or with `alpha=None` as a list of one.
+    """Turn a clip into the list [slow, fast] that SlowFast takes.
 
-    Fast is all T frames, and slow is T // alpha of them, from the first to the last. Put it after
-    every image transform.
+    Fast has all T frames, and slow has T // alpha of them, from the first to the last. Put it after
+    all image transforms.
+
+    Args:
+        alpha: The number of fast frames for each slow one. None gives a list of only the whole
+            clip.
+        field: The field that holds the video.
+
+    Examples:
+        >>> [pathway.shape for pathway in T.Pathways(4)(video)]
+        [(8, 48, 64, 3), (32, 48, 64, 3)]
     """
 
     alpha: int | None
