@@ -40,15 +40,17 @@ def main(root: Path) -> None:
         T.Normalize(T.IMAGENET_MEAN, T.IMAGENET_STD),
         T.ChannelsFirst(),
     )
-    print(data)
+    print(f"The pipeline: {data}\n\nComparing the loaders. The first run also compiles kernels...")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    print("The same bytes from:", ", ".join(assert_parity(data, device=device)))
+    ways = assert_parity(data, device=device)
+    print("The same bytes from:", ", ".join(ways))
 
     options = {"shuffle": True, "last_batch": "pad", "num_epochs": None}
     loaders = {
         f"torch on {device}": TorchLoader(data, BATCH_SIZE, device=device, **options),
         f"JAX on {jax.default_backend()}": GrainLoader(data, BATCH_SIZE, **options),
     }
+    speeds = []
     for name, loader in loaders.items():
         with loader:
             batches = iter(loader)
@@ -58,6 +60,15 @@ def main(root: Path) -> None:
             images = sum(int(batch["valid"].sum()) for batch in islice(batches, steps))
             speed = images / (time.perf_counter() - start)
         print(f"{name}: batches of {shape}, {speed:,.0f} images/s, {loader.num_workers} workers")
+        speeds.append(f"{speed:,.0f} with {name}")
+
+    print(
+        f"\nIn short: anyloader read {len(data):,} images and augmented them.\n"
+        f"All {len(ways)} ways of loading them gave the same batches, byte for byte, also after "
+        "resuming.\n"
+        f"Images a second on this machine: {' and '.join(speeds)}.\n"
+        "To train on photos of your own, go on with docs/tutorial.md."
+    )
 
 
 if __name__ == "__main__":

@@ -34,8 +34,9 @@ def anchors(page):
 @by_page
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     write_folder(tmp_path / "photos", ["ant", "bee", "cat"], 4)
-    if find_spec(name := f"tests.docs_data.{page.stem.lower()}"):
+    if find_spec(name := f"tests.docs_data.{page.stem.lower().replace('-', '_')}"):
         import_module(name).prepare(tmp_path)
     # Workers get its functions by value, as they get a script's.
     monkeypatch.setitem(sys.modules, "__main__", program := ModuleType("__main__"))

@@ -1,0 +1,3 @@
+from tests.docs_data.recipes import prepare
+
+__all__ = ["prepare"]

@@ -1,0 +1,3 @@
+from tests.docs_data.video import prepare
+
+__all__ = ["prepare"]
