@@ -120,7 +120,7 @@ def _stands_out(name: str, cells: list[str]) -> bool:
         return text[:1].isupper(), " " in text, "_" in text, min(len(text), 3), _is_value(text)
 
     if name.startswith("unnamed_") and all(map(_is_value, cells)):
-        return cells[:2] == ["0", "1"]  # The index that pandas writes. Any other is a gap.
+        return name == "unnamed_0"  # The index that pandas writes. Any other is a gap.
     counts = Counter(cells)
     return form(name) not in map(form, counts) or 1 not in counts.values()
 
