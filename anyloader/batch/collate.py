@@ -52,7 +52,7 @@ class Mismatch(Exception):
             f"Cannot collate {field_name(self.path) if self.path else 'the samples'}: {first} has "
             f"{self.earlier}, but {second} has {_describe(self.value)}. Make them alike (resize "
             "or crop images, pad or cast the rest), keep the field as a list with T.AsList, leave "
-            "it out with select(), or pass a collate_fn."
+            "it out with select(), or pass a collate_fn. For boxes, map PadBoxes or ListTargets."
         )
 
 

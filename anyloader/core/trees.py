@@ -90,6 +90,10 @@ def sequence_length(value: Any) -> int | None:
     return next(iter(getattr(value, "shape", ())), None)
 
 
+class OtherBoxes(np.ndarray):
+    """Boxes that are known not to be x1, y1, x2, y2, so that no transform may move them."""
+
+
 class Record(dict[str, Any]):
     """A JSON object whose keys differ between samples, and whose values may be null.
 

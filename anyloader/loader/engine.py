@@ -6,8 +6,11 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from anyloader.batch.failures import Failure
 from anyloader.batch.maker import BatchMaker, MadeBatch
+from anyloader.core.digest import digest
 from anyloader.core.errors import PipelineError
 from anyloader.dataset.dataset import Dataset
 from anyloader.dataset.order import bind
@@ -19,6 +22,7 @@ from anyloader.loader.workers.memory import aligned_empty
 from anyloader.loader.workers.pool import Pool
 from anyloader.loader.workers.resources import default_prefetch_bytes, default_workers
 from anyloader.loader.workers.snapshot import Job, Unsendable
+from anyloader.orders.weighted import Weighted
 from anyloader.sampler.batching import Batching, Placement, Ranks, Rows
 from anyloader.sampler.orders import Setting
 from anyloader.sampler.plan import Cursor, Sampler
@@ -91,7 +95,7 @@ class Engine:
         )
         self.pool: Pool | None = None
         self.ahead: Sent | None = None
-        self.has_started = False
+        self.has_started, self._weights = False, self._weights_now()
         self._copies = 0  # How often workers have been given the pipeline.
 
     @cached_property
@@ -114,7 +118,7 @@ class Engine:
         """
         if current.checked == (epoch, self._copies):
             return
-        self._check_lengths()
+        self._check_unchanged()
         try:
             if self.pool and self.pool.is_open and self.pool.refresh():
                 self.ahead, self._copies = None, self._copies + 1
@@ -147,8 +151,17 @@ class Engine:
             self.pool.close()
         self.pool, self.ahead, self.has_started = None, None, False
 
-    def _check_lengths(self) -> None:
-        """The order was laid out for the samples that there were at the start."""
+    def _weights_now(self) -> str | None:
+        order = self.options.order
+        return digest(np.asarray(order.weights)) if isinstance(order, Weighted) else None
+
+    def _check_unchanged(self) -> None:
+        """The order was laid out for the samples and the weights that there were at the start."""
+        if self._weights != self._weights_now():
+            raise PipelineError(
+                "The weights given to Weighted have changed since this loader first used them. "
+                "Make a new loader with them, and call set_epoch() to keep the count."
+            )
         for each in self.data.walk():
             if (now := len(each.source)) != len(each):
                 raise PipelineError(

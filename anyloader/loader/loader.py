@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic, Protocol, Self, TypeVar, Unpack, overload
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, Unpack, overload
 
 from anyloader.batch.failures import Failure, FailureLog
 from anyloader.batch.maker import MadeBatch
@@ -98,6 +98,7 @@ class Loader(Generic[Batch]):
     """
 
     _engine: Engine | None
+    _settable: ClassVar[tuple[str, ...]] = ()  # The options whose assignment a subclass handles.
 
     @overload
     def __init__(
@@ -169,6 +170,17 @@ class Loader(Generic[Batch]):
         first = max(first_epoch(self._progress.current(sampler), self.options.num_epochs), 0)
         schedule.check(first, 0)
         return sum(map(schedule.steps, range(first, first + self.options.num_epochs)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuse `loader.batch_size = 64` and the like, which would have no effect."""
+        if name in Options.__annotations__ and name not in self._settable and "_lock" in vars(self):
+            now = self.num_workers if name == "num_workers" else vars(self.options)[name]
+            if value is not None and value != now:
+                raise AttributeError(
+                    f"{name} is fixed when a loader is made. Make a new loader, and continue with "
+                    "set_epoch() or load_state_dict()."
+                )
+        super().__setattr__(name, value)
 
     def __bool__(self) -> bool:
         return True

@@ -10,6 +10,7 @@ from anyloader.core.kinds import PIXEL_MAPS, FieldKinds, implied_kind
 from anyloader.core.trees import (
     PLAIN_TYPES,
     Listed,
+    OtherBoxes,
     Path,
     Sample,
     map_leaves,
@@ -57,7 +58,10 @@ def _as_array(path: Path, leaf: Any) -> Any:
         )
     if (torch := sys.modules.get("torch")) and isinstance(leaf, torch.Tensor):
         # NumPy has no bfloat16, and float32 holds it exactly.
-        return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
+        array = (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
+        vision = sys.modules.get("torchvision.tv_tensors")
+        is_other = vision and isinstance(leaf, vision.BoundingBoxes) and leaf.format.name != "XYXY"
+        return array.view(OtherBoxes) if is_other else array
     return np.asarray(leaf) if hasattr(leaf, "__array__") else leaf
 
 

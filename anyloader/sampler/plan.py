@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from anyloader.core.context import Context, StepChoices
+from anyloader.core.errors import PipelineError
 from anyloader.core.kinds import NO_KINDS
 from anyloader.core.randomness import Rng, hash_at, make_key
 from anyloader.sampler.orders import Plain, Schedule, Step
@@ -65,6 +66,16 @@ class Sampler:
         indices = self.schedule.indices(at.epoch, at.position, at.position + step.samples)
         if step.choices.packing:
             indices = np.where(indices < 0, setting.size, indices)
+        if not type(self.schedule).__module__.startswith("anyloader."):
+            indices = np.asarray(indices, np.int64)
+            if (
+                indices.shape != (step.samples,)
+                or ((indices < 0) | (indices >= setting.size)).any()
+            ):
+                raise PipelineError(
+                    f"{type(self.schedule).__name__}.indices must give {step.samples} indices from "
+                    f"0 to {setting.size - 1} at {at}, and gave {indices!r:.200}."
+                )
         if filler := step.width - step.samples:
             indices = np.concatenate([indices, np.full((filler, *indices.shape[1:]), setting.size)])
         following, substitute = self.after(at, step), self.schedule.substitute

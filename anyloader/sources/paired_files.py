@@ -123,7 +123,7 @@ def _by_stem(name: str, place: str, depend_on: DependOn) -> dict[str, str]:
         if files.setdefault(stem, path) != path:
             raise ValueError(
                 f"{files[stem]} and {path} could both be the {name!r} of one sample. Choose with "
-                f'a pattern, as in {name}="{folder}/**/*{os.path.splitext(path)[1]}".'
+                f'a pattern that ends in its extension, as in {name}="{folder}/**/*.jpg".'
             )
     if not files:
         raise ValueError(f"{name}={place!r} has no files for that field.")

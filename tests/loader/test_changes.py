@@ -6,6 +6,7 @@ import sys
 import textwrap
 import threading
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -127,6 +128,40 @@ def test_a_change_that_cannot_be_sent_is_never_ignored():
         dataset.size, dataset.lock = 2, threading.Lock()
         with pytest.raises(TypeError, match="cannot be sent"):
             list(loader)
+
+
+def test_weights_that_change_are_refused():
+    loader = al.Loader(numbers(4), 2, order=al.Weighted(weights := np.ones(4)), num_workers=0)
+    assert len(list(loader)) == len(list(loader)) == 2
+    weights[0] = 0
+    with pytest.raises(al.PipelineError, match="Make a new loader"):
+        list(loader)
+
+
+@pytest.mark.parametrize("name", ["batch_size", "seed", "shuffle", "num_workers"])
+def test_an_argument_cannot_be_assigned_in_vain(name):
+    loader = al.Loader(numbers(4), 2, num_workers=0)
+    loader.batch_size, loader.note = 2, "A subclass may keep its arguments, and anything else."
+    with pytest.raises(AttributeError, match=f"{name} is fixed"):
+        setattr(loader, name, 1)
+
+
+@pytest.mark.parametrize("indices", [[3, 0], [-1, 0], [4, 0], [0]])
+def test_the_indices_of_a_users_order_are_checked(indices):
+    class Fixed(al.Schedule):
+        def identity(self):
+            return {"order": "fixed"}
+
+        def indices(self, epoch, start, stop):
+            return indices
+
+    order = SimpleNamespace(schedule=lambda data, setting: Fixed(setting))
+    loader = al.Loader(numbers(4), 2, order=order, num_workers=0)
+    if indices == [3, 0]:
+        assert loader.batch_at(0)["x"].tolist() == indices
+    else:
+        with pytest.raises(al.PipelineError, match="2 indices from 0 to 3"):
+            loader.batch_at(0)
 
 
 def test_a_dataset_whose_length_changes_is_refused():

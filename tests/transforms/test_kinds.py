@@ -242,6 +242,63 @@ def test_a_users_transform_that_moves_pixels_must_move_every_annotation():
         Roll()(given)
 
 
+def test_a_users_transform_says_whether_it_moves_pixels():
+    class Invert(T.ImageTransform):
+        def apply(self, image, drawn):
+            return 255 - image.render()
+
+    class InPlace(Invert):
+        moves_pixels = False
+
+    class Jitter(T.ColorJitter):
+        pass
+
+    given = scene()
+    assert np.array_equal(Invert()({"image": given["image"]})["image"], 255 - given["image"])
+    with pytest.raises(al.PipelineError, match="'mask' would have to follow"):
+        Invert()(given)
+    for known in (InPlace(), Jitter(0.5)):
+        assert np.array_equal(known(given)["mask"], given["mask"])
+
+
+@pytest.mark.parametrize("form", ["XYWH", "CXCYWH", None])
+def test_boxes_in_another_format_are_never_moved_as_corners(form):
+    boxes = [[30.0, 5, 10, 20]]
+    if form:
+        boxes = tv_tensors.BoundingBoxes([[9, 9, 12, 12]], format=form, canvas_size=(HEIGHT, WIDTH))
+    data = al.wrap([{"image": scene()["image"], "boxes": boxes}])
+    found = al.Loader(data, 1, num_workers=0).batch_at(0)["boxes"]
+    assert type(found) is np.ndarray and np.array_equal(found[0], np.asarray(boxes))
+    with pytest.raises(ValueError, match="is not x1, y1, x2, y2"):
+        data.map(FLIP)[0]
+
+
+@pytest.mark.parametrize("rows", [[[1, 2, 5, 6]], np.array([[1, 2, 5, 6]])])
+def test_undeclared_boxes_are_not_left_behind(rows):
+    data = al.wrap([{"image": scene()["image"], "objects": {"bbox": rows}}]).map(FLIP)
+    with pytest.raises(al.PipelineError, match="may hold its boxes"):
+        data[0]
+    moved = data.with_kinds({"objects.bbox": "boxes"})[0]["objects"]["bbox"]
+    assert moved.tolist() == [[WIDTH - 5, 2, WIDTH - 1, 6]]
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [(bool, 255), (np.uint8, -100)])
+def test_a_fill_must_fit_its_mask(dtype, fill):
+    data = al.wrap([{"image": scene()["image"], "mask": np.zeros((HEIGHT, WIDTH), dtype)}])
+    for step in (T.Pad(2, mask_fill=fill), T.RandomRotation((45, 45), mask_fill=fill)):
+        with pytest.raises(al.PipelineError, match="widen the mask"):
+            data.map(step)[0]
+        wide = data.map(lambda mask: mask.astype("int16"), field="mask")
+        assert wide.map(step)[0]["mask"][0, 0] == fill
+
+
+def test_torchvisions_target_is_listed_as_it_is():
+    item = scene()["image"], {"boxes": [[1, 2, 5, 6]], "labels": np.array([3])}
+    data = al.wrap([item], ("image", "target")).map(FLIP, T.ListTargets())
+    (target,) = al.Loader(data, 1, num_workers=0).batch_at(0)["targets"]
+    assert target["boxes"].tolist() == [[WIDTH - 5, 2, WIDTH - 1, 6]] and target["labels"] == 3
+
+
 IDS = np.array([[0, 1, 2, 255]] * 3, np.uint8)
 DEPTHS = np.array([[0, 100, 257, 65535]] * 3, np.uint16)
 

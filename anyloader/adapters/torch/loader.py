@@ -148,6 +148,8 @@ class DataLoader(Loader[Any], Linked, torch.utils.data.DataLoader[Any]):
         self._measured_with = self._bind().sampler.schedule.setting.batching.size
         return length
 
+    _settable = (*_ADJUSTABLE, "batch_size", "drop_last", "worker_init_fn")
+
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in _ADJUSTABLE and self._DataLoader__initialized:

@@ -58,7 +58,8 @@ class ListTargets(_Listing):
     """Collate as torchvision's detection models want: `model(batch["image"], batch["targets"])`.
 
     `image` becomes a list of images, which may differ in size. `targets` becomes a list of dicts,
-    each with all the other fields of its row. Put it last.
+    each with all the other fields of its row. If those are one dict, as torchvision's datasets give
+    it, that is the target. Put it last.
 
     Examples:
         >>> data = al.coco_detection("instances.json", "photos").map(T.ListTargets())
@@ -73,4 +74,6 @@ class ListTargets(_Listing):
         name = main_picture(sample, rng.context.kinds) or "image"
         image = require_field(sample, name, "ListTargets")
         others = {key: value for key, value in sample.items() if key != name}
+        if len(others) == 1 and isinstance(target := next(iter(others.values())), dict):
+            others = target
         return {name: Listed(image), "targets": Listed(others)}

@@ -22,7 +22,7 @@ from anyloader.core.randomness import Rng
 from anyloader.core.trees import Sample, is_flat_list, read_field, write_field
 from anyloader.media.pixels import Pixels, as_pixels
 from anyloader.transforms.base import Effects, Field, Transform, as_names, require_field
-from anyloader.transforms.image.coordinates import swap_sides
+from anyloader.transforms.image.coordinates import check_corners, swap_sides
 from anyloader.transforms.image.lists import listed_targets, transform_each
 from anyloader.transforms.image.objects import USUAL_PER_BOX, drop_emptied
 from anyloader.transforms.image.targets import Size, Targets, annotations_of, as_map, named_targets
@@ -34,7 +34,8 @@ class ImageTransform(Transform):
 
     A subclass defines `apply`, and `draw` if it has parameters. One that moves pixels also defines
     `apply_to_mask`, `apply_to_boxes` and `apply_to_keypoints`. It raises on a sample that has an
-    annotation for which it lacks the method.
+    annotation for which it lacks the method. One that leaves every pixel in its place says so with
+    the class attribute `moves_pixels = False`, which only samples with annotations need.
 
     Args:
         field: The field to act on, or several that share one draw. By default these are "image"
@@ -53,6 +54,8 @@ class ImageTransform(Transform):
     takes_channels_first: ClassVar[bool] = False
     # Whether annotations have to follow. It is true of a class with an `apply_to_` method.
     moves_pixels: ClassVar[bool] = False
+    # Whether users wrote it, and did not say if it moves pixels.
+    _is_undecided: ClassVar[bool] = False
     # These three are its `Effects`.
     is_random: ClassVar[bool | None] = True
     is_linear: ClassVar[bool] = False
@@ -62,6 +65,10 @@ class ImageTransform(Transform):
         super().__init_subclass__(**options)
         if vars(cls).keys() & {"apply_to_mask", "apply_to_boxes", "apply_to_keypoints"}:
             cls.moves_pixels = True
+        own = (base for base in cls.__mro__ if base not in ImageTransform.__mro__)
+        cls._is_undecided = not any(
+            "moves_pixels" in vars(base) or base.__module__.startswith("anyloader.") for base in own
+        )
         if cls.is_users_class and "is_random" not in vars(cls):
             cls.is_random = None
 
@@ -108,7 +115,8 @@ class ImageTransform(Transform):
             return self._transform_lists(sample, lists, rng)
         if self.field is None and not context.kinds.declared and "image" in sample:
             image = self._picture(sample, "image")  # The usual case, in as few steps as it takes.
-            if not self.moves_pixels or context.is_batch or _has_no_arrays_beside(sample):
+            may_move = self.moves_pixels or self._is_undecided
+            if not may_move or context.is_batch or _has_no_arrays_beside(sample):
                 sample["image"] = self.apply(image, self.draw(rng, *image.size))
                 return sample
         user = type(self).__name__
@@ -122,6 +130,13 @@ class ImageTransform(Transform):
         lead, size = self._lead(sample, targets)
         if self.moves_pixels and not context.is_batch:
             targets |= annotations_of(user, targets, sample, context.kinds, size)
+        elif self._is_undecided:
+            for name in annotations_of(user, targets, sample, context.kinds, None):
+                raise PipelineError(
+                    f"{user} does not say whether it moves pixels, which {name!r} would have to "
+                    "follow. If it does, define apply_to_mask, apply_to_boxes or "
+                    "apply_to_keypoints. If not, give it the class attribute moves_pixels = False."
+                )
         boxes = next((read_field(sample, n) for n in targets if targets[n] == "boxes"), None)
         drawn = self.draw_beside(rng, size, boxes)
         for name, kind in targets.items():
@@ -194,8 +209,10 @@ class ImageTransform(Transform):
         elif not self.moves_pixels or kind == "per_box":
             return value
         elif kind in COORDINATES:
-            move = self.apply_to_boxes if kind == "boxes" else self.apply_to_keypoints
-            return move(value, drawn, size)
+            if kind == "keypoints":
+                return self.apply_to_keypoints(value, drawn, size)
+            check_corners(name, value)
+            return self.apply_to_boxes(value, drawn, size)
         else:
             pixels = as_map(user, name, value, kind, size)
             apply = self.apply_to_mask if kind == "mask" else self.apply_to_values

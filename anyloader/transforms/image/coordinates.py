@@ -6,6 +6,7 @@ import numpy as np
 
 from anyloader.core.errors import PipelineError
 from anyloader.core.kinds import Pairs
+from anyloader.core.trees import OtherBoxes
 
 
 def as_boxes(value: Any) -> np.ndarray:
@@ -14,6 +15,18 @@ def as_boxes(value: Any) -> np.ndarray:
     if boxes is None or not (boxes.shape[1:] == (4,) or boxes.shape == (0,)):
         raise _refusal("Boxes must be rows of x1, y1, x2, y2 in pixels", value, "boxes")
     return boxes.reshape(-1, 4)
+
+
+def check_corners(name: str, value: Any) -> None:
+    """Refuse to move boxes that cannot be corners, such as COCO's x, y, width, height."""
+    boxes = as_boxes(value)
+    wrong = boxes if isinstance(value, OtherBoxes) else boxes[(boxes[:, 2:] < boxes[:, :2]).any(1)]
+    if len(wrong):
+        raise ValueError(
+            f"{name!r} has the box {wrong[0].tolist()}, which is not x1, y1, x2, y2. Convert "
+            "x, y, width, height or any other format to those corners, in pixels, before the "
+            "image is moved."
+        )
 
 
 def as_keypoints(value: Any) -> np.ndarray:

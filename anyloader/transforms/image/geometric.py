@@ -20,6 +20,7 @@ from anyloader.media.pixels import FILTER_RADIUS, Box, Pixels
 from anyloader.media.regrid import Regridded
 from anyloader.transforms.image.base import ImageTransform
 from anyloader.transforms.image.coordinates import as_boxes, as_keypoints, hide_outside
+from anyloader.transforms.image.targets import check_fill
 
 Size = int | Sequence[int]
 # A filter's name, or Pillow's or torchvision's constant. Some transforms draw from several.
@@ -95,7 +96,7 @@ class Geometric(ImageTransform):
         return points
 
     def _regrid(self, values: Pixels, drawn: Geometry, fill: int) -> Pixels:
-        grid = Regridded.of(values, fill if drawn.pad else None)
+        grid = Regridded.of(values, check_fill(self, fill, values) if drawn.pad else None)
         axes = [grid.rows, grid.columns]
         for axis, places in enumerate(axes):
             if drawn.pad and self.padding_mode == "constant":

@@ -13,6 +13,8 @@ from anyloader.transforms.base import Names, require_field
 
 Size = tuple[int, int]
 Targets = dict[str, Kind]
+# Other libraries' names for boxes. They come in several formats, so none implies a kind.
+_BOX_NAMES = frozenset({"bbox", "bboxes", "box", "bounding_boxes", "gt_bboxes", "gt_boxes"})
 
 
 def main_picture(sample: Sample, kinds: FieldKinds) -> str | None:
@@ -100,6 +102,12 @@ def annotations_of(
                 f'is with data.with_kinds({{"{name}": "mask"}}), or "masks", "depth" or "image". '
                 'With "plain", it moves only when a transform\'s field= names it.'
             )
+        if kind is None and size and _may_be_boxes(name, value):
+            raise PipelineError(
+                f"{user} moves the image, and {name!r} may hold its boxes. If they are x1, y1, x2, "
+                f'y2 in pixels, declare data.with_kinds({{"{name}": "boxes"}}). Convert any other '
+                'format first, or declare them "plain" to leave them as they are.'
+            )
         if kind in ANNOTATIONS and (kind in COORDINATES or _may_be_map(value)):
             owner = kinds.owners.get(name) or main_picture(sample, kinds)
             if owner is None or owner in targets:
@@ -132,11 +140,26 @@ def _has_size(value: Any, size: Size) -> bool:
     return size in (value.shape[:2], value.shape[-2:], value.shape[-3:-1])
 
 
+def _may_be_boxes(name: str, value: Any) -> bool:
+    is_named = name.rpartition(".")[2] in _BOX_NAMES and isinstance(value, np.ndarray | list)
+    return is_named and _may_be_map(value) and any(np.shape(row) == (4,) for row in value[:1])
+
+
 def _may_be_map(value: Any) -> bool:
     """A word or a row of numbers is no map of pixels, as the mask of some tokens is not."""
     if isinstance(value, np.ndarray):
         return value.ndim > 1
     return not isinstance(value, str) and not is_flat_list(value)
+
+
+def check_fill(user: object, fill: int, mask: Pixels) -> int:
+    """`fill`, if the mask's type can hold it. In booleans, 255 would become the foreground."""
+    if mask.dtype.kind != "f" and np.array(fill).astype(mask.dtype) != fill:
+        raise PipelineError(
+            f"{user} cannot fill a mask of {mask.dtype} with {fill}. Choose another mask_fill, or "
+            'widen the mask first, as with map(lambda mask: mask.astype("int16"), field="mask").'
+        )
+    return fill
 
 
 def as_map(user: str, name: str, value: Any, kind: Kind, size: Size | None) -> Pixels:

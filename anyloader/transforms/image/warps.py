@@ -16,6 +16,7 @@ from anyloader.media.pixels import FILTER_RADIUS, Box, Pixels
 from anyloader.transforms.image.color import ByteTransform
 from anyloader.transforms.image.coordinates import as_boxes, as_keypoints, hide_outside
 from anyloader.transforms.image.geometric import Interpolation, check_padding, filter_name
+from anyloader.transforms.image.targets import check_fill
 
 Fill = float | Sequence[float] | None
 # (a, b, c, d, e, f): the point (x, y) of the result shows (ax + by + c, dx + ey + f) of the source.
@@ -38,7 +39,7 @@ class Warping(ByteTransform):
         return size
 
     def apply_to_mask(self, mask: Pixels, drawn: Any) -> Pixels:
-        return self._warp_map(mask, drawn, self.mask_fill)
+        return self._warp_map(mask, drawn, check_fill(self, self.mask_fill, mask))
 
     def apply_to_values(self, values: Pixels, drawn: Any) -> Pixels:
         return self._warp_map(values, drawn, 0)
