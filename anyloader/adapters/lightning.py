@@ -67,7 +67,9 @@ class DataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         if config is not None and not _is_builder(source):
-            raise TypeError(f"config= is for a builder, and {source!r:.80} is none.")
+            raise TypeError(
+                f"config= is for a builder, but {source!r:.80} is not one. Leave config= out."
+            )
         self._source, self._config, self._options = source, config, options
         self._stages = {"train": train, "val": val, "test": test, "predict": predict}
         self._loaders: dict[str, list[DataLoader]] = {}

@@ -130,7 +130,7 @@ def _holds_small(bare: Dataset, name: str) -> bool:
         whole = next((part for part in bare.parts if len(part)), bare)
         columns = whole.load_columns(first, np.empty, context)
     except Exception as error:
-        if is_samples_fault(error):  # It is reported when it is due.
+        if is_samples_fault(error):  # It raises later, in its batch.
             return False
         raise
     kinds = context.kinds

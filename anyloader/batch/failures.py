@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from anyloader.core.errors import BadSampleError
 
-# This many bad samples are put up with at any rate, so that a rate of a few rows stops nothing.
+# This many bad samples are always allowed, because a share of only a few rows means little.
 _ALWAYS_TOLERATED = 10
 
 logger = logging.getLogger("anyloader")

@@ -244,7 +244,7 @@ class _Making:
         return self._by_rows(allocate, defers_normalize)
 
     def _find_bad_sample(self, error: Exception, allocate: Allocate, defers: bool) -> Sample:
-        """Whole columns failed with `error`. One at a time, the sample at fault shows itself."""
+        """After whole columns failed with `error`, load sample by sample to find the bad one."""
         if not is_samples_fault(error):
             raise error
         batch = self._by_rows(allocate, defers)

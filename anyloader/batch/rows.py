@@ -24,7 +24,7 @@ from anyloader.storage.retries import retrying
 NO_SAMPLE = -1
 _SUBSTITUTES = 100
 
-# Told which sample is about to be worked on, and NO_SAMPLE after the last. It may raise.
+# Called with each sample's index before it is loaded, and then with NO_SAMPLE. It may raise.
 Heartbeat = Callable[[int], None]
 # Gives one sample from its index, the key of its draws and its context.
 Load = Callable[[int, int, Context], Any]
@@ -101,7 +101,8 @@ class RowFiller:
                 break
         else:
             raise BadSampleError(
-                f"A sample failed, and so did {_SUBSTITUTES} others tried in its place: {problem}"
+                f"A sample failed, and so did {_SUBSTITUTES} others that were tried in its "
+                f"place: {problem}"
             )
         if self.valid[place]:
             reason = f"{self.data.describe(failed)}: {problem}"

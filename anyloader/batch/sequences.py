@@ -131,7 +131,9 @@ class SequenceCollator:
                 )  # type: ignore[assignment]
                 if at[-1].max(initial=0) >= slots:
                     most = at[-1].max() + 1
-                    raise PipelineError(f"A row has {most} of {name!r}. Raise ListImages' count.")
+                    raise PipelineError(
+                        f"A row has {most} of {name!r}. Give ListImages a count of at least {most}."
+                    )
                 batch[f"{first.group}_mask"] = mask = np.zeros(shape, bool)
                 mask[at] = True
             if segments is not None:
@@ -139,7 +141,10 @@ class SequenceCollator:
                 numbers[at] = segments[places]
             model = items[0] if items else first[0] if first else first.blank
             if model is None and slots:
-                raise PipelineError(f"No {name!r} in this batch shows their shape. Resize them.")
+                raise PipelineError(
+                    f"This batch has no {name!r} from which to take the shape of its empty slots. "
+                    "Resize them all to one size, so that the shape is known."
+                )
             model = np.empty((0, 0, 3), np.uint8) if model is None else model
             batch[name] = out = self._rest.allocate((*shape, *model.shape), model.dtype)
             if slots:

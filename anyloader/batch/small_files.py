@@ -37,7 +37,7 @@ class SmallFiles:
         except Exception as error:
             if is_passing(error) or is_samples_fault(error):
                 raise
-            columns = None  # One by one, it is raised again, with the sample's name.
+            columns = None  # Loading them one by one raises it again, and names the sample.
         self.is_worth_trying = columns is not None
         return columns
 

@@ -88,7 +88,8 @@ def _check_output(output: str) -> None:
         with storage.open_file(output) as file:
             if not file.read(64).startswith(b"anyloader index"):
                 raise FileExistsError(
-                    f"{output} is there and is no index. Choose another --output."
+                    f"{output} already exists and is no index, so it will not be overwritten. "
+                    "Choose another --output."
                 )
 
 

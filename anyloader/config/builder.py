@@ -53,7 +53,7 @@ class Builder:
     folder: Path
 
     def build(self, config: Config) -> None:
-        """Fill the empty `self.folder`. Of all the processes that see it, one does this, once."""
+        """Fill the empty `self.folder`. This runs once, in one of the processes that share it."""
 
     def load(self, config: Config, split: str) -> Indexable | None:
         """A dataset, or anything that `wrap` takes. None if there is no such split."""
@@ -97,7 +97,7 @@ def prepare(builder: Builder, config: Config, root: str | None) -> None:
     with file_lock(folder.with_name(f"{name}.lock")):
         if done.exists():
             return
-        if folder.exists():  # What a crash left.
+        if folder.exists():  # Remove what a crashed build left.
             shutil.rmtree(folder)
         folder.mkdir()
         builder.build(config)

@@ -141,7 +141,9 @@ def _datasets(top: Config) -> dict[str, Any]:
     if not isinstance(names, list | tuple) or {*map(type, names)} != {str}:
         raise ValueError(f"The config's datasets must name one dataset or more, not {names!r:.80}.")
     if len(set(names)) < len(names):
-        raise ValueError(f"The config's datasets, {names}, name one twice.")
+        raise ValueError(
+            f"The config's datasets, {names}, name one twice. Give each dataset a name of its own."
+        )
     for name in names:
         if name not in configs:
             hint = suggest(name, configs) if configs else ""

@@ -59,7 +59,7 @@ def check_flag(value: Any, where: str) -> None:
 
 
 def for_evaluation(options: Config) -> Config:
-    """Without whatever would keep a pass from giving every sample once."""
+    """The loader options, less those that would drop or repeat samples."""
     kept = {
         key: value
         for key, value in options.items()

@@ -132,7 +132,7 @@ def merge(base: Any, top: Any) -> Any:
 
 
 def resolve(value: Any, data_dir: str, may_be_name: bool = False) -> Any:
-    """A relative path as one from `data_dir`. What may be a name stays, unless it is there."""
+    """Resolve a relative path from `data_dir`. A possible hub name stays unless it is a file."""
     if not isinstance(value, str | os.PathLike) or "://" in str(value):
         return value
     path = os.path.join(data_dir, os.path.expanduser(value))

@@ -268,7 +268,10 @@ class Dataset:
             (2, 6)
         """
         if (rows is None) == (fraction is None):
-            raise ValueError("subset takes either rows or a fraction.")
+            raise ValueError(
+                "subset takes either rows or a fraction. Give exactly one, as in subset([0, 5]) "
+                "or subset(fraction=0.1)."
+            )
         if fraction is not None:
             if not 0 <= fraction <= 1:
                 raise ValueError(f"fraction must be from 0 to 1, not {fraction!r}.")
@@ -393,7 +396,10 @@ class Dataset:
         """For each label, the id of its category in COCO's files: `data.category_ids[labels]`."""
         found = [each.source.category_ids for each in self.walk() if not each.parts]
         if found[0] is None or any(each != found[0] for each in found):
-            raise AttributeError(f"{self.source!r} has no one list of category ids.")
+            raise AttributeError(
+                f"{self.source!r} has no one list of category ids. Only coco_detection gives them, "
+                "and datasets that are joined must have the same ones."
+            )
         return np.array(found[0])
 
     # The rest is for loaders and for sources made of other datasets.

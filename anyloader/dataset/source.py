@@ -69,7 +69,7 @@ class Source(ABC):
         return None
 
     def prefetch(self, indices: Iterable[int]) -> None:  # noqa: B027
-        """Told which samples are about to be read, in that order, so that it can fetch them."""
+        """Called with the samples that will be read next, so that the source can fetch them."""
 
     def column(self, name: str) -> Sequence[Any] | np.ndarray | None:
         """One field of every sample, read without the images, or None if it has no quick way."""

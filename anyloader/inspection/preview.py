@@ -55,7 +55,8 @@ def preview(
             batch = Loader(data, **options).batch_at(step, epoch)
             if not isinstance(batch, Mapping) or "index" not in batch:
                 raise TypeError(
-                    "This step comes from a dataset of the mix with its own collate_fn."
+                    "This step comes from a dataset of the mix with its own collate_fn, so "
+                    "its samples cannot be shown. Preview that dataset by itself."
                 )
             if not batch.keys() & _UNEVEN:
                 samples = split_rows(batch)

@@ -165,7 +165,10 @@ class Loader(Generic[Batch]):
     def __len__(self) -> int:
         """The number of batches in a whole loop, which is the same on every rank."""
         if self.options.num_epochs is None:
-            raise TypeError("With num_epochs=None a loader is endless. See steps_per_epoch.")
+            raise TypeError(
+                "With num_epochs=None a loader is endless, so it has no len(). For the length of "
+                "one epoch, read loader.steps_per_epoch."
+            )
         schedule = (sampler := self._bind().sampler).schedule
         first = max(first_epoch(self._progress.current(sampler), self.options.num_epochs), 0)
         schedule.check(first, 0)

@@ -48,7 +48,9 @@ class Options:
             if not isinstance(value := getattr(self, name), Real) or not 0 <= float(value) <= most:
                 raise ValueError(f"{name} must be a number from 0 to {most}, not {value!r}.")
         if self.drop_last and self.last_batch not in (None, "drop"):
-            raise ValueError(f"drop_last=True contradicts last_batch={self.last_batch!r}.")
+            raise ValueError(
+                f"drop_last=True contradicts last_batch={self.last_batch!r}. Give only one of them."
+            )
         check_choice("last_batch", self.last_batch_rule, get_args(LastBatch))
         check_choice("on_error", self.on_error, get_args(OnError))
         if self.order is not None and (

@@ -25,14 +25,14 @@ _SAMPLES, _STEPS, _EPOCH, _POSITION = range(4)
 
 
 class _Table(NamedTuple):
-    """For each turn of an epoch. Views of flat arrays, which give plain ints quickly."""
+    """An entry for each turn of an epoch. Memory views give plain ints faster than arrays do."""
 
     member: memoryview
     own_epoch: memoryview
     own_position: memoryview
-    starts: memoryview  # Its position in the epoch, and lastly the epoch's end.
-    first_steps: memoryview  # The same in steps.
-    used: np.ndarray  # For each member, its turns up to the epoch's end.
+    starts: memoryview  # Each turn's position in the epoch, followed by the epoch's end.
+    first_steps: memoryview  # The same, counted in steps and not in samples.
+    used: np.ndarray  # How many turns each member has had by the end of this epoch.
 
 
 class BatchInterleave(Schedule):
@@ -67,7 +67,7 @@ class BatchInterleave(Schedule):
             "part_orders": members_identity(self._members),
             "choices": digest(np.asarray(self._table(0).member), [each.size for each in batchings]),
         }
-        if self._strategy.endless:  # Every step is a turn, so the cut of the last two shows.
+        if self._strategy.endless:  # Positions then depend on how the last two steps are cut.
             cuts = (_turns(member.schedule, 0, False)[_SAMPLES] for member in self._members)
             identity["short_batches"] = digest(*cuts)
         return identity
@@ -199,7 +199,7 @@ def _turns(schedule: Schedule, epoch: int, join_tail: bool) -> np.ndarray:
 
 
 def _stream(schedule: Schedule, used: int, wanted: int) -> np.ndarray:
-    """At least `wanted` turns of a member that starts again when it runs out, after `used`."""
+    """At least `wanted` turns of a member after its first `used`. It restarts when it runs out."""
     first, skip = schedule.locate(0, used)
     if schedule.has_equal_steps:
         once = _turns(schedule, first, False)

@@ -68,7 +68,10 @@ class Buckets(ABC):
         buckets, numbers = self.sort(data)
         inner = bind(data, setting, self.within)
         if not inner.has_equal_steps:
-            raise ValueError(f"Buckets cannot follow the order {inner.identity()['order']!r}.")
+            raise ValueError(
+                f"Buckets cannot follow the order {inner.identity()['order']!r}, because its steps "
+                "differ in size. Use one of the two."
+            )
         weights = inner.weights()
         if weights is None:
             counts = np.bincount(numbers, minlength=len(buckets))
@@ -203,7 +206,7 @@ class AspectBuckets(Buckets):
             sizes = _given_sizes(data, self.sizes, (2,))
         readable = (sizes > 0).all(1)
         numbers = nearest_shape(shapes, *np.maximum(sizes, 1).T)
-        # An unreadable file fails when it is due, where most others can stand in for it.
+        # An unreadable file goes to the largest bucket, which has the most substitutes for it.
         numbers[~readable] = np.bincount(numbers[readable], minlength=1).argmax()
         return [
             Bucket("{}x{}".format(*shape), StepChoices(shape=shape)) for shape in shapes
@@ -219,5 +222,8 @@ def _given_sizes(data: Dataset, given: Any, shape: tuple[int, ...]) -> np.ndarra
     if sizes.shape != (len(data), *shape):
         raise ValueError(f"sizes must have the shape {(len(data), *shape)}, not {sizes.shape}.")
     if (wrong := np.argwhere(~np.isfinite(sizes))).size:
-        raise ValueError(f"{data.describe(int(wrong[0, 0]))} has no size. Fill it in.")
+        raise ValueError(
+            f"{data.describe(int(wrong[0, 0]))} has no size. Give it a number in sizes=, or leave "
+            "sizes= out to have it measured."
+        )
     return sizes

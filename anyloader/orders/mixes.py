@@ -190,7 +190,10 @@ class BatchMix(DatasetMix):
         self.tags = tags
         strategy.check(self.names)
         if steps is not None and not strategy.endless:
-            raise ValueError(f"{strategy} ends when the data does, so it takes no steps_per_epoch.")
+            raise ValueError(
+                f"{strategy} ends when the data does, so it takes no steps_per_epoch. Leave that "
+                "out, or choose a strategy that never ends."
+            )
         self.strategy = strategy
         self.steps = None if steps is None else check_integer("steps_per_epoch", steps, 1)
 
@@ -288,6 +291,6 @@ def mix_batches(
     source = BatchMix(datasets, strategy, steps_per_epoch, bool(tags))
     data = Dataset(source, (), source.shared)
     sizes = [{n: own[n] for n in BATCH_SIZES if n in own} for own in source.own]
-    if all(sizes):  # A loader wants a size, even if no part will use it.
+    if all(sizes):  # A loader requires a batch size, even if every part has its own.
         data = data.with_defaults(**sizes[0])
     return data.with_defaults(num_epochs=None) if strategy.endless and not steps_per_epoch else data

@@ -82,7 +82,7 @@ def _run_length(data: Dataset) -> int:
 
 
 class _ShardLocalSchedule(Schedule):
-    """Position p is turn p // streams of the stream p % streams, in the lane p % lanes."""
+    """Position p holds sample p // streams of stream p % streams, which is in lane p % lanes."""
 
     def __init__(self, setting: Setting, data: Dataset, lanes: int, streams: int, run: int) -> None:
         super().__init__(setting)
@@ -93,7 +93,7 @@ class _ShardLocalSchedule(Schedule):
         by_lane = np.argsort(np.arange(streams) % lanes, kind="stable")
         self.starts = np.empty(streams, np.int64)
         self.starts[by_lane] = np.cumsum(self.lengths[by_lane]) - self.lengths[by_lane]
-        self._announced: set[tuple[int, int]] = set()  # Epochs and pieces. No part of the order.
+        self._announced: set[tuple[int, int]] = set()  # The (epoch, piece)s already prefetched.
 
     def identity(self) -> dict[str, Any]:
         shape = {"lanes": self.lanes, "streams": self.streams, "run_length": self.run}
@@ -103,7 +103,7 @@ class _ShardLocalSchedule(Schedule):
         key = make_key("shard-local", self.setting.seed, epoch)
         turn, stream = np.divmod(self._positions(key, start, stop), self.streams)
         first = turn - turn % self.piece
-        size = np.minimum(self.lengths[stream] - first, self.piece)  # A stream's last is short.
+        size = np.minimum(self.lengths[stream] - first, self.piece)  # The last may be short.
         inside = turn - first
         whole = size == self.piece
         inside[whole] = permute(hash_at(key, 1), self.piece, inside[whole])
@@ -112,7 +112,7 @@ class _ShardLocalSchedule(Schedule):
         return self._samples(key, piece + (inside + turned) % size)
 
     def read_ahead(self, epoch: int, position: int, rows: Rows) -> None:
-        """Announce this piece and the next of the streams behind `rows`, once each."""
+        """Prefetch the current and the next piece of each stream that feeds `rows`, once each."""
         number = position // self.streams // self.piece
         upcoming = [(epoch, number)]
         if (number + 1) * self.piece < self.lengths[0]:

@@ -14,7 +14,10 @@ from anyloader.sampler.permutation import permute
 
 
 class Shares:
-    """Splits draws between parts, by halves. No part's count ever falls as the draws go on."""
+    """Divides a number of draws among parts in proportion to their weights.
+
+    It halves the list of parts recursively, so that no part's count falls as the draws grow.
+    """
 
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]  # So 0.7 : 0.3 is just 7 : 3.
@@ -36,7 +39,7 @@ class Shares:
 
 
 def arrange(counts: np.ndarray, key: int | None) -> np.ndarray:
-    """Each part's number, as often as it counts: shuffled by `key`, or else evenly spread."""
+    """Each number i, repeated counts[i] times: shuffled by `key`, or else evenly spread."""
     numbers = np.repeat(np.arange(len(counts), dtype=np.min_scalar_type(len(counts))), counts)
     if key is not None:
         return numbers[permute(key, len(numbers), np.arange(len(numbers)))]
@@ -49,7 +52,9 @@ def by_name(weights: Any, names: Sequence[str], what: str) -> list[float]:
     if not isinstance(weights, Mapping):
         raise TypeError(f"{what} go by name, as in {dict.fromkeys(names, 1)}, not {weights!r}.")
     for name in weights.keys() - set(names):
-        raise ValueError(f"{what} name {name!r}, which is no dataset. {suggest(name, names)}")
+        raise ValueError(
+            f"{what} name {name!r}, which is no dataset of this mix. {suggest(name, names)}"
+        )
     if missing := [name for name in names if name not in weights]:
         raise ValueError(f"{what} must name every dataset, and lack {missing}. 0 leaves one out.")
     values = [weights[name] for name in names]

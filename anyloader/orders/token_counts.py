@@ -81,7 +81,7 @@ def token_counts(data: Dataset, field: str | None) -> tuple[np.ndarray, bool]:
 
         if len(column) <= _TEXTS_AT_ONCE:
             return count(next(chunks())) if len(column) else np.zeros(0, np.int32)
-        if isinstance(tokenize.tokenizer.encoder, NeMo):  # Users' code, which no key can hold.
+        if isinstance(tokenize.tokenizer.encoder, NeMo):  # A cache key cannot describe users' code.
             return np.concatenate([*map(count, chunks())])
         model = fingerprint(tokenize.tokenizer)
         key = digest(edits, tokenize, model, first_only, *map(digest, chunks()))
@@ -95,7 +95,7 @@ def token_counts(data: Dataset, field: str | None) -> tuple[np.ndarray, bool]:
 def _texts(value: Any) -> list[str]:
     if isinstance(value, str):
         return [value]
-    with suppress(ValueError):  # A bad sample fails when it is due.
+    with suppress(ValueError):  # A bad sample raises later, in its batch.
         return flat_texts(value, "text")[0]
     return []
 

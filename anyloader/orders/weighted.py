@@ -15,7 +15,7 @@ from anyloader.orders.blocks import Blocked
 from anyloader.sampler.orders import Setting
 from anyloader.sampler.permutation import permute_range
 
-_GOLDEN = 0x9E3779B97F4A7C15  # Of 2**64. Its multiples fill a circle as evenly as any can.
+_GOLDEN = 0x9E3779B97F4A7C15  # The golden ratio of 2**64. Its multiples spread most evenly.
 
 
 class SystematicSampling(Blocked):

@@ -39,7 +39,9 @@ class Recoding:
         if self.quality is not None and (
             self.raw or check_integer("quality", self.quality, 1) > 100
         ):
-            raise ValueError("quality is from 1 to 100, and raw pixels have none.")
+            raise ValueError(
+                "quality is from 1 to 100, and cannot be given together with raw=True."
+            )
 
     def check(self, sample: Sample, kinds: FieldKinds) -> None:
         """Refuse to store a film for each of its seconds, or to put annotations out of place."""
@@ -139,7 +141,10 @@ class Recoder:
         recoding, file = self._recoding, clip.file
         is_whole = np.array_equal(clip.numbers, range(len(file)))
         if recoding.raw and is_whole:
-            raise PipelineError("Videos cannot be packed raw. Use max_side for short GOPs.")
+            raise PipelineError(
+                "Videos cannot be packed raw. To make clips quicker to decode, pass max_side or "
+                "quality, which add a keyframe every 8 frames."
+            )
         if recoding.raw:
             return None
         if recoding.max_side or recoding.quality:

@@ -1,11 +1,11 @@
-"""How a run of samples is cut into steps, and how a step is dealt to processes."""
+"""How an epoch's samples are cut into steps, and how a step is divided among processes."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import numpy as np
 
-LastBatch = Literal["short", "pad", "drop", "auto"]  # A loader turns "auto" into another.
+LastBatch = Literal["short", "pad", "drop", "auto"]  # A loader resolves "auto" at the start.
 Rows = range | np.ndarray
 
 
@@ -25,7 +25,7 @@ class Placement(Protocol):
         """The rows of every step must be a multiple of this."""
 
     def rows(self, width: int) -> Rows:
-        """This process's rows, ascending, of a step that has `width` of them."""
+        """Which rows this process holds of a step with `width` rows, in ascending order."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,10 @@ class Ranks:
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.processes:
-            raise ValueError(f"rank={self.rank} is outside world_size={self.processes}.")
+            raise ValueError(
+                f"rank={self.rank} is outside world_size={self.processes}. Ranks count from 0 to "
+                "world_size - 1."
+            )
 
     @property
     def least(self) -> int:
@@ -75,7 +78,7 @@ class Batching:
         return left // self.size if self.last_batch == "drop" else -(-left // self.size)
 
     def take(self, left: int) -> int:
-        """How many samples the next step has. 0: none, the run is over."""
+        """How many of the `left` samples the next step takes, or 0 if there is no next step."""
         if self.last_batch == "short" and 0 < left - self.size < self.least:
             return -(-left // 2)  # Otherwise the last step would leave a rank empty.
         if self.last_batch == "drop" and left < self.size:
@@ -92,7 +95,7 @@ class Batching:
         return before + self.take(samples - before) if step else 0
 
     def check(self, left: int) -> None:
-        """Refuse now what would fail at the end of `left` samples."""
+        """Raise now if the last step of `left` samples could not be divided among the ranks."""
         if self.last_batch != "short" or not left:
             return
         tail = left - self.offset(left, self.steps(left) - 1)

@@ -16,7 +16,7 @@ class Step(NamedTuple):
     """The shape of one global step."""
 
     samples: int
-    width: int  # Rows: the samples, then any filler.
+    width: int  # The number of rows, filler included.
     choices: StepChoices = NO_CHOICES
 
 
@@ -75,7 +75,7 @@ class Schedule(ABC):
         [4, 3]
     """
 
-    # Whether its epochs are only a way of counting, so that a loader must not stop after some.
+    # Whether the order never ends. Its epochs then only count steps, and `num_epochs` is refused.
     endless = False
 
     def __init__(self, setting: Setting) -> None:
@@ -83,7 +83,7 @@ class Schedule(ABC):
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
-        """Flat JSON values that saved state must match, with the order's name under "order"."""
+        """A flat dict of JSON values that saved state must match, with a name under "order"."""
 
     @abstractmethod
     def indices(self, epoch: int, start: int, stop: int) -> np.ndarray:
@@ -113,10 +113,10 @@ class Schedule(ABC):
         return Step(taken, batching.width(taken)) if taken else None
 
     def read_ahead(self, epoch: int, position: int, rows: Rows) -> None:  # noqa: B027
-        """Told that this process is about to build `rows` of the step at `position`."""
+        """Called when this process is about to build `rows` of the step at `position`."""
 
     def check(self, epoch: int, position: int) -> None:
-        """Refuse an epoch whose remainder cannot be dealt."""
+        """Raise if the last step of this epoch could not be divided among the ranks."""
         self.setting.batching.check(self.samples(epoch) - position)
 
     def substitute(self, index: int, rng: Rng) -> int:

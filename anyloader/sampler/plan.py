@@ -85,7 +85,7 @@ class Sampler:
         return plan
 
     def seek(self, cursor: Cursor) -> tuple[Cursor, Step]:
-        """The next step from `cursor` and its start: the next epoch's, if this one is over."""
+        """Where the next step starts, and that step. At an epoch's end, it is in the next epoch."""
         while (step := self.schedule.step(*cursor)) is None:
             if not cursor.position:
                 setting = self.schedule.setting
@@ -98,7 +98,7 @@ class Sampler:
         return cursor, step
 
     def after(self, at: Cursor, step: Step) -> Cursor:
-        """Where `step` leaves off. After an epoch's last step, that is past any dropped tail."""
+        """The position after `step`. After an epoch's last step, it is past any dropped samples."""
         position = at.position + step.samples
         if self.schedule.step(at.epoch, position) is None:
             position = self.schedule.samples(at.epoch)

@@ -224,7 +224,10 @@ def _hugging_face(name: str, text: str, pad_token: Any) -> Tokenizer:
     encoder = (WordByWord if WordByWord.suits(spec) else HuggingFace)(text.encode())
     start, end = encoder.frame()
     if spec["model"].get("dropout"):
-        raise ValueError("BPE dropout draws outside the loader's seed. Set it to null.")
+        raise ValueError(
+            "BPE dropout is random in a way that the loader's seed does not control. Set dropout "
+            "to null in the tokenizer.json."
+        )
     if isinstance(pad_token, Mapping):
         pad_token = pad_token.get("content")
     candidates: Iterable[int | None] = (

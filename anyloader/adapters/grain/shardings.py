@@ -35,7 +35,10 @@ class FieldShardings:
     ) -> None:
         if names is not None and type(given) in (tuple, list):
             if len(names) != len(tree := list(given)):  # type: ignore[arg-type]
-                raise ValueError(f"sharding has {len(tree)} entries, for as_tuple={names!r}.")
+                raise ValueError(
+                    f"sharding has {len(tree)} entries, for as_tuple={names!r}. Give it one entry "
+                    "for each of those fields."
+                )
             given = dict(zip(names, tree, strict=True))
         self._by_path = {path: _named(each, mesh) for path, each in _entries(given, ())}
         self.is_given = bool(self._by_path)

@@ -288,7 +288,10 @@ class DataLoader(Loader[Any], Linked, torch.utils.data.DataLoader[Any]):
         if not is_distributed():
             return Ranks(0, 1)
         if (rank := torch.distributed.get_rank(self.process_group)) < 0:
-            raise ValueError(f"Rank {torch.distributed.get_rank()} is not in this process_group.")
+            raise ValueError(
+                f"Rank {torch.distributed.get_rank()} is not in this process_group. Pass the group "
+                "that it belongs to."
+            )
         return Ranks(rank, torch.distributed.get_world_size(self.process_group))
 
     def _described(self) -> dict[str, Any]:

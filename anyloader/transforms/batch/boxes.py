@@ -167,7 +167,10 @@ class PadBoxes(_Layout):
                 is_untyped = not count and value.ndim == 1 and value.dtype == np.float64
                 arrays[name] = value.astype(np.int64) if is_untyped else value
         if count > self.count:
-            raise PipelineError(f"A sample has {count} boxes. Pad to more than {self.count}.")
+            raise PipelineError(
+                f"A sample has {count} boxes. Give PadBoxes a count of at least {count}, and not "
+                f"{self.count}."
+            )
         for name, array in arrays.items():
             padded = np.zeros((self.count, *array.shape[1:]), array.dtype)
             padded[:count] = array

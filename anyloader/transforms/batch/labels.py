@@ -15,7 +15,10 @@ from anyloader.transforms.stages import BatchStage, StepView
 def one_hot(labels: np.ndarray, classes: int, user: object) -> np.ndarray:
     """float32 (..., classes) from class numbers."""
     if (outside := labels[(labels < 0) | (labels >= classes)]).size:
-        raise PipelineError(f"{user} met the label {outside[0]}. Check num_classes.")
+        raise PipelineError(
+            f"{user} met the label {outside[0]}. Labels must be from 0 to num_classes - 1, so "
+            "check num_classes."
+        )
     return (labels[..., None] == np.arange(classes)).astype(np.float32)
 
 

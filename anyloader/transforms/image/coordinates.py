@@ -61,7 +61,10 @@ def swap_sides(user: str, points: np.ndarray, pairs: Pairs | None) -> np.ndarray
     order = list(range(count))
     for left, right in pairs:
         if not (0 <= left < count and 0 <= right < count):
-            raise PipelineError(f"{user} has the pair {left, right}, for {count} keypoints.")
+            raise PipelineError(
+                f"{user} has the pair {left, right}, for {count} keypoints. Each number in "
+                "keypoint_pairs must be that of a keypoint, counted from 0."
+            )
         order[left], order[right] = order[right], order[left]
     return points[..., order, :]
 

@@ -169,7 +169,9 @@ def as_sides(padding: Size | None) -> tuple[int, int, int, int]:
 def check_padding(fill: Any, mode: str = "constant") -> None:
     check_choice("padding_mode", mode, ("constant", "edge", "reflect", "symmetric"))
     if isinstance(fill, dict):
-        raise TypeError("fill is the image's own, and no dict. Give a mask's as mask_fill=255.")
+        raise TypeError(
+            "fill is only for the image, and cannot be a dict. For a mask, write mask_fill=255."
+        )
 
 
 def short_side_to(short: int, height: int, width: int, rounding: str = "floor") -> tuple[int, int]:

@@ -63,7 +63,9 @@ class Resize(Sized):
         super().__post_init__()
         check_choice("rounding", self.rounding, ROUNDINGS)
         if self.max_size is not None and (self._exact or self.max_size <= self._size[0]):
-            raise ValueError(f"max_size={self.max_size} needs a single, smaller size.")
+            raise ValueError(
+                f"max_size={self.max_size} needs size to be one number, and smaller than max_size."
+            )
 
     @cached_property
     def _exact(self) -> bool:

@@ -65,7 +65,9 @@ class Warping(ByteTransform):
         from anyloader.media.kernels.warp import warp
 
         if frames.shape[3] == 1 and np.ptp(self._fill):
-            raise PipelineError(f"fill={self.fill} is a colour, but the image is grey.")
+            raise PipelineError(
+                f"fill={self.fill} is a colour, but the image is grey. Give one number as the fill."
+            )
         return warp(frames, matrix, radius, self._fill)
 
     def _warp_map(self, mask: Pixels, drawn: Any, level: int) -> Pixels:

@@ -148,7 +148,10 @@ def batch_widths(padding: Padding, max_length: int) -> tuple[int, ...] | None:
         )
     lengths = {check_integer("Each length in padding", each, 1) for each in padding}
     if max(lengths, default=0) > max_length:
-        raise ValueError(f"padding has {max(lengths)}, over max_length={max_length}.")
+        raise ValueError(
+            f"padding has {max(lengths)}, over max_length={max_length}. Raise max_length, or "
+            "remove that length."
+        )
     return tuple(sorted({*lengths, max_length}))
 
 

@@ -68,7 +68,10 @@ class _Choosing(Transform):
         frames = self.choose(video, count, sample, rng)
         if self.times is not None:
             if (times := video.source.times()) is None:
-                raise PipelineError(f"{self} cannot give times: {self.field!r} is a plain array.")
+                raise PipelineError(
+                    f"{self} cannot give times: {self.field!r} is a plain array, which has no "
+                    "frame rate. Leave out times=."
+                )
             sample[self.times] = times[frames]
         sample[self.field] = video.take(frames, self.upcoming(video, count, rng))
         self._choose_in_maps(sample, rng.context.kinds, video, frames)
