@@ -30,8 +30,8 @@ def assert_parity(
     world_sizes: Sequence[int] = (1, 2, 4),
     num_workers: int = 2,
     frameworks: Iterable[str] | None = None,
-    sharding: Any = None,
-    device: Any = "cpu",
+    sharding: object = None,
+    device: object = "cpu",
     progress: bool | None = False,
     **options: Any,
 ) -> list[str]:

@@ -33,6 +33,17 @@ MODULES = {
 TOPICS = {"sources": "Sources", "orders": "Orders", "sampler": "Orders", "config": "Configs"}
 # In a class, the methods below a comment that starts like this are not public.
 END_OF_PUBLIC = "# The rest is for"
+# Nor are these, which only other parts of anyloader call.
+INTERNAL = {
+    "Effects": "of_all may_write name_before",
+    "ImageTransform": "draw_beside keypoint_sides acts_on check_targets",
+    "Loader": "named_epoch as_one_process",
+    "Multigrid": "short_sizes",
+    "PackedSequences": "schedule",
+    "Pixels": "of is_untouched as_kind normalize settle",
+    "SizeConditioning": "shapes",
+    "Transform": "children batch_stage undo walk",
+}
 
 
 def public_names() -> Iterator[tuple[str, griffe.Object]]:
@@ -56,6 +67,7 @@ def public_methods(found: griffe.Object) -> list[griffe.Object]:
         member
         for name, member in found.members.items()
         if (not name.startswith("_") or name in ("__call__", "__getitem__", "__len__"))
+        and name not in INTERNAL.get(found.name, "").split()
         and not member.is_alias
         and member.docstring
         and member.lineno < end

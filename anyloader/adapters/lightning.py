@@ -1,7 +1,7 @@
 """A `LightningDataModule` over a recipe, a config or a builder."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -29,6 +29,8 @@ _USUAL_SPLITS = {
     "predict": ("predict", "test"),
 }
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+# Datasets by split, a config, or the name of a builder.
+Splits = Mapping[str, Any] | str | os.PathLike[str]
 
 
 class DataModule(LightningDataModule):
@@ -56,7 +58,7 @@ class DataModule(LightningDataModule):
 
     def __init__(
         self,
-        source: Any,
+        source: Splits | Callable[[], Splits] | Builder | type[Builder],
         config: Mapping[str, Any] | str | None = None,
         *,
         train: Mapping[str, Any] | None = None,
@@ -77,7 +79,7 @@ class DataModule(LightningDataModule):
     @cached_property
     def recipe(self) -> Recipe:
         """The datasets by split, and extras such as a tokenizer."""
-        source = self._source
+        source: Any = self._source
         if _is_builder(source):
             return from_builder(source, self._config)
         if callable(source):

@@ -80,7 +80,8 @@ class Dataset:
         """One finished sample, with new random draws at each call, as a torch dataset gives it.
 
         The draws follow `torch.manual_seed` or, if torch is not loaded, `random.seed`. Inside a
-        source or function that a loader runs, they follow that loader's seed. `sample` replays.
+        source or function that a loader runs, they follow that loader's seed. For the same draws
+        at every call, use `sample`.
         """
         if mixing_stages(self.batch_stages):
             raise PipelineError(

@@ -226,6 +226,7 @@ class Pixels:
         return new
 
     def channels_first(self) -> "Pixels":
+        """Move the channels to the first axis."""
         new = self._copy()
         new.planar = True
         return new

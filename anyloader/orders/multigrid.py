@@ -110,6 +110,7 @@ class Multigrid:
         ]
 
     def stage_at(self, epoch: int) -> Stage:
+        """The stage of the long cycle that `epoch` is in, with its `frames` and `size`."""
         return next((stage for stage in self.stages if epoch < stage.end), self.stages[-1])
 
     def schedule(self, data: Dataset, setting: Setting) -> "_Grid":

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from anyloader.core.errors import PipelineError
 from anyloader.core.kinds import (
@@ -88,11 +89,11 @@ class ImageTransform(Transform):
         """As `apply_to_mask`, for depth and for stacks of masks, where 0 fills any new pixels."""
         return self.apply_to_mask(values, drawn)
 
-    def apply_to_boxes(self, boxes: Any, drawn: Any, size: Size) -> Any:
+    def apply_to_boxes(self, boxes: ArrayLike, drawn: Any, size: Size) -> np.ndarray:
         """The new rows of x1, y1, x2, y2, in an image that had this height and width."""
         raise self._lacks("apply_to_boxes")
 
-    def apply_to_keypoints(self, keypoints: Any, drawn: Any, size: Size) -> Any:
+    def apply_to_keypoints(self, keypoints: ArrayLike, drawn: Any, size: Size) -> np.ndarray:
         """The new (..., 2) x and y, or (..., 3) with visibility, in an image that had this size."""
         raise self._lacks("apply_to_keypoints")
 

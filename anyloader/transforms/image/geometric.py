@@ -135,7 +135,7 @@ def move_points(xy: np.ndarray, drawn: Geometry, size: tuple[int, int], clips: b
 
 def filter_name(interpolation: Interpolation) -> str:
     """The name of a filter given as a string, or as torchvision's or Pillow's constant."""
-    value = getattr(interpolation, "value", interpolation)
+    value: Any = getattr(interpolation, "value", interpolation)
     name = str(_PILLOW_FILTERS.get(value, value)).lower().removesuffix("-exact")
     check_choice("interpolation", name, FILTER_RADIUS)
     return name
@@ -145,8 +145,9 @@ def filter_names(interpolation: Interpolation) -> list[str]:
     """The filters to draw from: one, a list, or timm's "random"."""
     if interpolation == "random":
         return ["bilinear", "bicubic"]
-    is_list = isinstance(interpolation, list | tuple) and interpolation
-    return list(map(filter_name, interpolation if is_list else [interpolation]))
+    if isinstance(interpolation, list | tuple) and interpolation:
+        return list(map(filter_name, interpolation))
+    return [filter_name(interpolation)]
 
 
 def as_size(size: Size) -> tuple[int, int]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -49,7 +48,7 @@ class Normalize(ImageTransform):
     mean: Sequence[float] | float
     std: Sequence[float] | float
     inplace: bool = False
-    dtype: Any = "float32"
+    dtype: object = "float32"
     takes_channels_first = makes_floats = is_linear = True
     batches_images, is_random = "uint8", False
 
@@ -83,7 +82,7 @@ class Normalize(ImageTransform):
         scale, shift = _affine(self.mean, self.std, image.channels, 1)
         values = image.render().astype(np.float32, copy=False)
         values = (np.moveaxis(values, 0, -1) if image.planar else values) * scale + shift
-        values = values.astype(_as_dtype(self.dtype), copy=False)
+        values = values.astype(_as_dtype(str(self.dtype)), copy=False)
         return (
             Pixels.from_array(values).channels_first()
             if image.planar
