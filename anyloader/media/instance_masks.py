@@ -19,10 +19,6 @@ class InstanceMasks(PixelSource):
         self._shapes, self._size, self._origin = shapes, size, origin
         self.shape = (len(shapes), *size, 1)
 
-    @property
-    def encoded_bytes(self) -> int:
-        return 1 + sum(map(len, self._shapes))
-
     def take(self, frames: list[int], upcoming: list[int]) -> "InstanceMasks":
         return InstanceMasks([self._shapes[n] for n in frames], self._size, self._origin)
 

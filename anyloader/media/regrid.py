@@ -40,10 +40,6 @@ class Regridded(PixelSource):
     def showing(self, rows: np.ndarray, columns: np.ndarray) -> Pixels:
         return Pixels.of(replace(self, rows=rows, columns=columns), self.base.flat)
 
-    @property
-    def encoded_bytes(self) -> int:
-        return self.base.source.encoded_bytes
-
     def take(self, frames: list[int], upcoming: list[int]) -> "Regridded":
         return replace(self, base=self.base.take(frames))
 

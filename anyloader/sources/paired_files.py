@@ -95,7 +95,7 @@ def _scan(places: Mapping[str, str], stems: list[str] | None, depend_on: DependO
                 f"{len(lacking) - 1:,} others lack one too. Add them, or list the samples to read "
                 'with stems=. If names differ by an ending, give a pattern: "folder/*_label.png".'
             )
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name, files in found.items():
         arrays |= Strings.pack(f"files of {name}", (files[stem] for stem in wanted))
     return Index(arrays, {"digest": digest(wanted)})

@@ -61,7 +61,7 @@ def drop_emptied(sample: Sample, kinds: FieldKinds, targets: Targets, before: An
 
 def _have_area(boxes: Any) -> np.ndarray:
     corners = as_boxes(boxes)
-    return (corners[:, 2:] > corners[:, :2]).all(1)
+    return np.asarray((corners[:, 2:] > corners[:, :2]).all(1))
 
 
 def _rows(value: Any) -> int | None:
