@@ -40,7 +40,8 @@ class SequenceCollator:
     def put(self, place: int, sample: Sample) -> None:
         if not place:
             self._per_token = self._given or _like_tokens(sample)
-        held, rest = {}, {}
+        held: Sample = {}
+        rest: Sample = {}
         for name, value in sample.items():
             is_list = isinstance(value, Several)
             (held if is_list or name in self._per_token else rest)[name] = value
@@ -116,6 +117,8 @@ class SequenceCollator:
             places = np.array([p for p, each in lists.items() if rows[p] >= 0 for _ in each], int)
             items = [item for p, each in lists.items() if rows[p] >= 0 for item in each]
             first, owners = next(iter(lists.values())), rows[places]
+            shape: tuple[int, ...]
+            at: tuple[Any, ...]
             if (slots := first.slots) is None:
                 if is_shared:
                     raise PipelineError(
@@ -128,7 +131,7 @@ class SequenceCollator:
                 shape, at = (
                     (count, slots),
                     (owners, np.arange(len(items)) - owners.searchsorted(owners)),
-                )  # type: ignore[assignment]
+                )
                 if at[-1].max(initial=0) >= slots:
                     most = at[-1].max() + 1
                     raise PipelineError(

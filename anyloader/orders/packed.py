@@ -186,7 +186,7 @@ class PackedSequences:
                         depend_on(location)
             return Index(found)
 
-        found = {
+        found: dict[str, np.ndarray] = {
             "sizes": np.full(len(data), -1, np.int32),
             "images": np.zeros(len(data), np.uint16),
         }
