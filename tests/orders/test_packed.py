@@ -1,4 +1,5 @@
 import json
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -71,6 +72,40 @@ def test_every_sample_comes_whole_and_once_with_all_its_fields(shuffle):
             assert batch["labels"][row, own].tolist() == [-100, *labels[1:]]
             assert (batch["number"][row, slot], batch["name"][row][slot]) == (i, f"n{i}")
         assert (batch["labels"][batch["segment_ids"] == 0] == -100).all()
+
+
+def test_the_rows_that_saved_states_refer_to_never_change():
+    """If this fails, saved runs would repeat and skip samples. Do not update the numbers."""
+
+    def spread(count, most):
+        return 1 + np.arange(count) ** 2 % 1009 % most
+
+    def checksum(rows):
+        return zlib.crc32(json.dumps(rows).encode())
+
+    few = loader(Runs(spread(12, 11)), 1, 16, seed=7)
+    assert [rows_of(few) for _ in range(2)] == [
+        [(2, 6), (4, 8), (11, 9, 1, 7, 0), (10, 5, 3)],
+        [(6, 8), (7, 5), (4, 2, 9), (0, 1, 11, 10, 3)],
+    ]
+    assert rows_of(loader(Runs(spread(12, 11)), 1, 16, shuffle=False)) == [
+        (0, 2, 10),
+        (1, 6, 8),
+        (3, 4),
+        (5, 7, 9, 11),
+    ]
+
+    picture, sizes = np.zeros((2, 2, 3), "u1"), spread(90, 23)
+    samples = [{"tokens": [1] * n, "image": [picture] * (i % 3)} for i, n in enumerate(sizes)]
+    mixed = al.mix({"a": Runs(sizes[:60]), "b": Runs(sizes[60:])}, {"a": 1, "b": 3})
+    others = al.wrap(samples).map(T.ListImages(3)), mixed
+    assert [checksum(rows_of(loader(data, 1, seed=7))) for data in others] == [
+        1539028478,
+        2964430848,
+    ]
+
+    blocks = [planned(spread(count, 50), 128, 1, seed=7) for count in (140_000, 200_000)]
+    assert [checksum(rows.tolist()) for rows in blocks] == [235871238, 1058368550]
 
 
 def test_packs_are_new_in_each_epoch_and_the_length_is_the_same():
