@@ -4,7 +4,7 @@ import pytest
 import anyloader as al
 from anyloader import transforms as T
 from tests.chat_helpers import END, IMAGE, PAD, SMOL, START, VIDEO, write_tokenizer
-from tests.text_helpers import hub_file
+from tests.text_helpers import hub_file, write_clip_bpe
 
 USER, ASSISTANT, NEW_LINE = 6, 7, 9
 PICTURE = np.zeros((8, 8, 3), np.uint8)
@@ -120,6 +120,44 @@ def test_pairs_take_paligemmas_form(tokenizer):
     )
     assert made["tokens"].tolist() == [IMAGE, IMAGE, START, 10, NEW_LINE, 11, END]
     assert made["loss_mask"].tolist() == [0, 0, 0, 0, 0, 1, 1]
+
+
+def test_pairs_start_and_end_without_a_tokenizer_config(tmp_path):
+    ids, pair = write_clip_bpe(path := tmp_path / "clip.json"), {"prefix": "a", "suffix": "dog"}
+    expected = [ids[t] for t in ("<|startoftext|>", "a</w>", "dog</w>", "<|endoftext|>")]
+    made = T.Chat(path, 4)(pair)
+    assert (made["tokens"].tolist(), made["loss_mask"].tolist()) == (expected, [0, 0, 1, 1])
+    prompt = T.Chat(path, 4, add_generation_prompt=True)({"prefix": "a"})
+    assert prompt["tokens"][prompt["mask"] == 1].tolist() == expected[:2]
+
+    pieces = al.train_sentencepiece(["a dog"], tmp_path / "spiece.model", 12)
+    made = T.Chat(pieces, 16)(pair)
+    assert made["tokens"][made["mask"] == 1].tolist() == pieces("a\ndog")
+    assert made["tokens"][made["loss_mask"] == 1][-1:].tolist() == list(pieces.end_ids)
+
+    (write_tokenizer(bare := tmp_path / "bare") / "tokenizer_config.json").unlink()
+    with pytest.raises(al.PipelineError, match=r"no end token.*end="):
+        T.Chat(bare, 4)(pair)
+    made = T.Chat(al.tokenizer(bare, end="</s>"), 4)({"prefix": "w10", "suffix": "w11"})
+    assert made["tokens"].tolist() == [10, NEW_LINE, 11, END]
+
+
+def test_a_template_never_loses_its_end_token(tmp_path):
+    template = "{% for m in messages %}{{ m.content + ' ' }}{{ eos_token }}{% endfor %}"
+    al.train_sentencepiece(["a dog"], path := tmp_path / "spiece.model", 12)
+    with pytest.raises(al.PipelineError, match="does not name the eos_token"):
+        T.Chat(path, 32, template=template)({"messages": turns("a", "dog")})
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "[EOS]"}')
+    with pytest.raises(al.PipelineError, match="as plain text"):
+        T.Chat(path, 32, template=template)({"messages": turns("a", "dog")})
+
+
+@pytest.mark.parametrize("token", ["<image>", "<pad>"])
+def test_a_question_about_an_image_that_is_not_there_is_a_bad_sample(tokenizer, token):
+    chat = T.Chat(tokenizer, 32, image_token=token, image_tokens=1)
+    for texts in ({"messages": turns("<image>", "w11")}, {"prefix": "<image>", "suffix": "w11"}):
+        with pytest.raises(al.BadSampleError, match=r"(0|no) image"):
+            chat(texts | {"image": []})
 
 
 def test_left_padding_for_generating(tokenizer):

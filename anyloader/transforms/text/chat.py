@@ -25,6 +25,7 @@ from anyloader.transforms.text.tokens import Narrow, Padding, batch_widths
 
 _USUAL_FIELDS = ("messages", "conversations", "json.messages", "json.conversations", "texts")
 _PAIR = ("prefix", "suffix")
+_Encoded = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Chat(Transform):
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         counts = self._picture_tokens(sample)
-        ids, answers = self._encode(self._pieces(sample, counts))
+        ids, answers = self._read(sample, counts)
         ids, answers = self._expand(sample, ids, answers, counts)
         if not (answers.any() or self.add_generation_prompt):
             problem = f"it has no answer to learn in its first {self.max_length} tokens"
@@ -154,10 +155,10 @@ class Chat(Transform):
         for kind in counts:
             if counts[kind] and f"{kind}_token" not in self._template.tokens:
                 raise PipelineError(
-                    f"The tokenizer {self.tokenizer.name} has no token for a {kind!r} field. Name "
-                    f"one of its special tokens with {kind}_token=, or leave the field out."
+                    f"The tokenizer {self.tokenizer.name} has no token for the {kind!r} field. "
+                    f"Name one of its special tokens with {kind}_token=, or leave the field out."
                 )
-        return {kind: each for kind, each in counts.items() if each}
+        return counts
 
     def _count(self, picture: Any) -> int:
         given = self.image_tokens
@@ -171,27 +172,72 @@ class Chat(Transform):
         planar = len(picture.shape) == 4 and picture.shape[-1] > 4
         return given * (picture.shape[planar] if len(picture.shape) == 4 else 1)
 
-    def _pieces(self, sample: Sample, counts: Mapping[str, list[int]]) -> list[str]:
-        """The text, with one token for each picture. Every second piece is an answer."""
+    def _read(self, sample: Sample, counts: Mapping[str, list[int]]) -> _Encoded:
+        """The ids, with one for each picture, and which of them are answers."""
         names = as_names(self.field) or _usual_names(sample)
         is_open = self.add_generation_prompt and len(names) == 2 and names[1] not in sample
         values = [require_field(sample, name, "Chat") for name in names[: 1 if is_open else 2]]
         for name in names[: len(values)]:
             remove_field(sample, name)
-        tokens = self._template.tokens
-        if len(names) == 2:
-            if not all(isinstance(each, str) for each in values):
-                raise bad_sample(f"The fields {names}", f"expected texts, not {values!r:.60}")
-            pictures = "".join(tokens[f"{kind}_token"] * len(counts[kind]) for kind in counts)
-            prefix = f"{pictures}{tokens.get('bos_token', '')}{values[0].replace('<image>', '')}\n"
-            is_open = self.add_generation_prompt
-            return [prefix] if is_open else [prefix, values[1] + tokens.get("eos_token", "")]
-        if not self._template.source:
-            raise PipelineError(
-                f"The tokenizer {self.tokenizer.name} has no chat template. Use that of the "
-                "model's instruction-tuned version, or pass template=."
+        if len(names) == 1:
+            return self._encode(self._pieces(sample, values[0], counts))
+        if not all(isinstance(each, str) for each in values):
+            raise bad_sample(f"The fields {names}", f"expected texts, not {values!r:.60}")
+        if "<image>" in values[0] and counts.get("image") == []:
+            raise bad_sample(f"The field {names[0]!r}", "it has '<image>', but there is no image")
+        return self._pair(values, counts)
+
+    def _pair(self, texts: list[str], counts: Mapping[str, list[int]]) -> _Encoded:
+        """Special tokens go in as ids, because SentencePiece would spell their texts out."""
+        found, tokens = self.tokenizer, self._template.tokens
+
+        def named(*roles: str) -> list[int]:
+            names = (f"{role}_token" for role in roles)
+            return [found.token_id(tokens[name]) for name in names if name in tokens]
+
+        start = named(*(kind for kind in counts for _ in counts[kind]))
+        start += found.start_ids or named("bos")
+        pieces = [texts[0].replace("<image>", "") + "\n"]
+        end: list[int] = []
+        if not self.add_generation_prompt:
+            pieces.append(texts[1])
+            if not (end := list(found.end_ids) or named("eos")):
+                raise PipelineError(
+                    f"The tokenizer {found.name} has no end token, so a model would never learn "
+                    'to stop. Name one, as with al.tokenizer(path, end="</s>").'
+                )
+        ids, answers = self._encode(pieces)
+        return (
+            np.concatenate([np.array(start, np.int64), ids, np.array(end, np.int64)]),
+            np.concatenate([np.zeros(len(start), np.bool_), answers, np.ones(len(end), np.bool_)]),
+        )
+
+    @cached_property
+    def _template_problem(self) -> str | None:
+        """Why the template cannot be used with this tokenizer, if it cannot."""
+        found, source = self.tokenizer, self._template.source
+        if not source:
+            return (
+                "has no chat template. Use that of the model's instruction-tuned version, or pass "
+                "template=."
             )
-        messages, tools = as_messages(values[0]), sample.pop("tools", None) or None
+        for name, is_needed in (("bos_token", bool(found.start_ids)), ("eos_token", True)):
+            token = self._template.tokens.get(name)
+            if token is None and is_needed and name in source:
+                return (
+                    f"does not name the {name} that the template writes. Put the model's "
+                    "tokenizer_config.json beside it, or write the token itself in template=."
+                )
+            is_written = token is not None and (name in source or token in source)
+            if is_written and found.encoder.find(token) not in found.encoder.encode([token]).ids:
+                return f"spells {token!r} out as plain text. Give the model's tokenizer.json."
+        return None
+
+    def _pieces(self, sample: Sample, turns: Any, counts: Mapping[str, list[int]]) -> list[str]:
+        """The text, with one token for each picture. Every second piece is an answer."""
+        if self._template_problem:
+            raise PipelineError(f"The tokenizer {self.tokenizer.name} {self._template_problem}")
+        messages, tools = as_messages(turns), sample.pop("tools", None) or None
         if (system := sample.pop("system", None)) and messages[0]["role"] != "system":
             messages[:0] = as_messages([{"role": "system", "content": system}])
         for kind in counts:
@@ -199,7 +245,7 @@ class Chat(Transform):
         tools = tools and json.loads(tools if isinstance(tools, str) else json.dumps(tools))
         return self._template.split(messages, self.add_generation_prompt, tools)
 
-    def _encode(self, pieces: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    def _encode(self, pieces: list[str]) -> _Encoded:
         """The ids of the whole text, and for each whether any of it lies in an answer."""
         encoder, text = self.tokenizer.encoder, "".join(pieces)
         if isinstance(encoder, HuggingFace) and (found := encoder.encode_with_spans(text)):
@@ -227,7 +273,7 @@ class Chat(Transform):
 
     def _expand(
         self, sample: Sample, ids: np.ndarray, answers: np.ndarray, counts: dict[str, list[int]]
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> _Encoded:
         """Repeat each picture's token, and cut at `max_length`."""
         times, places = np.ones(len(ids), np.int64), {}
         for kind in ("image", "video"):
