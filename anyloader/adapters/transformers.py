@@ -18,6 +18,7 @@ from anyloader.adapters.torch import DataLoader
 from anyloader.adapters.trainers import internals
 from anyloader.adapters.trainers.accelerate import AcceleratorLink, gather_uneven
 from anyloader.adapters.trainers.collators import Rows, collate_rows, rows_of_batch
+from anyloader.adapters.trainers.losses import cross_entropy, needs_cross_entropy
 from anyloader.dataset.dataset import Dataset
 from anyloader.orders.packed import PackedSequences
 
@@ -42,6 +43,7 @@ class TrainerMixin(_Base):
     """
 
     gather_function: Callable[[Any], Any]
+    compute_loss_func: Callable[..., Any] | None
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader[Any]:
         """The training batches. Each loop over them goes on where the last one stopped."""
@@ -60,6 +62,9 @@ class TrainerMixin(_Base):
                 'The Trainer cannot leave out the rows that on_error="mask" marks. For training, '
                 'pass data.with_defaults(on_error="replace").'
             )
+        is_stock_loss = type(self).compute_loss is transformers.Trainer.compute_loss
+        if is_stock_loss and not self.compute_loss_func and needs_cross_entropy(self.model, data):
+            self.compute_loss_func = cross_entropy
         drops = options.get("drop_last") or options.get("last_batch") == "drop"
         loader, finish = self._loader_for(
             data,

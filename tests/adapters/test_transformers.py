@@ -16,7 +16,7 @@ from tests.jobs.common import initial_weights, samples
 
 transformers = pytest.importorskip("transformers")
 
-from anyloader.adapters.transformers import TrainerMixin  # noqa: E402
+from anyloader.adapters.transformers import Trainer, TrainerMixin  # noqa: E402
 from tests.jobs import transformers_parts as parts  # noqa: E402
 from tests.jobs.transformers_parts import EPOCHS, SAMPLES, SEED, data, trainer  # noqa: E402
 
@@ -149,6 +149,32 @@ def test_mixed_batches_reach_the_model(tmp_path):
     (expected,) = al.Loader(mixed, 8, shuffle=True, seed=SEED, num_workers=0)
     assert batch.keys() == {"pixel_values", "labels"}
     assert_equal(batch["labels"].numpy(), expected["label"])
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_a_stock_classifier_learns_mixed_labels_by_cross_entropy(tmp_path, accumulated):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.ViTConfig(image_size=16, num_hidden_layers=1, num_labels=3, **sizes)
+    model = transformers.ViTForImageClassification(config)
+    images = np.random.default_rng(0).normal(size=(8, 3, 16, 16)).astype(np.float32)
+    plain = al.from_arrays({"image": images, "label": np.arange(8) % 3})
+    mixing = T.RandomChoice([T.MixUp(num_classes=3), T.MixUp(alpha=0.5, num_classes=3)])
+    mixed, plain = (each.rename(image="pixel_values") for each in (plain.map(mixing), plain))
+
+    def loss(dataset, **options):
+        batches = list(al.Loader(dataset, 4, seed=SEED, num_workers=0, **options))[:accumulated]
+        x, y = (np.concatenate([b[n] for b in batches]) for n in ("pixel_values", "label"))
+        return torch.nn.functional.cross_entropy(model(torch.tensor(x)).logits, torch.tensor(y))
+
+    options = {"use_cpu": True, "report_to": [], "max_steps": 1, "per_device_train_batch_size": 4}
+    arguments = transformers.TrainingArguments(
+        str(tmp_path), seed=SEED, gradient_accumulation_steps=accumulated, **options
+    )
+    made, expected = Trainer(model, arguments, train_dataset=mixed), loss(mixed, shuffle=True)
+    assert made.train().training_loss == pytest.approx(expected.item(), rel=1e-5)
+    found = made.evaluate(plain.subset(slice(4 * accumulated)))["eval_loss"]
+    assert found == pytest.approx(loss(plain).item(), rel=1e-5)
+    assert config.problem_type != "multi_label_classification"
 
 
 def test_a_subclass_evaluates_several_datasets_batch_by_batch_without_bad_samples(tmp_path):

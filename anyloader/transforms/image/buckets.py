@@ -41,7 +41,7 @@ class ResizeToBucket(Geometric):
     Args:
         shapes: The (height, width) of each bucket. They must differ in aspect ratio.
         crop: Where to place the largest box of that aspect ratio: "center" or "random".
-        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant.
+        interpolation: Any that `Resize` takes, such as "bicubic" or "lanczos".
         antialias: Whether to smooth an image that is made smaller, as Pillow does.
         field: The field to act on, or several that share one draw. By default it is the image.
 
