@@ -1,11 +1,15 @@
 """`al.pack`: workers turn chunks of samples into tar bytes, and this process writes the shards."""
 
 import errno
+import logging
 import os
+import shutil
 import tarfile
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -44,7 +48,10 @@ _FROZEN = (
     "over al.webdataset(dest)."
 )
 _LOCK = ".lock"
+_NEXT = ".next"
 _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
+
+logger = logging.getLogger("anyloader")
 
 
 def pack(
@@ -62,8 +69,9 @@ def pack(
     """Write `data` to the folder `dest` as WebDataset shards, and return `al.webdataset(dest)`.
 
     By default that gives the same batches as `data`, byte for byte. An interrupted pack in `dest`
-    is continued. A finished one is never changed: it is compared with `data`, and returned if it
-    holds the same samples. To only open a pack, which is quick, call `al.webdataset(dest)`.
+    is continued. A finished one is compared with `data`, and returned if it holds the same samples.
+    If the images or transforms have changed since, a new pack takes its place once that is whole.
+    One of version 1 is never replaced. To only open a pack, call `al.webdataset(dest)`.
 
     Args:
         data: A dataset with no random transforms, or anything that `al.wrap` takes.
@@ -78,7 +86,7 @@ def pack(
         progress: Whether to show a bar. By default, only on a terminal.
 
     Raises:
-        FileExistsError: `dest` holds other files, or a finished pack of other samples.
+        FileExistsError: `dest` holds other files, another dataset's pack or a stale version 1.
 
     Examples:
         >>> packed = al.pack(al.image_folder("photos"), "packed", num_workers=0)
@@ -116,11 +124,16 @@ def pack(
                 chunks = _plan_chunks(data, recoding, skip_bad, manifest)
                 _write_shards(chunks, folder, manifest, shard_bytes, num_workers, progress)
             elif cause := _difference(checks, folder, found, kept, wanted, num_workers, progress):
-                raise FileExistsError(
-                    f"{folder} holds a finished pack, and {cause}. It was left as it is. Pack into "
-                    "a new folder, or delete that one once no job reads it. To load it as it is, "
-                    "call al.webdataset(dest)."
-                )
+                if "inputs" not in found.shards[0]:
+                    raise FileExistsError(
+                        f"{folder} holds a pack of version 1, and {cause}. It was left as it is. "
+                        "Pack into a new folder, or delete that one once no job reads it. To load "
+                        "it as it is, call al.webdataset(dest)."
+                    )
+                logger.warning("%s is packed again, since %s.", folder, cause)
+                options = asdict(recoding) | {"skip_bad": skip_bad, "shard_bytes": shard_bytes}
+                again = partial(pack, data, **options, num_workers=num_workers, progress=progress)
+                _replace(folder, found, again)
     except BadSampleError as error:
         vars(error).pop("__notes__", None)  # The loader's, which takes a chunk for a sample.
         raise
@@ -133,6 +146,24 @@ def pack(
             "same command again to continue",
         ) from None
     return open_pack(str(folder))
+
+
+def _replace(folder: Path, stale: Manifest, write: Callable[[Path], object]) -> None:
+    """Make a new pack inside `folder`, and only then put it in the place of the `stale` one."""
+    with file_lock(folder / _LOCK):
+        if Manifest.read(str(folder)) != stale:  # Another process was quicker.
+            return
+        shutil.rmtree(new := folder / _NEXT, ignore_errors=True)  # Left by a run that was killed.
+        try:
+            write(new)
+            # From here until the new manifest is in place, the folder is an unfinished pack.
+            replace(stale.first_shards(0), complete=False).write(folder)
+            for shard in stale.shards:
+                (folder / shard["name"]).unlink(missing_ok=True)
+            for path in sorted(new.iterdir(), key=lambda path: path.name == MANIFEST):
+                path.replace(folder / path.name)
+        finally:
+            shutil.rmtree(new, ignore_errors=True)
 
 
 def _agreed(values: list[Any]) -> Any:

@@ -330,7 +330,7 @@ def as_version_1(folder):
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("options", [{}, {"max_side": 20}, {"raw": True}])
-def test_a_finished_pack_is_returned_or_refused_and_never_changed(tmp_path, version, options):
+def test_a_finished_pack_is_returned_made_again_or_in_version_1_refused(tmp_path, version, options):
     def write(value):
         (root / "b.jpg").write_bytes(encode(picture(40, 30, value), exif=oriented(6)))
         os.utime(root / "b.jpg", (1e9, 1e9))
@@ -338,9 +338,17 @@ def test_a_finished_pack_is_returned_or_refused_and_never_changed(tmp_path, vers
     def dataset(weight=1, **decoding):
         return al.image_folder(root, **decoding).map(lambda sample: sample | {"weight": weight})
 
-    def assert_refused(data):
-        with pytest.raises(FileExistsError, match=r"b\.jpg.* is not the same.*new folder"):
-            pack(data, dest, **options)
+    def assert_noticed(data):
+        if version == 1:
+            with pytest.raises(FileExistsError, match=r"b\.jpg.* is not the same.*new folder"):
+                pack(data, dest, **options)
+        else:
+            stale = shutil.copytree(dest, tmp_path / "stale")
+            for folder in (stale, tmp_path / "fresh"):
+                pack(data, folder, **options)
+            assert files(stale) == files(tmp_path / "fresh") != files(dest)
+            for name in ("stale", "fresh"):
+                shutil.rmtree(tmp_path / name)
 
     (root := tmp_path / "photos").mkdir()
     (root / "a.jpg").write_bytes(b"damaged")
@@ -352,13 +360,15 @@ def test_a_finished_pack_is_returned_or_refused_and_never_changed(tmp_path, vers
     before = files(dest), dest.stat().st_mtime_ns
     assert_same(pack(dataset(), dest, **options)[0], expected)
     for other in (dataset(2), dataset(1.0), dataset(exif=False), dataset().map(T.Resize(8))):
-        assert_refused(other)
-    assert_refused(dataset().with_kinds(weight="per_box"))
+        assert_noticed(other)
+    assert_noticed(dataset().with_kinds(weight="per_box"))
     write(1)
-    assert_refused(dataset())
-    (root / "b.jpg").write_bytes(b"damaged")
-    assert_refused(dataset())
+    assert_noticed(dataset())
     assert (files(dest), dest.stat().st_mtime_ns) == before
+    (root / "b.jpg").write_bytes(b"damaged")
+    with pytest.raises(FileExistsError if version == 1 else al.BadSampleError):
+        pack(dataset(), dest, **options)
+    assert files(dest) == before[0]  # A new pack that fails costs nothing of the old one.
 
 
 def test_an_unfinished_pack_goes_on_from_the_first_shard_that_differs(tmp_path):
@@ -376,8 +386,8 @@ def test_an_unfinished_pack_goes_on_from_the_first_shard_that_differs(tmp_path):
     kept = [path.samefile(tmp_path / "pack" / path.name) for path in sorted(tmp_path.glob("*.tar"))]
     assert kept == [True, False]
     (tmp_path / "anew/shard-000002.tar").unlink()
-    with pytest.raises(FileExistsError, match=r"shard-000002\.tar is missing"):
-        packed(lambda x: -1 if x == 300 else x, "anew")
+    packed(lambda x: -1 if x == 300 else x, "anew")
+    assert files(tmp_path / "pack") == files(tmp_path / "anew")
 
 
 def test_a_pack_survives_a_source_that_is_itself_or_has_gone_bad(photos, tmp_path):
