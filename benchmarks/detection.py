@@ -162,12 +162,13 @@ def peer(library: Callable[[str], Any], job: str, root: Path, workers: int) -> I
 def filtering(root: Path, samples: int) -> None:
     """Each sample is a stand-in image of one block, and a record like img2dataset's."""
     rng = np.random.default_rng(0)
+    Image.new("L", (8, 8)).save(image := io.BytesIO(), "JPEG", optimize=True)
     for shard, keys in enumerate(np.array_split(np.arange(samples), 100)):
         with tarfile.open(path := root / f"{shard:03}.tar", "w", format=tarfile.GNU_FORMAT) as tar:
             for key in keys.tolist():
                 record = {"url": f"{key:060}", "similarity": rng.random(), "width": 512, "key": key}
                 for name, data in (
-                    (f"{key}.jpg", b"-"),
+                    (f"{key}.jpg", image.getvalue()),
                     (f"{key}.json", json.dumps(record).encode()),
                 ):
                     (member := tarfile.TarInfo(name)).size = len(data)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from anyloader.dataset.dataset import Dataset
 
 Steps = tuple[Transform, ...]
+_MOST_TRIED = 1000  # How many bad samples may come before the one that shows the fields.
 
 
 def find_follower(data: Dataset, choice: str, field: str | None) -> Transform | None:
@@ -152,14 +153,16 @@ def _value(name: str, sample: Sample) -> Any:
 
 
 def holding_fields(data: Dataset, names: Sequence[str]) -> list[str] | None:
-    """The fields in which the first sample has these, which may be nested. None if not all."""
-    try:
-        with data.keep_globals():
-            own = list(data.load(0, 0))
-    except Exception as error:
-        if not is_samples_fault(error):
-            raise
-        return None
+    """The fields that hold these, perhaps nested, in the first good sample. None if not all."""
+    own: list[str] = []
+    for index in range(min(len(data), _MOST_TRIED)):
+        try:
+            with data.keep_globals():
+                own = list(data.load(index, 0))
+            break
+        except Exception as error:
+            if not is_samples_fault(error):
+                raise
     inside = ([each for each in own if f"{name}.".startswith(f"{each}.")] for name in names)
     found = [max(fields, key=len, default=None) for fields in inside]
     return None if None in found else list(dict.fromkeys(map(str, found)))

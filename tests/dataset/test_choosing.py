@@ -46,6 +46,14 @@ def test_a_column_reaches_nested_fields_through_views_and_transforms(tmp_path):
     assert sorted(batch["index"].tolist() for batch in loader) == [[0, 2, 4], [1, 3, 5]]
 
 
+def test_a_column_is_read_though_the_first_image_cannot_be_opened(tmp_path):
+    images = [b"-", encode(picture(8, 8), "PNG"), b"-"]
+    members = {f"{n}.png": image for n, image in enumerate(images)}
+    members |= {f"{n}.json": json.dumps({"score": n}).encode() for n in range(3)}
+    write_tar(tmp_path / "a.tar", dict(sorted(members.items())))
+    assert al.webdataset(tmp_path / "a.tar").column("json.score").tolist() == [0, 1, 2]
+
+
 def test_a_tars_column_is_read_once_until_the_tar_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(index, "_WORTH_SECONDS", 0)
     path = tmp_path / "a.tar"
