@@ -117,10 +117,10 @@ def register_builder(name: str) -> Callable[[Entry], Entry]:
         name: The `builder` by which configs refer to it. It must not be taken.
 
     Examples:
-        >>> @al.register_builder("counting")
-        ... def counting(count):
+        >>> @al.register_builder("first_numbers")
+        ... def first_numbers(count):
         ...     return al.wrap(range(count), "x")
-        >>> al.from_config({"datasets": {"counting": {"count": 4}}})
+        >>> al.from_config({"datasets": {"first_numbers": {"count": 4}}})
         Recipe(train: 4 samples)
     """
     return BUILDERS.register(name)

@@ -73,7 +73,7 @@ def test_batches_mix_a_hundred_shards_of_one_class_each():
     assert classes(ShardLocal(run_length=100)) > 0.95 * classes(None)
 
 
-class Announced:
+class Announced(al.Source):
     """Counts the samples that were read without having been announced in an earlier step."""
 
     def __init__(self):
