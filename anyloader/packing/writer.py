@@ -131,7 +131,8 @@ def pack(
                         "it as it is, call al.webdataset(dest)."
                     )
                 logger.warning("%s is packed again, since %s.", folder, cause)
-                options = asdict(recoding) | {"skip_bad": skip_bad, "shard_bytes": shard_bytes}
+                options = asdict(recoding)
+                options.update(skip_bad=skip_bad, shard_bytes=shard_bytes)
                 again = partial(pack, data, **options, num_workers=num_workers, progress=progress)
                 _replace(folder, found, again)
     except BadSampleError as error:
