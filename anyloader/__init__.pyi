@@ -1,47 +1,47 @@
 from . import recipes, testing, transforms
-from .adapters.frameworks import loaders
-from .config.builder import Builder
-from .config.config import from_builder, from_config
-from .config.processors import register_processor
-from .config.standard import register_builder
-from .core.errors import BadSampleError, PipelineError
-from .core.randomness import Rng
-from .dataset.dataset import Dataset, concat
-from .dataset.order import Order
-from .dataset.source import Source
-from .dataset.wrap import wrap
-from .inspection.preview import preview
-from .loader.loader import Loader
-from .media.image import open_image
-from .media.pixels import Pixels
-from .media.video.file import open_video
-from .orders.buckets import AspectBuckets, LengthBuckets
-from .orders.mixes import mix, mix_batches
-from .orders.multigrid import Multigrid
-from .orders.packed import PackedSequences
-from .orders.repeated import Repeated
-from .orders.shard_local import ShardLocal
-from .orders.strategies import Menu, Strategy, register_strategy
-from .orders.weighted import ClassBalanced, Weighted
-from .packing.writer import pack
+from ._config.builder import Builder
+from ._config.config import from_builder, from_config
+from ._config.processors import register_processor
+from ._config.standard import register_builder
+from ._core.errors import BadSampleError, PipelineError
+from ._core.randomness import Rng
+from ._dataset.dataset import Dataset, concat
+from ._dataset.order import Order
+from ._dataset.source import Source
+from ._dataset.wrap import wrap
+from ._inspection.preview import preview
+from ._loader.loader import Loader
+from ._media.image import open_image
+from ._media.pixels import Pixels
+from ._media.video.file import open_video
+from ._orders.buckets import AspectBuckets, LengthBuckets
+from ._orders.mixes import mix, mix_batches
+from ._orders.multigrid import Multigrid
+from ._orders.packed import PackedSequences
+from ._orders.repeated import Repeated
+from ._orders.shard_local import ShardLocal
+from ._orders.strategies import Menu, Strategy, register_strategy
+from ._orders.weighted import ClassBalanced, Weighted
+from ._packing.writer import pack
+from ._sources.arrays import from_arrays
+from ._sources.coco import coco_captions
+from ._sources.coco_detection import coco_detection
+from ._sources.folder import image_folder
+from ._sources.lmdb import lmdb
+from ._sources.paired_files import paired_files
+from ._sources.tables.table import table
+from ._sources.tar.webdataset import webdataset
+from ._sources.tfds.dataset import tfds
+from ._sources.tfds.plain import tfrecord
+from ._sources.video.ava import ava
+from ._sources.video.frame_list import frame_list, something_something
+from ._sources.video.video_list import video_list
+from ._sources.video.views import pool_views, video_views
+from ._text.encoders import Tokenizer
+from ._text.opening import tokenizer
+from ._text.training import train_sentencepiece
+from .adapters._frameworks import loaders
 from .sampler.orders import Schedule, Setting
-from .sources.arrays import from_arrays
-from .sources.coco import coco_captions
-from .sources.coco_detection import coco_detection
-from .sources.folder import image_folder
-from .sources.lmdb import lmdb
-from .sources.paired_files import paired_files
-from .sources.tables.table import table
-from .sources.tar.webdataset import webdataset
-from .sources.tfds.dataset import tfds
-from .sources.tfds.plain import tfrecord
-from .sources.video.ava import ava
-from .sources.video.frame_list import frame_list, something_something
-from .sources.video.video_list import video_list
-from .sources.video.views import pool_views, video_views
-from .text.encoders import Tokenizer
-from .text.opening import tokenizer
-from .text.training import train_sentencepiece
 
 __all__ = [
     "AspectBuckets",

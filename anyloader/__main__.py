@@ -1,5 +1,5 @@
 import sys
 
-from anyloader.cli import main
+from anyloader._cli import main
 
 sys.exit(main())

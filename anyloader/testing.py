@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from anyloader.adapters.frameworks import installed, loader_class
-from anyloader.core.trees import Path, field_name, leaves
-from anyloader.dataset.defaults import override
-from anyloader.dataset.wrap import Indexable, wrap
-from anyloader.loader.loader import Loader
-from anyloader.media.conversion import from_user
+from anyloader._core.trees import Path, field_name, leaves
+from anyloader._dataset.defaults import override
+from anyloader._dataset.wrap import Indexable, wrap
+from anyloader._loader.loader import Loader
+from anyloader._media.conversion import from_user
+from anyloader.adapters._frameworks import installed, loader_class
 
 __all__ = ["assert_parity"]
 

@@ -14,8 +14,8 @@ from PIL import Image, ImageFilter
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.core.randomness import Rng
-from anyloader.sampler.plan import Cursor, Plan
+from anyloader._core.randomness import Rng
+from anyloader.sampler._plan import Cursor, Plan
 from benchmarks import harness, image_peers
 
 PARTS = ("operations", "SimCLR", "DINO")

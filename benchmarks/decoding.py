@@ -16,9 +16,9 @@ import simplejpeg
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.core.randomness import Rng
-from anyloader.media.jpeg.decode import is_sound
-from anyloader.media.jpeg.header import read_header
+from anyloader._core.randomness import Rng
+from anyloader._media.jpeg.decode import is_sound
+from anyloader._media.jpeg.header import read_header
 from benchmarks import harness
 from benchmarks.images import main_job
 

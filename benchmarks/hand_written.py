@@ -19,10 +19,10 @@ from PIL import Image
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.core.randomness import Rng
-from anyloader.media.kernels import resize, simd
-from anyloader.sources import unpickle
-from anyloader.text.encoders import HuggingFace, WordByWord
+from anyloader._core.randomness import Rng
+from anyloader._media.kernels import resize, simd
+from anyloader._sources import unpickle
+from anyloader._text.encoders import HuggingFace, WordByWord
 from benchmarks import harness
 
 SIZE, BATCH, ROUNDS = 224, 256, 3

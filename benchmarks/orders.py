@@ -13,7 +13,7 @@ import numpy as np
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.transforms.image.buckets import ResizeToBucket
+from anyloader.transforms._image.buckets import ResizeToBucket
 from benchmarks import harness
 from benchmarks.images import main_job
 

@@ -13,7 +13,7 @@ import psutil
 from PIL import Image
 
 import anyloader as al
-from anyloader.storage.files import TICK_SECONDS
+from anyloader._storage.files import TICK_SECONDS
 from benchmarks import harness
 from benchmarks.images import main_job
 

@@ -19,11 +19,11 @@ import numpy as np
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.orders.shard_local import ShardLocal
-from anyloader.sources.tar.index import INDEX_NAME, Portable
-from anyloader.sources.tar.scan import scan_shard
-from anyloader.storage import stamp
-from anyloader.storage.index import write_index
+from anyloader._orders.shard_local import ShardLocal
+from anyloader._sources.tar.index import INDEX_NAME, Portable
+from anyloader._sources.tar.scan import scan_shard
+from anyloader._storage import stamp
+from anyloader._storage.index import write_index
 from benchmarks import harness
 from benchmarks.images import main_job
 from tests.servers import Server

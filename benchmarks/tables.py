@@ -12,8 +12,8 @@ from typing import Any
 import psutil
 
 import anyloader as al
-from anyloader.sources.tables import parquet_runs
-from anyloader.storage import open_file
+from anyloader._sources.tables import parquet_runs
+from anyloader._storage import open_file
 from benchmarks import harness
 from benchmarks import table_peers as peers
 from benchmarks.images import main_job

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 import anyloader as al
-from anyloader.core.digest import digest
-from anyloader.storage.files import atomic_write, cache_dir
+from anyloader._core.digest import digest
+from anyloader._storage.files import atomic_write, cache_dir
 
 FRAMES, FPS = 300, 30
 

@@ -12,8 +12,8 @@ from PIL import Image
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.core.trees import leaves
-from anyloader.media.conversion import from_user
+from anyloader._core.trees import leaves
+from anyloader._media.conversion import from_user
 
 ROOT = Path(__file__).parent.parent
 

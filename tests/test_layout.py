@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 
 import pytest
 
@@ -12,24 +13,25 @@ from tests.helpers import ROOT, run_script
 
 # From the bottom up. A package may import only those on earlier lines.
 LAYERS = [
-    ["core"],
-    ["storage"],
-    ["media", "text"],
+    ["_core"],
+    ["_storage"],
+    ["_media", "_text"],
     ["sampler"],
     ["transforms"],
-    ["dataset"],
-    ["sources"],
-    ["orders"],
-    ["batch"],
-    ["loader"],
-    ["recipes", "packing"],
-    ["config"],
+    ["_dataset"],
+    ["_sources"],
+    ["_orders"],
+    ["_batch"],
+    ["_loader"],
+    ["recipes", "_packing"],
+    ["_config"],
     ["adapters"],
-    ["inspection", "testing"],
-    ["cli"],
+    ["_inspection", "testing"],
+    ["_cli"],
     ["__main__"],
 ]
 LEVELS = {package: level for level, packages in enumerate(LAYERS) for package in packages}
+REFERENCE = ROOT / "docs" / "reference.md"
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "anyloader").rglob("*.py")
@@ -82,7 +84,7 @@ def test_imports_run_downward(package):
 
 def test_there_is_no_import_cycle():
     order = list(graphlib.TopologicalSorter(imports(for_types=False)).static_order())
-    assert order.index("anyloader.sampler.plan") < order.index("anyloader.adapters.torch")
+    assert order.index("anyloader.sampler._plan") < order.index("anyloader.adapters.torch")
 
 
 def test_only_the_adapters_import_a_framework():
@@ -93,7 +95,15 @@ def test_only_the_adapters_import_a_framework():
 
 def test_the_tests_mirror_the_packages():
     folders = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
-    assert folders - {"examples", "released"} <= LEVELS.keys()
+    assert folders - {"examples", "released"} <= {package.lstrip("_") for package in LEVELS}
+
+
+def test_only_the_documented_modules_have_names_without_an_underscore():
+    public = {name.removeprefix("anyloader.") for name in MODULES if "._" not in name}
+    listed = re.findall(
+        r"^\| `[^`]*?anyloader[. ](?:import )?([\w.]+)", REFERENCE.read_text(), re.M
+    )
+    assert public - {"anyloader", "adapters", "sampler"} == set(listed) - {"as"}
 
 
 def test_every_public_name_loads_without_any_extra():
@@ -102,7 +112,7 @@ def test_every_public_name_loads_without_any_extra():
         for extra in "torch jax grain pyarrow av lmdb tokenizers sentencepiece fsspec".split():
             sys.modules[extra] = None
         from anyloader import *
-        from anyloader.cli import check, preview, bench, parity, pack, index
+        from anyloader._cli import check, preview, bench, parity, pack, index
         from anyloader.transforms import *
         assert "numba" not in sys.modules
     """)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from anyloader.core.errors import needs_extra
+from anyloader._core.errors import needs_extra
 
 with needs_extra("accelerate"):
     from accelerate import Accelerator
 
+from anyloader.adapters._trainers.accelerate import join
 from anyloader.adapters.torch import DataLoader
-from anyloader.adapters.trainers.accelerate import join
 
 __all__ = ["prepare"]
 

@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from anyloader.core.errors import needs_extra, suggest
+from anyloader._core.errors import needs_extra, suggest
 
 with needs_extra("lightning"):
     from lightning.pytorch import LightningDataModule
 
+from anyloader._config.builder import Builder
+from anyloader._config.config import from_builder, from_config
+from anyloader._config.loading import for_evaluation
+from anyloader._dataset.defaults import override
+from anyloader._dataset.wrap import wrap
+from anyloader._loader.options import Options
 from anyloader.adapters.torch import DataLoader, gather, keep
-from anyloader.config.builder import Builder
-from anyloader.config.config import from_builder, from_config
-from anyloader.config.loading import for_evaluation
-from anyloader.dataset.defaults import override
-from anyloader.dataset.wrap import wrap
-from anyloader.loader.options import Options
-from anyloader.recipes.recipe import Recipe
+from anyloader.recipes._recipe import Recipe
 
 __all__ = ["DataModule", "gather", "keep"]
 

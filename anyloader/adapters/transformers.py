@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from anyloader.core.errors import needs_extra
+from anyloader._core.errors import needs_extra
 
 with needs_extra("transformers"):
     import torch
@@ -14,13 +14,13 @@ with needs_extra("transformers"):
     from accelerate.utils import gather_object, recursively_apply
     from transformers.trainer_callback import ExportableState
 
+from anyloader._dataset.dataset import Dataset
+from anyloader._orders.packed import PackedSequences
+from anyloader.adapters._trainers import internals
+from anyloader.adapters._trainers.accelerate import AcceleratorLink, gather_uneven
+from anyloader.adapters._trainers.collators import Rows, collate_rows, rows_of_batch
+from anyloader.adapters._trainers.losses import cross_entropy, needs_cross_entropy
 from anyloader.adapters.torch import DataLoader
-from anyloader.adapters.trainers import internals
-from anyloader.adapters.trainers.accelerate import AcceleratorLink, gather_uneven
-from anyloader.adapters.trainers.collators import Rows, collate_rows, rows_of_batch
-from anyloader.adapters.trainers.losses import cross_entropy, needs_cross_entropy
-from anyloader.dataset.dataset import Dataset
-from anyloader.orders.packed import PackedSequences
 
 __all__ = ["Trainer", "TrainerMixin"]
 

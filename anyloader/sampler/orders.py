@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyloader.core.context import NO_CHOICES, StepChoices
-from anyloader.core.randomness import Rng, make_key
-from anyloader.sampler.batching import Batching, Rows
-from anyloader.sampler.permutation import permute_range
+from anyloader._core.context import NO_CHOICES, StepChoices
+from anyloader._core.randomness import Rng, make_key
+from anyloader.sampler._batching import Batching, Rows
+from anyloader.sampler._permutation import permute_range
 
 
 class Step(NamedTuple):

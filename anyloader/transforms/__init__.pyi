@@ -1,17 +1,17 @@
-from .base import Effects, Transform
-from .batch.boxes import ClipBoxes, JoinBoxes, PadBoxes
-from .batch.labels import OneHot
-from .batch.lists import AsList, ListTargets
-from .batch.mixup import CutMix, MixUp
-from .choice import RandomApply, RandomChoice
-from .compose import Compose
-from .image.auto_augment import RandAugment, TrivialAugmentWide
-from .image.base import ImageTransform
-from .image.blur import GaussianBlur
-from .image.buckets import ResizeToBucket
-from .image.color import ColorJitter, RandomGrayscale, RandomPhotometricDistort, RandomSolarize
-from .image.conditioning import SizeConditioning
-from .image.detection import (
+from ._base import Effects, Transform
+from ._batch.boxes import ClipBoxes, JoinBoxes, PadBoxes
+from ._batch.labels import OneHot
+from ._batch.lists import AsList, ListTargets
+from ._batch.mixup import CutMix, MixUp
+from ._choice import RandomApply, RandomChoice
+from ._compose import Compose
+from ._image.auto_augment import RandAugment, TrivialAugmentWide
+from ._image.base import ImageTransform
+from ._image.blur import GaussianBlur
+from ._image.buckets import ResizeToBucket
+from ._image.color import ColorJitter, RandomGrayscale, RandomPhotometricDistort, RandomSolarize
+from ._image.conditioning import SizeConditioning
+from ._image.detection import (
     Pad,
     PadToSize,
     RandomIoUCrop,
@@ -19,8 +19,8 @@ from .image.detection import (
     RandomZoomOut,
     ScaleJitter,
 )
-from .image.erasing import RandomErasing
-from .image.geometry import (
+from ._image.erasing import RandomErasing
+from ._image.geometry import (
     CenterCrop,
     RandomCrop,
     RandomHorizontalFlip,
@@ -29,8 +29,8 @@ from .image.geometry import (
     RandomVerticalFlip,
     Resize,
 )
-from .image.lists import ListImages
-from .image.output import (
+from ._image.lists import ListImages
+from ._image.output import (
     CLIP_MEAN,
     CLIP_STD,
     IMAGENET_MEAN,
@@ -38,28 +38,28 @@ from .image.output import (
     ChannelsFirst,
     Normalize,
 )
-from .image.patches import Patchify
-from .image.spatial import RandomShortSide, ReverseChannels, ViewCrop
-from .image.timm_augment import ThreeAugment, TimmRandAugment, rand_augment_transform
-from .image.warps import RandomAffine, RandomRotation
-from .text.captions import (
+from ._image.patches import Patchify
+from ._image.spatial import RandomShortSide, ReverseChannels, ViewCrop
+from ._image.timm_augment import ThreeAugment, TimmRandAugment, rand_augment_transform
+from ._image.warps import RandomAffine, RandomRotation
+from ._text.captions import (
     CaptionDropout,
     CleanText,
     FirstCaption,
     RandomCaption,
     RandomHorizontalFlipWithText,
 )
-from .text.chat import Chat
-from .text.masking import MaskTokens
-from .text.tokens import Tokenize
-from .video.temporal import (
+from ._text.chat import Chat
+from ._text.masking import MaskTokens
+from ._text.tokens import Tokenize
+from ._video.temporal import (
     KeyframeClip,
     Pathways,
     SampleClip,
     SampleSegments,
     SelectFrames,
 )
-from .views import Views
+from ._views import Views
 
 __all__ = [
     "CLIP_MEAN",

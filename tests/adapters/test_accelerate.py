@@ -12,9 +12,9 @@ from accelerate.data_loader import prepare_data_loader, skip_first_batches
 from accelerate.state import AcceleratorState, GradientState
 
 import anyloader as al
+from anyloader.adapters._trainers.internals import UnknownTrainerError
 from anyloader.adapters.accelerate import prepare
 from anyloader.adapters.torch import DataLoader
-from anyloader.adapters.trainers.internals import UnknownTrainerError
 from tests.helpers import indices
 from tests.jobs.common import samples
 

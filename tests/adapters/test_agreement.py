@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from anyloader.loader import agreement
-from anyloader.loader.agreement import Agreement
-from anyloader.sampler.plan import Cursor
+from anyloader._loader import agreement
+from anyloader._loader.agreement import Agreement
+from anyloader.sampler._plan import Cursor
 
 TRAIN = {"dataset": "a", "samples": 64, "seed": 0, "order": "shuffled", "the global batch size": 8}
 VALIDATION = TRAIN | {"dataset": "b", "samples": 16, "order": "sequential"}

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 import anyloader as al
 from anyloader import transforms as T
 from anyloader.adapters.torch import DataLoader
-from anyloader.adapters.torch.transfer import own_gpu
+from anyloader.adapters.torch._transfer import own_gpu
 from tests.adapters.fake_cuda import FakeCuda
 from tests.adapters.test_device_output import PIPELINES, bits, pictures
 from tests.helpers import numbers, run_script

@@ -10,9 +10,9 @@ from jax.sharding import PartitionSpec as P
 
 import anyloader as al
 from anyloader import transforms as T
+from anyloader._media.unnormalized import Unnormalized
 from anyloader.adapters.grain import DataLoader as GrainLoader
 from anyloader.adapters.torch import DataLoader as TorchLoader
-from anyloader.media.unnormalized import Unnormalized
 from anyloader.testing import assert_parity
 from tests.helpers import numbers
 

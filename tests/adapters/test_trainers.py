@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import anyloader as al
+from anyloader.adapters._trainers.internals import UnknownTrainerError
+from anyloader.adapters._trainers.lightning import Hooks
 from anyloader.adapters.torch import DataLoader, gather, keep
-from anyloader.adapters.trainers.internals import UnknownTrainerError
-from anyloader.adapters.trainers.lightning import Hooks
 from tests.helpers import ROOT, indices, numbers, run_script
 from tests.jobs.common import samples
 from tests.jobs.lightning_parts import Model, saving, trainer
@@ -222,8 +222,8 @@ def test_both_of_lightnings_packages_add_the_callback():
 def test_the_callback_imports_no_loader():
     run_script("""
         import sys
-        import anyloader.adapters.trainers.lightning
-        assert not {"numpy", "torch", "anyloader.loader"} & sys.modules.keys()
+        import anyloader.adapters._trainers.lightning
+        assert not {"numpy", "torch", "anyloader._loader"} & sys.modules.keys()
     """)
 
 
@@ -251,7 +251,7 @@ def test_an_unknown_lightning_is_refused_only_with_our_loader(tmp_path, monkeypa
 
 
 def test_nothing_reads_call_frames():
-    files = [*(ROOT / "anyloader/adapters").rglob("*.py"), ROOT / "anyloader/loader/agreement.py"]
+    files = [*(ROOT / "anyloader/adapters").rglob("*.py"), ROOT / "anyloader/_loader/agreement.py"]
     for file in files:
         assert not re.search(r"_getframe|f_back|_stack\(|inspect\.stack", file.read_text()), file
 
@@ -279,9 +279,9 @@ def test_gather_refuses_what_has_no_row_for_each_sample():
 
 def test_ranks_share_the_cores_when_their_launcher_does_not_count_them(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr("anyloader.loader.workers.resources.usable_cores", lambda: 64)
+    monkeypatch.setattr("anyloader._loader.workers.resources.usable_cores", lambda: 64)
     loader = DataLoader(samples(64).map(dict), 4, rank=0, world_size=16)
-    monkeypatch.setattr("anyloader.adapters.torch.loader.is_distributed", lambda: True)
+    monkeypatch.setattr("anyloader.adapters.torch._loader.is_distributed", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 16)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     assert len(loader) == 1 and loader.num_workers == 7

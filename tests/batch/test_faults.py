@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import anyloader as al
-from anyloader.storage import retries
+from anyloader._storage import retries
 from anyloader.testing import assert_parity
 from tests.helpers import assert_same, augmented, indices, join, numbers, run_script, start_script
 

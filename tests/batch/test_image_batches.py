@@ -9,9 +9,9 @@ import torch
 
 import anyloader as al
 from anyloader import transforms as T
+from anyloader._batch.columns import Columns
+from anyloader._core.randomness import Rng, RowsRng
 from anyloader.adapters.torch import DataLoader
-from anyloader.batch.columns import Columns
-from anyloader.core.randomness import Rng, RowsRng
 from tests.helpers import assert_same, encode, picture
 
 

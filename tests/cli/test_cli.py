@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import anyloader as al
-from anyloader.cli import main
+from anyloader._cli import main
 from tests.helpers import encode, picture
 from tests.recipe_files import write_coco, write_shards
 from tests.video_helpers import write_ava, write_kinetics

@@ -13,8 +13,8 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.config.processors import make_processor
-from anyloader.config.standard import BUILDERS
+from anyloader._config.processors import make_processor
+from anyloader._config.standard import BUILDERS
 from anyloader.recipes import Recipe
 from tests.helpers import assert_same, indices, start_script, write_folder
 

@@ -5,8 +5,8 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.config.processors import make_processor
-from anyloader.config.reading import interpolated
+from anyloader._config.processors import make_processor
+from anyloader._config.reading import interpolated
 from anyloader.testing import assert_parity
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", *map(str, range(500))]

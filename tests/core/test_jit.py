@@ -12,13 +12,13 @@ from pathlib import Path
 import numba
 import pytest
 
-from anyloader.cli import main
-from anyloader.core import jit, kernel_cache
+from anyloader._cli import main
+from anyloader._core import jit, kernel_cache
 from tests.helpers import start_script
 
 SOURCE = """
 from numba import int64
-from anyloader.core.jit import kernel
+from anyloader._core.jit import kernel
 
 @kernel((int64,))
 def times(value):

@@ -11,8 +11,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import anyloader as al
+from anyloader._loader import agreement
 from anyloader.adapters.grain import DataLoader, gather
-from anyloader.loader import agreement
 from tests.helpers import numbers
 from tests.jobs import flax_parts
 from tests.jobs.common import KILLED_AT, TRAINING, die, error_of, report, samples

@@ -9,9 +9,9 @@ import lightning as L
 import torch
 import torch.distributed as dist
 
+from anyloader._loader import agreement
 from anyloader.adapters.lightning import DataModule
 from anyloader.adapters.torch import DataLoader, gather
-from anyloader.loader import agreement
 from tests.helpers import indices, numbers
 from tests.jobs.common import (
     EPOCHS,

@@ -7,10 +7,10 @@ import pytest
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from anyloader._loader import agreement
 from anyloader.adapters.torch import DataLoader
-from anyloader.adapters.torch.processes import GroupPeers
-from anyloader.loader import agreement
-from anyloader.sampler.plan import Cursor
+from anyloader.adapters.torch._processes import GroupPeers
+from anyloader.sampler._plan import Cursor
 from tests.helpers import indices, numbers
 
 START = Cursor(0, 0)

@@ -11,8 +11,8 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.adapters.frameworks import loader_class
-from anyloader.loader.options import Options
+from anyloader._loader.options import Options
+from anyloader.adapters._frameworks import loader_class
 from tests.helpers import assert_same, augmented, indices, join, numbers
 
 

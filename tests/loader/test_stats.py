@@ -6,7 +6,7 @@ import time
 import pytest
 
 import anyloader as al
-from anyloader.adapters.frameworks import FRAMEWORKS, loader_class
+from anyloader.adapters._frameworks import FRAMEWORKS, loader_class
 from tests.helpers import augmented, numbers
 
 PAUSE = 0.01  # Sleeping is never shorter than this, however busy the machine is.

@@ -4,8 +4,8 @@ import subprocess
 
 import numpy as np
 
-from anyloader.media.jpeg.header import read_header
-from anyloader.media.jpeg.tiles import restart_interval, unit_size
+from anyloader._media.jpeg.header import read_header
+from anyloader._media.jpeg.tiles import restart_interval, unit_size
 from tests.helpers import encode, picture
 
 SAMPLINGS = [

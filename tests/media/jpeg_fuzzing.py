@@ -18,10 +18,10 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from anyloader.media.jpeg import decode, encode, workspace
-from anyloader.media.jpeg.header import read_header
-from anyloader.media.jpeg.tiles import find_jpegtran, tiled
-from anyloader.media.pixels import Box
+from anyloader._media.jpeg import decode, encode, workspace
+from anyloader._media.jpeg.header import read_header
+from anyloader._media.jpeg.tiles import find_jpegtran, tiled
+from anyloader._media.pixels import Box
 from tests.media import jpeg_files
 
 PAGE, ROOM = mmap.PAGESIZE, 1 << 23
@@ -62,7 +62,7 @@ class Fenced:
 
 
 def fence_everything(rng):
-    from anyloader.media.jpeg import units
+    from anyloader._media.jpeg import units
 
     units._decode, encode._recode = Fenced(units._decode, rng), Fenced(encode._recode, rng)
     work, regions = workspace.scratch(0)[-1], workspace.REGIONS

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import anyloader as al
-from anyloader.media import image_cache
-from anyloader.media.image import open_image
-from anyloader.storage import files
+from anyloader._media import image_cache
+from anyloader._media.image import open_image
+from anyloader._storage import files
 from tests.helpers import assert_same, augmented, encode, picture
 from tests.media.jpeg_files import is_tiled
 

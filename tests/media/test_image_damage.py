@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import anyloader as al
-from anyloader.media.image import EncodedImage
-from anyloader.media.jpeg.header import read_header
+from anyloader._media.image import EncodedImage
+from anyloader._media.jpeg.header import read_header
 from tests.helpers import encode, picture
 
 PIXELS = picture(160, 200, 0)

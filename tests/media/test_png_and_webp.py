@@ -10,10 +10,10 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 import anyloader as al
-from anyloader.media.formats import png, webp
-from anyloader.media.image import EncodedImage, open_image
-from anyloader.media.kernels import png as kernels
-from anyloader.media.pixels import Box
+from anyloader._media.formats import png, webp
+from anyloader._media.image import EncodedImage, open_image
+from anyloader._media.kernels import png as kernels
+from anyloader._media.pixels import Box
 from tests.helpers import encode, picture
 from tests.media.test_images import assert_crops_match, oriented, pillow, random_box
 from tests.png_files import CHANNELS, chunk, png_of

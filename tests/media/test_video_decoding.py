@@ -12,10 +12,10 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.core.errors import PipelineError
-from anyloader.media.video import decoder as video_decoder
-from anyloader.media.video import file as video
-from anyloader.media.video import timeline as video_timeline
+from anyloader._core.errors import PipelineError
+from anyloader._media.video import decoder as video_decoder
+from anyloader._media.video import file as video
+from anyloader._media.video import timeline as video_timeline
 from tests.video_helpers import decode_plainly, numbers_in, write_video
 
 IRREGULAR = np.cumsum(np.random.default_rng(0).choice([15, 33, 120], 60))
@@ -285,8 +285,8 @@ def test_a_file_that_is_written_again_is_read_again(tmp_path):
 
 
 def test_a_slow_timeline_is_made_once(made, monkeypatch):
-    monkeypatch.setattr("anyloader.storage.index._WORTH_SECONDS", 0)
-    monkeypatch.setattr("anyloader.storage.index.is_settled", lambda date: True)
+    monkeypatch.setattr("anyloader._storage.index._WORTH_SECONDS", 0)
+    monkeypatch.setattr("anyloader._storage.index.is_settled", lambda date: True)
     al.open_video(made("h264.avi"))
     al.open_video(made("one.mp4"))
     monkeypatch.delattr(video_timeline, "from_decoding")

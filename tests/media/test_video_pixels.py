@@ -8,9 +8,9 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.media.pixels import Box
-from anyloader.media.video import colors
-from anyloader.media.video import file as video
+from anyloader._media.pixels import Box
+from anyloader._media.video import colors
+from anyloader._media.video import file as video
 from tests.media.test_video_decoding import PYRAMID, check_selections, remux
 from tests.video_helpers import decode_plainly, numbers_in, write_video
 

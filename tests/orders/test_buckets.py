@@ -13,11 +13,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.orders import image_sizes as sizing
-from anyloader.orders import token_counts as counting
-from anyloader.storage import index
+from anyloader._orders import image_sizes as sizing
+from anyloader._orders import token_counts as counting
+from anyloader._storage import index
 from anyloader.testing import assert_parity
-from anyloader.transforms.image.buckets import ResizeToBucket
+from anyloader.transforms._image.buckets import ResizeToBucket
 from tests.helpers import assert_same, encode, indices, join, numbers, picture
 
 SHAPES = [(8, 16), (12, 12), (16, 8)]

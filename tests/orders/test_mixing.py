@@ -8,7 +8,7 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.orders.shares import Shares
+from anyloader._orders.shares import Shares
 from anyloader.testing import assert_parity
 from tests.helpers import augmented, indices, join, numbers
 

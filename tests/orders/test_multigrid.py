@@ -8,11 +8,11 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.core.context import Context
-from anyloader.core.randomness import Rng
-from anyloader.sampler.batching import Batching
+from anyloader._core.context import Context
+from anyloader._core.randomness import Rng
+from anyloader.sampler._batching import Batching
+from anyloader.sampler._plan import Sampler
 from anyloader.sampler.orders import Setting
-from anyloader.sampler.plan import Sampler
 from tests.helpers import assert_same, indices
 
 LONG = {"long_cycle": True, "epochs": 30, "lr_steps": [0, 20]}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import anyloader as al
-from anyloader.orders import blocks
+from anyloader._orders import blocks
 from tests.helpers import numbers
 
 EPOCHS = 3

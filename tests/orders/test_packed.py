@@ -7,8 +7,8 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
+from anyloader._orders import packed_rows
 from anyloader.adapters import grain, torch
-from anyloader.orders import packed_rows
 from tests.chat_helpers import IMAGE, PAD, write_llava, write_tokenizer
 
 
@@ -247,7 +247,7 @@ def test_images_are_balanced_between_ranks():
 
 
 def test_stored_lengths_follow_the_table_and_the_pipeline(tmp_path, monkeypatch):
-    monkeypatch.setattr("anyloader.storage.index._WORTH_SECONDS", 0)
+    monkeypatch.setattr("anyloader._storage.index._WORTH_SECONDS", 0)
     path, tokenizer = tmp_path / "chats.json", write_tokenizer(tmp_path)
     for words, most, rows in ((1, 32, 2), (9, 32, 4), (9, 8, 2)):
         turns = [{"from": "human", "value": ""}, {"from": "gpt", "value": "w10 " * words}]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import anyloader as al
-from anyloader.orders.shard_local import ShardLocal
-from anyloader.sampler.batching import Batching
+from anyloader._orders.shard_local import ShardLocal
+from anyloader.sampler._batching import Batching
 from anyloader.sampler.orders import Setting
 from tests.helpers import indices, numbers
 

@@ -19,7 +19,7 @@ from PIL import Image
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.cli import main
+from anyloader._cli import main
 from anyloader.testing import assert_parity
 from tests.helpers import assert_same, augmented, encode, numbers, picture, start_script
 from tests.media.jpeg_files import is_tiled
@@ -302,7 +302,7 @@ def test_the_command(photos, tmp_path, capsys):
 def test_a_copy_of_a_pack_opens_without_a_scan(photos, tmp_path, monkeypatch):
     packed = al.pack(al.image_folder(photos), tmp_path / "pack", num_workers=0)
     copy = shutil.copytree(tmp_path / "pack", tmp_path / "copy")
-    monkeypatch.setattr("anyloader.sources.tar.index.scan_shard", None)
+    monkeypatch.setattr("anyloader._sources.tar.index.scan_shard", None)
     assert_same(al.webdataset(copy)[3], packed[3])
 
 

@@ -11,10 +11,10 @@ from timm.data import auto_augment, create_transform, mixup
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.core.randomness import Rng
+from anyloader._core.randomness import Rng
 from anyloader.recipes import imagenet
 from anyloader.testing import assert_parity
-from anyloader.transforms.image.timm_augment import OPERATIONS, operation
+from anyloader.transforms._image.timm_augment import OPERATIONS, operation
 from tests.helpers import assert_same, numbers, picture, write_folder
 
 IMAGE = picture(61, 83)
@@ -56,7 +56,7 @@ def test_operations_and_magnitudes_are_drawn_as_in_timm(text, monkeypatch):
         op.aug_fn = lambda image, **_: image
     random.seed(0), np.random.seed(0)
     monkeypatch.setattr(
-        "anyloader.transforms.image.timm_augment.operation",
+        "anyloader.transforms._image.timm_augment.operation",
         lambda *given: ours.append(given[:2]) or operation(*given),
     )
     policy = T.rand_augment_transform(text, {"img_mean": 0})

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import anyloader as al
-from anyloader.core.randomness import Rng, hash_at, make_key
-from anyloader.sampler.permutation import permute, permute_range
+from anyloader._core.randomness import Rng, hash_at, make_key
+from anyloader.sampler._permutation import permute, permute_range
 from tests.helpers import indices, numbers
 
 

@@ -134,7 +134,7 @@ def test_a_box_with_no_area_is_left_out_aloud(tmp_path, caplog):
 
 
 def test_damaged_run_lengths_are_refused_or_stay_inside_the_mask():
-    from anyloader.media.kernels.maps import paint_runs
+    from anyloader._media.kernels.maps import paint_runs
 
     rng = np.random.default_rng(0)
     code = coco_mask.encode(np.asfortranarray(rng.random((9, 7)) < 0.4, np.uint8))["counts"]

@@ -7,8 +7,8 @@ import torchvision
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.sources import class_folders as folder_module
-from anyloader.storage import index
+from anyloader._sources import class_folders as folder_module
+from anyloader._storage import index
 from tests.helpers import encode, picture, write_folder
 
 
@@ -78,7 +78,7 @@ def test_state_follows_a_moved_folder_but_not_a_changed_one(folder, tmp_path):
 @pytest.fixture
 def scans(monkeypatch, tmp_path):
     """Caches every index, in tmp_path/cache, and counts the scans."""
-    monkeypatch.setattr("anyloader.storage.files.TICK_SECONDS", -1)
+    monkeypatch.setattr("anyloader._storage.files.TICK_SECONDS", -1)
     monkeypatch.setattr(index, "_WORTH_SECONDS", -1)
     monkeypatch.setenv("ANYLOADER_CACHE", str(tmp_path / "cache"))
     calls, scan = [], folder_module._scan

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import anyloader as al
-from anyloader.sources.unpickle import loads_plain
+from anyloader._sources.unpickle import loads_plain
 from tests.helpers import assert_same, encode, picture, run_script
 
 RECORDS = [(100 + n, picture(6, 8, n), [f"número {n}", "NA"]) for n in range(12)]

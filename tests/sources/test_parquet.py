@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import anyloader as al
-from anyloader.sources.tables import arrow_cache, parquet, parquet_pages, parquet_runs
+from anyloader._sources.tables import arrow_cache, parquet, parquet_pages, parquet_runs
 from tests.helpers import assert_same, encode, picture
 from tests.sources.test_tables import ROWS, as_csv, assert_holds, write
 

@@ -8,9 +8,9 @@ import shutil
 import pytest
 
 import anyloader as al
-from anyloader.cli import main
-from anyloader.sources.tar import index as tar_index
-from anyloader.sources.tar.shards import TarShards
+from anyloader._cli import main
+from anyloader._sources.tar import index as tar_index
+from anyloader._sources.tar.shards import TarShards
 from tests.helpers import run_script, start_script
 from tests.sources.test_webdataset import everything, labels
 from tests.tars import write_shards, write_tar
@@ -102,7 +102,7 @@ def test_of_two_jobs_one_scans_and_a_killed_one_blocks_nobody(tmp_path):
     code = """
         import sys, time
         import anyloader as al
-        from anyloader.sources.tar import index as tar_index
+        from anyloader._sources.tar import index as tar_index
 
         def slow(location, stamp, rule, scan=tar_index.scan_shard):
             print("scan", flush=True)

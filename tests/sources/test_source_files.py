@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import anyloader as al
-from anyloader import storage
+from anyloader import _storage as storage
 from anyloader import transforms as T
-from anyloader.cli import main
-from anyloader.sources.tables import parquet, windows
+from anyloader._cli import main
+from anyloader._sources.tables import parquet, windows
 from tests.fuzzing import with_one_odd_value
 from tests.helpers import assert_same, encode, indices, picture
 from tests.servers import serve
@@ -107,7 +107,7 @@ def test_shard_local_reads_an_indexed_pack_alike_from_a_disk_and_a_server(folder
     assert not main(["index", str(tmp_path / "packed")])
     assert_same(batches(packed, order=order), expected)
     with serve(tmp_path) as server, pytest.MonkeyPatch.context() as patch:
-        patch.delattr("anyloader.sources.tar.index.scan_shard")
+        patch.delattr("anyloader._sources.tar.index.scan_shard")
         for ending in ("", "/", "?token=abc"):
             far = al.webdataset(f"{server.url}/packed{ending}")
             assert_same(batches(far, order=order), expected)

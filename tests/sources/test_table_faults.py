@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import anyloader as al
-from anyloader.sources.tables import parquet, parquet_runs, reading, text_files, windows
-from anyloader.storage import index
+from anyloader._sources.tables import parquet, parquet_runs, reading, text_files, windows
+from anyloader._storage import index
 from tests.helpers import run_script
 from tests.sources.test_table_layouts import write_arrow
 from tests.sources.test_table_rows import column

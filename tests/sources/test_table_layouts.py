@@ -14,7 +14,7 @@ from PIL import Image
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.media.pixels import Pixels
+from anyloader._media.pixels import Pixels
 from tests.helpers import assert_same, encode, picture
 from tests.servers import serve
 from tests.sources.test_table_rows import column

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import anyloader as al
-from anyloader.sources.tables import json_rows
+from anyloader._sources.tables import json_rows
 from tests.sources.test_tables import ROWS, as_csv, as_lines, assert_holds, write
 
 

@@ -13,8 +13,8 @@ import pytest
 from PIL import Image
 
 import anyloader as al
-from anyloader.sources.tables import arrow_cache, text_files, windows
-from anyloader.storage import index
+from anyloader._sources.tables import arrow_cache, text_files, windows
+from anyloader._storage import index
 from tests.helpers import assert_same, encode, picture, run_script
 
 CAPTIONS = ["NA", "null", "", " a, b; c ", 'a "big"\ndog\r\n', '"', "猫 🐈 é", "12", "\\", "a\tb"]

@@ -251,7 +251,7 @@ def test_a_config_and_the_command_line_open_shards(tmp_path):
     assert al.from_builder("tfrecord", config).train[2]["label"] == 2
     script = """
         import sys
-        from anyloader.cli import main
+        from anyloader._cli import main
         for source in sys.argv[1:]:
             assert main(["check", source, "--workers", "0"]) == 0
         assert not [name for name in sys.modules if name.startswith("tensorflow")]

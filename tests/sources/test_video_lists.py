@@ -269,7 +269,7 @@ def test_fuzzed_files_give_a_dataset_or_name_themselves(tmp_path):
 def test_files_past_the_limits_are_refused(tmp_path, monkeypatch):
     frames = write_frame_list(tmp_path / "frames.csv", {"a": 1})
     (long := tmp_path / "long.csv").write_text("a " * 10_000)
-    monkeypatch.setattr("anyloader.sources.video.frame_list._MOST_JSON_BYTES", 1000)
+    monkeypatch.setattr("anyloader._sources.video.frame_list._MOST_JSON_BYTES", 1000)
     for read in (
         lambda: al.frame_list(long),
         lambda: al.ava(frames, ground_truth=long),

@@ -11,12 +11,12 @@ import pytest
 from PIL import Image
 
 import anyloader as al
-from anyloader.cli import main
-from anyloader.core.errors import PipelineError
-from anyloader.sources.tar import index as tar_index
-from anyloader.sources.tar.shards import TarShards
-from anyloader.storage import index as indexes
-from anyloader.storage import read_range
+from anyloader._cli import main
+from anyloader._core.errors import PipelineError
+from anyloader._sources.tar import index as tar_index
+from anyloader._sources.tar.shards import TarShards
+from anyloader._storage import index as indexes
+from anyloader._storage import read_range
 from tests.helpers import assert_same, augmented, encode, indices, picture
 from tests.tars import jpeg, write_shards, write_tar
 

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from anyloader.storage import disk_cache, files, mapping
-from anyloader.storage.disk_cache import DiskCache
+from anyloader._storage import disk_cache, files, mapping
+from anyloader._storage.disk_cache import DiskCache
 
 SIZES = [0, 1, 32767, 32768, 32769, 65536, 100_000]
 

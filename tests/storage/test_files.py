@@ -13,9 +13,9 @@ import pytest
 from braceexpand import braceexpand
 
 import anyloader as al
-from anyloader import storage
-from anyloader.core.errors import PipelineError
-from anyloader.storage import files, index, locations, mapping
+from anyloader import _storage as storage
+from anyloader._core.errors import PipelineError
+from anyloader._storage import files, index, locations, mapping
 from tests.helpers import run_script
 
 

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import anyloader as al
-from anyloader import storage
-from anyloader.core.errors import PipelineError
-from anyloader.orders.shard_local import ShardLocal
-from anyloader.storage import disk_cache, remote, retries
-from anyloader.storage.locations import reveal
+from anyloader import _storage as storage
+from anyloader._core.errors import PipelineError
+from anyloader._orders.shard_local import ShardLocal
+from anyloader._storage import disk_cache, remote, retries
+from anyloader._storage.locations import reveal
 from tests.helpers import assert_same, augmented
 from tests.servers import KEYS, serve, serve_s3
 from tests.sources.test_shard_index import run_index
@@ -287,7 +287,7 @@ def test_any_other_store_of_fsspec(shards, expected, tmp_path, monkeypatch):
     def put(text):
         memory.pipe("/a.tar", write_tar(tmp_path / "a.tar", {"a.txt": text}).read_bytes())
 
-    monkeypatch.setattr("anyloader.storage.stores._TRUSTED_SECONDS", 0)
+    monkeypatch.setattr("anyloader._storage.stores._TRUSTED_SECONDS", 0)
     check_replacing("memory://a.tar", put, monkeypatch)
     with pytest.raises(PipelineError, match="no kind of URL"):
         al.webdataset("nonsense://a.tar")
@@ -352,7 +352,7 @@ def test_s3(shards, expected, tmp_path, monkeypatch, capsys):
         assert json.loads(capsys.readouterr().out)["index"] == "s3://data/set/anyloader.index"
         with monkeypatch.context() as patch:
             patch.setenv("ANYLOADER_CACHE", str(tmp_path / "another host"))
-            patch.setattr("anyloader.sources.tar.index.scan_shard", None)
+            patch.setattr("anyloader._sources.tar.index.scan_shard", None)
             assert_same(epoch(f"s3://data/set/{SHARDS}", num_workers=1), expected)
         with pytest.raises(FileNotFoundError, match=r"s3://data/no\.tar"):
             al.webdataset("s3://data/no.tar")

@@ -8,7 +8,7 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.sources.tables import parquet
+from anyloader._sources.tables import parquet
 from tests.helpers import assert_same, encode
 from tests.servers import serve
 from tests.sources.test_parquet import write_rows

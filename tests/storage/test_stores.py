@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import pytest
 
 import anyloader as al
-from anyloader import storage
-from anyloader.core.errors import PipelineError
-from anyloader.storage import remote, retries, schemes
+from anyloader import _storage as storage
+from anyloader._core.errors import PipelineError
+from anyloader._storage import remote, retries, schemes
 from tests.servers import KEYS, Handler, serve
 from tests.storage import mock_stores
 from tests.storage.test_remote import check_replacing, settle
@@ -162,7 +162,7 @@ def test_a_glob_downloads_each_byte_once(store, tmp_path, monkeypatch, kind):
 
 @pytest.mark.parametrize("kind", ["gs", "hf"])
 def test_a_replaced_file_is_noticed(store, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("anyloader.storage.stores._TRUSTED_SECONDS", 0)
+    monkeypatch.setattr("anyloader._storage.stores._TRUSTED_SECONDS", 0)
     with store(kind) as (_, folder):
         put = lambda text: write_tar(tmp_path / "data/a.tar", {"a.txt": text})  # noqa: E731
         check_replacing(f"{folder}/a.tar", put, monkeypatch)

@@ -9,7 +9,7 @@ import tokenizers
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.text import encoders
+from anyloader._text import encoders
 from tests.text_helpers import BERT, T5, XLM_R, Numbers, hub_file, write_clip_bpe
 
 WORDS = (

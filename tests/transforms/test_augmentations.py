@@ -14,13 +14,13 @@ from torchvision.transforms.v2 import functional as F
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.batch.collate import Collator
-from anyloader.core.errors import PipelineError
-from anyloader.core.randomness import Rng
-from anyloader.media.pixels import Box, Pixels, as_pixels
-from anyloader.media.unnormalized import Unnormalized
-from anyloader.transforms.image.auto_augment import OPERATIONS, Operation
-from anyloader.transforms.image.erasing import Patch
+from anyloader._batch.collate import Collator
+from anyloader._core.errors import PipelineError
+from anyloader._core.randomness import Rng
+from anyloader._media.pixels import Box, Pixels, as_pixels
+from anyloader._media.unnormalized import Unnormalized
+from anyloader.transforms._image.auto_augment import OPERATIONS, Operation
+from anyloader.transforms._image.erasing import Patch
 from tests.helpers import picture, run_script
 
 NORMALIZE = T.Normalize(T.IMAGENET_MEAN, T.IMAGENET_STD)

@@ -26,7 +26,7 @@ def test_ids_and_masks_equal_those_of_transformers(has_offsets, monkeypatch):
 
     if not has_offsets:
         monkeypatch.setattr(
-            "anyloader.text.encoders.HuggingFace.encode_with_spans", lambda *_: None
+            "anyloader._text.encoders.HuggingFace.encode_with_spans", lambda *_: None
         )
     hub_file(SMOL, "tokenizer.json")
     # AutoTokenizer, in transformers 5, leaves out the file's rule for digits.

@@ -7,11 +7,11 @@ from torchvision.transforms import v2
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.batch.maker import BatchMaker
-from anyloader.core.context import StepChoices
-from anyloader.core.errors import PipelineError
-from anyloader.core.randomness import Rng
-from anyloader.sampler.plan import Cursor, Plan
+from anyloader._batch.maker import BatchMaker
+from anyloader._core.context import StepChoices
+from anyloader._core.errors import PipelineError
+from anyloader._core.randomness import Rng
+from anyloader.sampler._plan import Cursor, Plan
 from anyloader.testing import assert_parity
 from tests.helpers import assert_same, augmented, join, picture, write_folder
 

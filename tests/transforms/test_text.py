@@ -7,7 +7,7 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.core.errors import PipelineError
+from anyloader._core.errors import PipelineError
 from tests.helpers import assert_same, picture, start_script
 from tests.text_helpers import Numbers
 

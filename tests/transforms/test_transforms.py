@@ -10,8 +10,8 @@ from torchvision import transforms as tv
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.core.randomness import Rng
-from anyloader.media.image import open_image
+from anyloader._core.randomness import Rng
+from anyloader._media.image import open_image
 from tests.helpers import encode, picture, run_script
 
 FILTERS = {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC}

@@ -7,8 +7,8 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.batch.maker import BatchMaker
-from anyloader.core.errors import PipelineError
+from anyloader._batch.maker import BatchMaker
+from anyloader._core.errors import PipelineError
 from tests.helpers import picture
 from tests.video_helpers import decode_plainly, numbers_in, write_video
 

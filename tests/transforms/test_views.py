@@ -5,11 +5,11 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader.core.errors import PipelineError
-from anyloader.core.randomness import Rng
-from anyloader.media.conversion import for_user
-from anyloader.media.image import EncodedImage, open_image
-from anyloader.media.pixels import Box, Decoded, Pixels
+from anyloader._core.errors import PipelineError
+from anyloader._core.randomness import Rng
+from anyloader._media.conversion import for_user
+from anyloader._media.image import EncodedImage, open_image
+from anyloader._media.pixels import Box, Decoded, Pixels
 from anyloader.testing import assert_parity
 from tests.helpers import assert_same, encode, picture
 

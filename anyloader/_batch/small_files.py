@@ -1,0 +1,75 @@
+"""Decoding the files of a batch of small images into one array, so that transforms run once."""
+
+import numpy as np
+
+from anyloader._batch.collate import Mismatch, collate_values
+from anyloader._batch.rows import NO_SAMPLE, Heartbeat
+from anyloader._core import stopwatch
+from anyloader._core.context import Context
+from anyloader._core.errors import is_passing, is_samples_fault
+from anyloader._core.trees import Sample
+from anyloader._dataset.dataset import Dataset
+from anyloader._media.image_batch import ImageBatch
+from anyloader._media.pixels import Pixels
+
+_PLAIN = (int, str, np.generic, float)
+
+
+class SmallFiles:
+    """Reads `data`, which has no transforms, as columns if `name` holds small images of one size.
+
+    Every sample is checked. After one batch that does not fit, no other is tried, so that no more
+    files are read twice. That only decides the speed: the bytes are the same either way.
+    """
+
+    def __init__(self, data: Dataset, name: str) -> None:
+        self._data, self._name = data, name
+        self.is_worth_trying = True
+
+    def read(
+        self, indices: list[int], keys: list[int], heartbeat: Heartbeat, context: Context
+    ) -> Sample | None:
+        """The columns of these samples, or None if they have to go one by one."""
+        try:
+            columns = self._stack(indices, keys, heartbeat, context)
+        except Mismatch:
+            columns = None
+        except Exception as error:
+            if is_passing(error) or is_samples_fault(error):
+                raise
+            columns = None  # Loading them one by one raises it again, and names the sample.
+        self.is_worth_trying = columns is not None
+        return columns
+
+    def _stack(
+        self, indices: list[int], keys: list[int], heartbeat: Heartbeat, context: Context
+    ) -> Sample | None:
+        load, name, own = self._data.load, self._name, Context(context.step)
+        samples: list[Sample] = []
+        for index, key in zip(indices, keys, strict=True):
+            heartbeat(index)
+            sample = load(index, key, own)
+            image, sample[name] = sample.get(name), 0
+            if not isinstance(image, Pixels) or not image.is_untouched or own.kinds.declared:
+                return None
+            source = image.source
+            if not samples:
+                if not ImageBatch.can_hold(np.empty((0, *image.shape), source.dtype)):
+                    return None
+                stack, whole = np.empty((len(indices), *image.shape), np.uint8), image.window
+                form = source.shape, source.dtype, False, sample.keys()
+                self._data.prefetch(indices[1:])
+            if (source.shape, source.dtype, image.flat, sample.keys()) != form:
+                return None
+            stopwatch.enter(stopwatch.DECODE)
+            stack[len(samples)] = source.read(whole)
+            samples.append(sample)
+        heartbeat(NO_SAMPLE)
+        stopwatch.enter(stopwatch.COLLATE)
+        columns = {field: [sample[field] for sample in samples] for field in samples[0]}
+        # Anything but a number or a string might have to move with the image.
+        types = {type(value) for values in columns.values() for value in values}
+        if not all(issubclass(each, _PLAIN) for each in types):
+            return None
+        context.kinds = own.kinds
+        return {field: collate_values(each) for field, each in columns.items()} | {name: stack}

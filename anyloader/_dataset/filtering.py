@@ -1,0 +1,63 @@
+"""Finding the samples that pass a user's test."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from anyloader._core.errors import PipelineError, suggest
+from anyloader._core.trees import PLAIN_TYPES, Sample, read_field
+from anyloader._dataset.column_scans import holding_fields
+from anyloader._dataset.jobs import read_samples
+from anyloader._media.conversion import for_user
+from anyloader._media.pixels import Pixels
+
+if TYPE_CHECKING:
+    from anyloader._dataset.dataset import Dataset
+
+Test = Callable[[Mapping[str, Any]], Any]
+
+
+class _OnDemand(Mapping[str, Any]):
+    """A sample whose images are decoded only if they are asked for. Dots reach into dicts."""
+
+    def __init__(self, sample: Sample) -> None:
+        self._sample = sample
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            value = read_field(self._sample, name)
+        except KeyError:
+            raise KeyError(f"The sample has no {name!r}. {suggest(name, self._sample)}") from None
+        if isinstance(value, Pixels) and name in self._sample:
+            value = self._sample[name] = value.render()
+        return value if type(value) in PLAIN_TYPES else for_user(value)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._sample
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sample)
+
+    def __len__(self) -> int:
+        return len(self._sample)
+
+
+def passing(data: Dataset, test: Test, fields: str | Sequence[str] | None) -> np.ndarray:
+    """For each sample, whether it passes."""
+    if not callable(test):
+        raise TypeError("filter takes a function of a sample. For a mask, use subset(mask).")
+    if fields is not None and len(data):
+        names = [fields] if isinstance(fields, str) else list(fields)
+        data = data.select(holding_fields(data, names) or names)
+    return np.array(read_samples(data, np.arange(len(data)), partial(_passes, test)), bool)
+
+
+def _passes(test: Test, sample: Sample) -> bool:
+    answer = test(_OnDemand(sample))
+    if not isinstance(answer, bool) and (isinstance(answer, Mapping) or np.size(answer) != 1):
+        raise PipelineError(f"filter's function must return true or false, not {answer!r:.80}.")
+    return bool(answer)

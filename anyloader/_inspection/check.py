@@ -1,0 +1,171 @@
+"""Reading every sample in full, to list the bad ones and describe the rest."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from anyloader._core.errors import cause_of, is_samples_fault
+from anyloader._core.trees import Sample
+from anyloader._dataset.dataset import Dataset
+from anyloader._dataset.source import Source
+from anyloader._loader.loader import Loader
+from anyloader._media.conversion import for_user
+from anyloader._media.image import EncodedImage
+from anyloader._media.pixels import Pixels, as_pixels
+from anyloader._media.video.file import VideoClip
+from anyloader._media.video.frames import FrameFiles
+from anyloader.sampler._plan import draw_keys
+
+_LABELS = ("label", "labels")
+_CAPTIONS = ("text", "caption", "captions")
+_PICTURES = ("image", "video")
+_ROWS_AT_ONCE = 32
+
+
+@dataclass
+class Report:
+    """Memory grows with the bad samples and the different values, and not with the dataset."""
+
+    samples: int
+    classes: list[str] | None
+    bad: list[dict[str, Any]] = field(default_factory=list)
+    counts: defaultdict[tuple[str, str], Counter[Any]] = field(
+        default_factory=lambda: defaultdict(Counter)
+    )
+
+    def as_dict(self) -> dict[str, Any]:
+        fields: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        for (name, measure), counts in self.counts.items():
+            if measure == "classes":
+                fields[name][measure] = self._balance(counts)
+            else:
+                fields[name][measure] = dict(counts) if measure == "types" else _spread(counts)
+        good = self.samples - len(self.bad)
+        return {"samples": self.samples, "good": good, "bad": self.bad, "fields": dict(fields)}
+
+    def _balance(self, counts: Counter[Any]) -> list[dict[str, Any]]:
+        """Every class, those without a good sample too."""
+        names = dict(enumerate(self.classes or ()))
+        labels = sorted({*names, *counts}, key=lambda label: (isinstance(label, str), label))
+        return [
+            {"label": label, "name": names.get(label, str(label)), "samples": counts[label]}
+            for label in labels
+        ]
+
+
+def _spread(counts: Counter[int]) -> dict[str, int]:
+    values = sorted(counts)
+    running = np.cumsum([counts[value] for value in values])
+    median, most = np.searchsorted(running, [0.5 * running[-1], 0.99 * running[-1]])
+    found = {"min": values[0], "median": values[median], "p99": values[most], "max": values[-1]}
+    return found | {"zero": counts[0]}
+
+
+def check(data: Dataset, num_workers: int | None = None) -> Report:
+    """Decode all of each stored sample, and take it through the transforms once."""
+    report = Report(len(data), None if data.source.classes is None else data.classes)
+    if not len(data):
+        raise ValueError("The dataset has no samples.")
+    # A sample that kills its worker cannot report itself. The loader masks it, and says why.
+    options: dict[str, Any] = {"on_error": "mask", "max_failure_rate": 1, "collate_fn": list}
+    loader = Loader(Dataset(_Findings(data)), _ROWS_AT_ONCE, num_workers=num_workers, **options)
+    with loader, tqdm(total=len(data), unit=" samples", disable=None) as bar:
+        for batch in loader:
+            for found in batch:
+                index = int(found["index"])
+                if not found["valid"]:
+                    found = {"problem": "it crashes the process that decodes it", "facts": []}
+                if found["problem"]:
+                    where = data.locate(index)
+                    cause = found["problem"].removeprefix(f"{where}: ")
+                    report.bad.append({"index": index, "where": where, "cause": cause})
+                for measure, value in found["facts"]:
+                    report.counts[measure][value] += 1
+            bar.update(len(batch))
+    return report
+
+
+class _Findings(Source):
+    """A source whose item i is what is wrong with sample i of `data`, or else facts about it."""
+
+    def __init__(self, data: Dataset) -> None:
+        self._data = data
+        self._verified: Any = None  # The last video. Its views come one after another.
+
+    def locate(self, index: int) -> str:
+        return self._data.locate(index)
+
+    def prefetch(self, indices: Iterable[int]) -> None:
+        self._data.prefetch(indices)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getitem__(self, index: int) -> Sample:
+        key = int(draw_keys(0, 0, index, index + 1)[0])
+        leaf, there = self._data.origin(index)
+        try:
+            with self._data.keep_globals():
+                stored = leaf.with_transforms(()).load(there, key)
+                for value in stored.values():
+                    if isinstance(value, Pixels):
+                        self._verify(value.source, stored.get("keyframe"))
+                if self._data.is_transformed:
+                    _finish(self._data.load(index, key))
+        except Exception as error:
+            if not is_samples_fault(error):
+                raise
+            return {"problem": cause_of(error), "facts": []}
+        return {"problem": None, "facts": list(_facts(stored))}
+
+    def _verify(self, source: Any, keyframe: Any) -> None:
+        if isinstance(source, EncodedImage):
+            source.verify()
+        elif isinstance(source, VideoClip) and source.file is not self._verified:
+            source.file.verify()
+            self._verified = source.file
+        elif isinstance(source, FrameFiles):
+            numbers = source.numbers.tolist()
+            if keyframe is not None:  # Each sample holds the whole film: take its own second.
+                reach = int(source.fps // 2)
+                numbers = numbers[max(keyframe - reach, 0) : keyframe + reach + 1]
+            for number in numbers:
+                source.frame(number).verify()
+
+
+def _finish(sample: Sample) -> None:
+    """Decode what the transforms left pending, but not a video whose frames none has chosen."""
+    for value in sample.values():
+        if not (isinstance(value, Pixels) and value.is_untouched):
+            for_user(value)
+
+
+def _facts(sample: Sample) -> Iterator[tuple[tuple[str, str], Any]]:
+    """Each (field, measure) of a stored sample, with its value."""
+    for name, value in sample.items():
+        is_array = isinstance(value, np.ndarray)
+        is_picture = isinstance(value, Pixels) or (
+            is_array and name in _PICTURES and value.ndim > 1
+        )
+        kind = f"{value.dtype} array" if is_array else type(value).__name__
+        if isinstance(value, Pixels):
+            kind = "video" if len(value.source.shape) == 4 else "image"
+        yield (name, "types"), kind
+        if is_picture and 2 <= len(value.shape) <= 4:
+            pixels = as_pixels(value, name)
+            if len(pixels.source.shape) == 4:
+                yield (name, "frames"), pixels.source.shape[0]
+            yield from zip([(name, "height"), (name, "width")], pixels.size, strict=True)
+        elif name in _LABELS and isinstance(value, int | np.integer | str):
+            yield (name, "classes"), value if isinstance(value, str) else int(value)
+        elif name in _CAPTIONS and isinstance(value, str | list):
+            texts = [value] if isinstance(value, str) else [t for t in value if isinstance(t, str)]
+            if isinstance(value, list):
+                yield (name, "captions"), len(texts)
+            for text in texts:
+                yield (name, "words"), len(text.split())
+                yield (name, "characters"), len(text)

@@ -1,0 +1,198 @@
+"""A loader's sampler, batch maker and workers, made once it is known which rows it loads."""
+
+import warnings
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyloader._batch.failures import Failure
+from anyloader._batch.maker import BatchMaker, MadeBatch
+from anyloader._core.digest import digest
+from anyloader._core.errors import PipelineError
+from anyloader._dataset.dataset import Dataset
+from anyloader._dataset.order import bind
+from anyloader._loader.locks import Lock
+from anyloader._loader.options import Options
+from anyloader._loader.progress import Pass
+from anyloader._loader.workers.handle import SlotMemory
+from anyloader._loader.workers.memory import aligned_empty
+from anyloader._loader.workers.pool import Pool
+from anyloader._loader.workers.resources import default_prefetch_bytes, default_workers
+from anyloader._loader.workers.snapshot import Job, Unsendable
+from anyloader._orders.weighted import Weighted
+from anyloader.sampler._batching import Batching, Placement, Ranks, Rows
+from anyloader.sampler._plan import Cursor, Sampler
+from anyloader.sampler.orders import Setting
+
+# Users' code runs with the global generators seeded, so two threads must not run it at once.
+_global_generators = Lock()
+
+
+class Sent(NamedTuple):
+    """A batch on its way to the device, or the error to raise when it is due."""
+
+    at: Cursor
+    batch: Any
+    failures: list[Failure]
+    seconds: dict[str, float]
+    error: Exception | None = None
+
+
+def choose_workers(data: Dataset, options: Options, neighbours: int = 1) -> int:
+    if options.num_workers is not None:
+        return options.num_workers
+    # Slicing whole columns is faster than telling another process to.
+    return 0 if data.columnar and options.collate_fn is None else default_workers(neighbours)
+
+
+class Engine:
+    """Makes this process's rows of any step, in workers or here.
+
+    Attributes:
+        workers: The number of worker processes.
+        prefetch_bytes: The most that the batches made ahead may take.
+        ahead: The batch that was sent to the device before its turn, if there is one.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        options: Options,
+        placement: Placement,
+        defer_normalize: bool,
+        neighbours: int,
+        channels_last: bool = False,
+    ) -> None:
+        self.data, self.options, self.placement = data, options, placement
+        if options.last_batch == "auto":
+            options = replace(options, last_batch="pad" if placement.multiple > 1 else "short")
+        self.workers = choose_workers(data, options, neighbours)
+        given = options.prefetch_bytes
+        self.prefetch_bytes = default_prefetch_bytes(neighbours) if given is None else given
+        size = options.global_batch_size or (options.batch_size or 0) * placement.processes
+        batching = Batching(size, options.last_batch_rule, placement.least, placement.multiple)
+        shuffle = bool(options.shuffle)
+        setting = Setting(len(data), shuffle, options.seed, batching, placement.processes)
+        self.sampler = Sampler(bind(data, setting, options.order))
+        if self.sampler.schedule.endless and options.num_epochs is not None:
+            raise ValueError(
+                f"The order of {data.source!r} never ends, so it has no epochs to count. Pass "
+                "num_epochs=None and stop after some steps, or give the mix a steps_per_epoch."
+            )
+        joined = not isinstance(placement, Ranks)
+        self.maker = BatchMaker(
+            data,
+            options.collate_fn,
+            options.on_error,
+            options.with_valid,
+            defer_normalize,
+            joined,
+            options.with_index,
+            channels_last,
+        )
+        self.pool: Pool | None = None
+        self.ahead: Sent | None = None
+        self.has_started, self._weights = False, self._weights_now()
+        self._copies = 0  # How often workers have been given the pipeline.
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What saved state must agree on."""
+        data = {"dataset": self.data.identity, "samples": len(self.data)}
+        return {**data, "seed": self.options.seed, **self.sampler.schedule.identity()}
+
+    def locate(self, cursor: Cursor) -> tuple[Cursor, Rows, Cursor]:
+        """Where the next step starts, this process's rows of it, and the cursor after it."""
+        at, step = self.sampler.seek(cursor)
+        return at, self.placement.rows(step.width), self.sampler.after(at, step)
+
+    def serve(self, current: Pass, epoch: int) -> None:
+        """Get ready to give `current` a batch of `epoch`.
+
+        Once in each of its epochs, the workers get what the script has changed in the pipeline and
+        in its modules, and batches that were made under the old values are dropped. That happens
+        again if another pass, such as a peek, has given them other values in between.
+        """
+        if current.checked == (epoch, self._copies):
+            return
+        self._check_unchanged()
+        try:
+            if self.pool and self.pool.is_open and self.pool.refresh():
+                self.ahead, self._copies = None, self._copies + 1
+        except Unsendable as error:
+            self._do_without_workers(error)
+        self._open_pool()
+        current.checked = epoch, self._copies
+
+    def build_here(self, at: Cursor) -> MadeBatch:
+        """The step at `at`, made in this process."""
+        plan = self.sampler.plan(*at)
+        rows = self.placement.rows(len(plan.indices))
+        self.sampler.schedule.read_ahead(*at, rows)
+        runs_user_code = self.data.runs_user_code or self.options.collate_fn is not None
+        with _global_generators if runs_user_code else nullcontext():
+            return self.maker.build(plan, rows, aligned_empty)
+
+    def fetch(self, at: Cursor) -> tuple[MadeBatch, SlotMemory | None]:
+        """The step at `at`, from the workers if there are any."""
+        self.has_started = True
+        self._open_pool()
+        return self.pool.get(at, self.locate) if self.pool else (self.build_here(at), None)
+
+    def is_ready(self, at: Cursor) -> bool:
+        """Whether `fetch` would return at once."""
+        return self.pool is not None and self.pool.is_ready(at)
+
+    def close(self) -> None:
+        if self.pool:
+            self.pool.close()
+        self.pool, self.ahead, self.has_started = None, None, False
+
+    def _weights_now(self) -> str | None:
+        order = self.options.order
+        return digest(np.asarray(order.weights)) if isinstance(order, Weighted) else None
+
+    def _check_unchanged(self) -> None:
+        """The order was laid out for the samples and the weights that there were at the start."""
+        if self._weights != self._weights_now():
+            raise PipelineError(
+                "The weights given to Weighted have changed since this loader first used them. "
+                "Make a new loader with them, and call set_epoch() to keep the count."
+            )
+        for each in self.data.walk():
+            if (now := len(each.source)) != len(each):
+                raise PipelineError(
+                    f"{each.source!r} had {len(each):,} samples when it was wrapped, and now has "
+                    f"{now:,}. Make a new loader from it, and call set_epoch() to keep the count."
+                )
+
+    def _open_pool(self) -> None:
+        if not self.workers or (self.pool and self.pool.is_open):
+            return
+        options = self.options
+        self.ahead, self._copies = None, self._copies + 1
+        try:
+            self.pool = Pool(
+                Job(self.sampler, self.maker, options.order, options.worker_init_fn),
+                self.workers,
+                prefetch_factor=options.prefetch_factor or 2,
+                prefetch_bytes=self.prefetch_bytes,
+                timeout=options.timeout,
+            )
+        except Unsendable as error:
+            self._do_without_workers(error)
+
+    def _do_without_workers(self, error: Unsendable) -> None:
+        """Load in this process from now on, or raise if the user has asked for workers."""
+        self.pool = self.ahead = None
+        problem = (
+            f"The pipeline cannot be sent to worker processes ({error}). Open files and "
+            "connections on first use, not in __init__, and leave them out in __getstate__."
+        )
+        if self.options.num_workers is not None:
+            raise TypeError(f"{problem} Or pass num_workers=0.") from error.__cause__
+        warnings.warn(f"{problem} Loading in this process, which is slower.", stacklevel=2)
+        self.workers = 0

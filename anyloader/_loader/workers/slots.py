@@ -1,0 +1,111 @@
+"""Slots: the shared memory that one batch lies in, from its making until the trainer drops it."""
+
+import mmap
+import os
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+
+from anyloader._loader.workers.handle import SlotMemory, Worker
+from anyloader._loader.workers.transport import Forget
+
+# The slots that wait to be used again. A loop needs one, and a few more save making new ones.
+_SPARES_PER_WORKER = 2
+_SPARES_WHILE_IDLE = 2
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork)
+
+
+@dataclass(eq=False)
+class Slot:
+    worker: Worker
+    number: int
+    size: int = 0  # The most bytes that it has held, which is the memory that it takes.
+    is_reusable: bool = True
+
+    @property
+    def memory(self) -> SlotMemory:
+        return self.worker.mappings[self.number]
+
+    def release(self) -> None:
+        """Give its memory back at once. The worker may be too busy to do that for a while."""
+        if (memory := self.worker.mappings.get(self.number)) is not None:
+            memory.attached = None
+            with suppress(AttributeError, OSError):  # Only Linux can.
+                memory.madvise(mmap.MADV_REMOVE)
+        self.is_reusable = False
+
+
+class Slots:
+    """A pool's slots that no task is using: the spare ones, and those lent to the trainer."""
+
+    def __init__(self) -> None:
+        self.spare: list[Slot] = []  # The newest is last, and is used first: it is warmest.
+        self.lent: set[Slot] = set()
+        self._returned: deque[Slot] = deque()
+        self._made = 0
+        self._owner = os.getpid()
+
+    def find(self, worker: Worker) -> Slot | None:
+        """The spare slot that `take` would give."""
+        return next((slot for slot in reversed(self.spare) if slot.worker is worker), None)
+
+    def take(self, worker: Worker) -> Slot:
+        if slot := self.find(worker):
+            self.spare.remove(slot)
+            return slot
+        self._made += 1
+        return Slot(worker, self._made)
+
+    def put(self, slot: Slot) -> None:
+        """Take back a slot that nothing refers to any more."""
+        others = sum(each.worker is slot.worker for each in self.spare)
+        if not slot.is_reusable:
+            self._forget(slot)
+        elif others < _SPARES_PER_WORKER and slot.worker.is_alive:
+            self.spare.append(slot)
+        else:
+            slot.release()
+            self._forget(slot)
+
+    def trim(self, most_bytes: int) -> None:
+        """Give back spare slots, oldest first, until the rest take at most `most_bytes`."""
+        while self.spare and sum(slot.size for slot in self.spare) > most_bytes:
+            slot = self.spare.pop(0)
+            slot.release()
+            self._forget(slot)
+
+    def lend(self, slot: Slot) -> int:
+        """Note that the trainer holds a batch in `slot`. Pass the result to `give_back`."""
+        self.lent.add(slot)
+        return _forks
+
+    def give_back(self, slot: Slot, forks: int) -> None:
+        """The finalizer of a batch. It may run in any thread, so it talks to no worker."""
+        self.lent.discard(slot)
+        if forks != _forks or os.getpid() != self._owner:
+            slot.is_reusable = False  # A forked process may still hold the batch.
+        elif len(self._returned) >= _SPARES_WHILE_IDLE:
+            slot.release()
+        self._returned.append(slot)
+
+    def collect(self) -> None:
+        """Take back the slots of the batches that the trainer has dropped."""
+        while self._returned:
+            self.put(self._returned.popleft())
+
+    def clear(self) -> None:
+        self.spare.clear()
+        self._returned.clear()
+
+    def _forget(self, slot: Slot) -> None:
+        slot.worker.mappings.pop(slot.number, None)
+        slot.worker.send(Forget(slot.number))

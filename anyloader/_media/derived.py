@@ -1,0 +1,166 @@
+"""Pixel sources made from other pixels, so that augmentation too waits until it is needed."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from anyloader._media.pixels import Box, Pixels, PixelSource
+from anyloader._media.unnormalized import Patch
+from anyloader._media.video.timing import Timing
+
+# Takes frames (T, H, W, C), which it may change in place, and gives frames of the same kind.
+# They are contiguous, unless the image is channels-first.
+Edit = Callable[[np.ndarray], np.ndarray]
+
+
+class Derived(PixelSource):
+    """A `PixelSource` with the size and dtype of `image`."""
+
+    __slots__ = ("dtype", "image", "shape")
+
+    def __init__(self, image: Pixels) -> None:
+        self.image = image
+        self.shape: tuple[int, ...] = (*image.source.shape[:-3], *image.size, image.channels)
+        self.dtype = image.dtype
+
+    def read(self, box: Box) -> np.ndarray:
+        image = self.image
+        if _is_plain(image):
+            top, left, _, _ = image.window
+            return image.source.read(Box(top + box.top, left + box.left, box.height, box.width))
+        part = image.crop(box)
+        if part.planar and self.dtype != np.uint8:  # Or they would be transposed twice more.
+            return np.moveaxis(part.render(), 0, -1)
+        part.planar = part.flat = False
+        return part.render()
+
+    def take(self, frames: list[int], upcoming: list[int]) -> "Derived":
+        """Some frames of a clip. Each is made on its own, so no others need decoding."""
+        new = copy.copy(self)
+        Derived.__init__(new, self.image.take(frames, upcoming))
+        return new
+
+    def timing(self) -> Timing | None:
+        return self.image.source.timing()
+
+    def times(self) -> np.ndarray | None:
+        return self.image.source.times()
+
+    def name(self) -> object:
+        return self.image.source.name()
+
+    def pixels(self, affine: np.ndarray | None = None) -> Pixels:
+        """This source, laid out like `image`."""
+        image = self.image
+        return Pixels(self, None, Box(0, 0, *image.size), False, affine, image.planar, image.flat)
+
+
+class _Edited(Derived):
+    __slots__ = ("edit",)
+
+    def __init__(self, image: Pixels, edit: Edit) -> None:
+        super().__init__(image)
+        self.edit = edit
+
+    def read(self, box: Box) -> np.ndarray:
+        whole = super().read(Box(0, 0, *self.image.size))
+        if _is_plain(self.image):  # Then it is the source's, unless that made it just now.
+            copies = None if isinstance(self.image.source, _Edited) else True
+            whole = np.array(whole, order="K" if self.image.planar else "C", copy=copies)
+        return box.cut(self.edit(whole[None])[0] if whole.ndim == 3 else self.edit(whole))
+
+
+class Patched(_Edited):
+    """`image` with one box overwritten. A device can do that too, after a pending `Normalize`."""
+
+    __slots__ = ("patch",)
+
+    def __init__(self, image: Pixels, patch: Patch) -> None:
+        super().__init__(image, patch.paste)
+        self.patch = patch
+
+
+class _UpsideDown(Derived):
+    __slots__ = ()
+
+    def read(self, box: Box) -> np.ndarray:
+        mirrored = box._replace(top=self.shape[-3] - box.top - box.height)
+        return super().read(mirrored)[..., ::-1, :, :]
+
+
+class Padded(PixelSource):
+    """One image on a canvas of one value. Only the part of either that is read is ever made."""
+
+    def __init__(self, image: Pixels, sides: tuple[int, int, int, int], fill: Any) -> None:
+        left, top, right, bottom = sides
+        height, width = image.size
+        self._inner, self._place, self._fill = Derived(image), Box(top, left, height, width), fill
+        self.shape = (top + height + bottom, left + width + right, image.channels)
+        self.dtype = image.dtype
+
+    def read(self, box: Box) -> np.ndarray:
+        place = self._place
+        top, left = max(box.top, place.top), max(box.left, place.left)
+        height = min(box.top + box.height, place.top + place.height) - top
+        width = min(box.left + box.width, place.left + place.width) - left
+        shown = Box(top - place.top, left - place.left, height, width)
+        if (height, width) == box[2:]:
+            return self._inner.read(shown)
+        out = np.empty((box.height, box.width, self.shape[2]), self.dtype)
+        out[0] = self._fill
+        out[1:] = out[0]  # NumPy is slow to repeat one pixel, and quick to repeat a row.
+        if min(height, width) > 0:
+            inside = Box(top - box.top, left - box.left, height, width)
+            inside.cut(out)[...] = self._inner.read(shown)
+        return out
+
+
+class Shared(Derived):
+    """Makes `image` once for several readers, and only as much of it as they need."""
+
+    __slots__ = ("_held", "_needed")
+
+    def __init__(self, image: Pixels) -> None:
+        super().__init__(image)
+        self._needed = Box(0, 0, *image.size)
+        self._held: np.ndarray | None = None
+
+    def take(self, frames: list[int], upcoming: list[int]) -> Derived:
+        return Derived(self.image.take(frames, upcoming))
+
+    def narrow_to(self, readers: list[Pixels]) -> None:
+        """Promise that nothing but `readers` will read from now on."""
+        boxes = [self._reach(reader) for reader in readers]
+        if boxes and self._held is None:
+            top, left = min(box.top for box in boxes), min(box.left for box in boxes)
+            bottom = max(box.top + box.height for box in boxes)
+            right = max(box.left + box.width for box in boxes)
+            self._needed = Box(top, left, bottom - top, right - left)
+
+    def read(self, box: Box) -> np.ndarray:
+        top, left, _, _ = self._needed
+        if self._held is None:
+            self._held = super().read(self._needed)
+        return Box(box.top - top, box.left - left, box.height, box.width).cut(self._held)
+
+    def _reach(self, reader: Pixels) -> Box:
+        while reader.source is not self:
+            if not isinstance(reader.source, Derived):
+                return self._needed
+            reader = reader.source.image
+        return reader.resized.box if reader.resized else reader.window
+
+
+def _is_plain(image: Pixels) -> bool:
+    """Whether nothing but a crop is pending."""
+    return image.resized is None and not image.flipped and image.affine is None
+
+
+def edited(image: Pixels, edit: Edit) -> Pixels:
+    return _Edited(image, edit).pixels()
+
+
+def upside_down(image: Pixels) -> Pixels:
+    return _UpsideDown(image.normalize(None)).pixels(image.affine)

@@ -1,0 +1,58 @@
+"""What the reader of any image format offers."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from anyloader._core.limits import MAX_PIXELS
+from anyloader._media.pixels import Box
+
+UINT8, UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
+FEW_LEVELS = 64  # Of 256. So many are left of 14 bits that are taken for 16.
+TRUNCATED = "the image is truncated: it has no end marker"
+
+
+class BadImageError(ValueError):
+    """An image cannot be read. The message is the problem alone, and the caller adds the file."""
+
+
+class ImageReader(ABC):
+    """One image whose header has been read. Sizes and boxes are those of the stored pixels."""
+
+    extension: str  # The format's usual one, without the dot.
+    height: int
+    width: int
+    channels: int  # Of `values`, as is the dtype.
+    dtype: np.dtype = UINT8
+    orientation = 1  # As EXIF numbers them.
+    has_palette = False
+    is_cmyk = False
+    is_negative = False  # Whether it has more than 8 bits, and its lowest value is the white one.
+    white: int | None = None  # The highest value, if the file states one below its dtype's.
+
+    @abstractmethod
+    def values(self, box: Box) -> np.ndarray:
+        """(H, W, C) as the file holds it, with any strides. A palette gives its ids."""
+
+    @abstractmethod
+    def colours(self, box: Box) -> np.ndarray:
+        """(H, W, C) of grey, grey and alpha, RGB or RGBA. Values above 8 bits are kept."""
+
+    def inks(self, box: Box) -> np.ndarray:
+        """uint8 (H, W, 4) of an image that `is_cmyk`."""
+        return self.values(box)
+
+
+def check_size(height: int, width: int) -> None:
+    if not 0 < height * width <= MAX_PIXELS:
+        raise BadImageError(f"it has {width}x{height} pixels, and the limit is {MAX_PIXELS:,}")
+
+
+def damaged(cause: object) -> BadImageError:
+    return BadImageError(f"the image is truncated or damaged ({str(cause).strip()})")
+
+
+def with_alpha(values: np.ndarray, transparent: object) -> np.ndarray:
+    """Whole numbers (H, W, C) with one more channel, which is 0 where they equal `transparent`."""
+    is_shown = (values != np.asarray(transparent)).any(axis=2, keepdims=True)
+    return np.dstack([values, is_shown * values.dtype.type(np.iinfo(values.dtype).max)])

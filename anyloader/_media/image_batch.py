@@ -1,0 +1,78 @@
+"""A batch of small images as one `Pixels`: Python's work for each would outweigh its pixels."""
+
+from typing import Any, cast
+
+import numpy as np
+
+from anyloader._core import stopwatch
+from anyloader._media.pixels import FILTER_RADIUS, Box, Decoded, Pixels, look_up
+
+# Larger images leave the processor's cache between the steps, and are faster one at a time.
+MAX_STACKED_PIXELS = 64 * 64
+
+
+class ImageBatch(Pixels):
+    """uint8 (B, H, W, C). Its rows are treated as a clip's frames, but each has its own draws."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def can_hold(column: Any) -> bool:
+        if not isinstance(column, np.ndarray) or column.dtype != np.uint8 or column.ndim != 4:
+            return False
+        return column.shape[3] <= 4 and 0 < column.shape[1] * column.shape[2] <= MAX_STACKED_PIXELS
+
+    def crop(self, box: Box) -> Pixels:
+        """The box's top and left may be arrays. If its size is too, `resize` must come next."""
+        if np.ndim(box.height):
+            return ImageBatch(Decoded(self._frames()), None, box)
+        return self._moved(box, False) if np.ndim(box.top) else super().crop(box)
+
+    def resize(self, height: int, width: int, filter_: str, antialias: bool = True) -> Pixels:
+        from anyloader._media.kernels import resize as kernels
+
+        if not np.ndim(self.window.height):
+            return super().resize(height, width, filter_, antialias)
+        stage = stopwatch.enter(stopwatch.RESIZE)
+        frames, boxes = self.source.read(Box(0, 0, *self.source.shape[1:3])), np.array(self.window)
+        if (radius := FILTER_RADIUS[filter_]) and self.channels == 3:
+            resized = kernels.resize_each(frames, boxes, height, width, radius, antialias)
+        else:
+            cuts = map(Pixels.crop, map(Pixels.from_array, frames), map(Box, *boxes.tolist()))
+            resized = np.stack(
+                [cut.resize(height, width, filter_, antialias).render() for cut in cuts]
+            )
+        stopwatch.enter(stage)
+        return ImageBatch.of(Decoded(resized))
+
+    def flip(self, chosen: Any = True) -> Pixels:
+        """`chosen` may be an array."""
+        return (
+            self._moved(Box(0, 0, *self.size), chosen) if np.ndim(chosen) else super().flip(chosen)
+        )
+
+    def render_rows(self, allocate: Any) -> np.ndarray:
+        """(B, H, W, C), or (B, C, H, W) if it is `planar`."""
+        from anyloader._media.kernels import resize as kernels
+
+        if not self.planar:
+            return self.render(allocate(self.shape, self.dtype))
+        out = allocate((self.source.shape[0], self.channels, *self.size), self.dtype)
+        if self.affine is not None and self.dtype != np.float32:
+            values = cast(ImageBatch, self.normalize(None)).render_rows(np.empty)
+            return look_up(values, self.affine, 1, out)
+        stage = stopwatch.enter(stopwatch.RESIZE)
+        frames = self._frames()
+        kernels.write_planes(frames, self._factors, out.reshape(-1), False)
+        stopwatch.enter(stage)
+        return out
+
+    def _moved(self, box: Box, flips: Any) -> Pixels:
+        from anyloader._media.kernels import resize as kernels
+
+        frames = self._frames()
+        moves = np.empty((3, len(frames)), np.int64)
+        moves[0], moves[1], moves[2] = box.top, box.left, flips
+        new = ImageBatch.of(Decoded(kernels.cut_each(frames, moves, box.height, box.width)))
+        new.affine = self.affine
+        return new

@@ -1,0 +1,392 @@
+"""`Pixels`: an image or clip, plus the work still to be done on it.
+
+Transforms only note their crop, resize, flip, normalisation and layout here. `render` then
+decodes the region that is needed, resizes it and writes it out in one go. Work that cannot be
+merged without changing a pixel, such as a second resize, renders what is pending first.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from anyloader._core import stopwatch
+from anyloader._core.errors import PipelineError
+from anyloader._core.kinds import Kind
+from anyloader._media.video.timing import Timing
+
+if TYPE_CHECKING:
+    from anyloader._media.image_cache import ImageCache
+
+# How far each filter reaches. The two that average evenly are told apart by negative numbers.
+FILTER_RADIUS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "lanczos": 3, "area": -1, "box": -2}
+_UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
+_IDENTITY = np.zeros((2, 0), np.float32)
+# The arguments of `resize_across` after the frames.
+Across = tuple[tuple[int, ...], int, bool, bool]
+
+
+class Box(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def cut(self, array: np.ndarray) -> np.ndarray:
+        """This box of (..., H, W, C), as a view."""
+        top, left, height, width = self
+        return array[..., top : top + height, left : left + width, :]
+
+
+class PixelSource(ABC):
+    """An upright image (H, W, C) or clip (T, H, W, C) whose shape is known before decoding."""
+
+    __slots__ = ()
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @abstractmethod
+    def read(self, box: Box) -> np.ndarray:
+        """The pixels under `box`, with any strides. The caller does not write to them."""
+
+    def read_resized(self, box: Box, across: Across) -> np.ndarray | None:
+        """`read`, then `resize_across`, if it can do both at once for an RGB image. Else None."""
+        return None
+
+    def through(self, cache: "ImageCache") -> "PixelSource":
+        """The same pixels, from the cache's tiled copy if there can be one."""
+        return self
+
+    def as_kind(self, kind: Kind) -> "Pixels | None":
+        """The whole of it as a field of this kind, if that kind is decoded in another way."""
+        return None
+
+    def take(self, frames: list[int], upcoming: list[int]) -> "PixelSource":
+        """These frames of a clip. `upcoming` are those that the next samples are likely to take."""
+        return Decoded(self.read(Box(0, 0, *self.shape[-3:-1]))[frames])
+
+    def timing(self) -> Timing | None:
+        """The frame rate of a clip that knows it."""
+        return None
+
+    def times(self) -> np.ndarray | None:
+        """When each frame is shown, in seconds after the video's first, if the clip knows."""
+        return None
+
+    def name(self) -> object:
+        """What to call it in an error."""
+        return "The clip" if len(self.shape) == 4 else "The image"
+
+
+class Decoded(PixelSource):
+    """An array as a `PixelSource`."""
+
+    __slots__ = ("array", "dtype", "shape")
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.shape = array.shape
+        self.dtype = array.dtype
+
+    def read(self, box: Box) -> np.ndarray:
+        return box.cut(self.array)
+
+
+class _Resize(NamedTuple):
+    box: Box  # Of the source.
+    height: int
+    width: int
+    radius: int
+    antialias: bool
+
+
+@dataclass(slots=True, eq=False)
+class Pixels:
+    """An image (H, W, C) or a clip (T, H, W, C) that is decoded only when it is needed.
+
+    Sources and transforms pass these along in place of arrays. `shape`, `dtype` and `size` are
+    known at once. `crop`, `resize`, `flip` and the like return a new one, which only notes the
+    work. `render()` does it all, on as little of the file as it can, and gives the array.
+
+    Examples:
+        >>> pixels = al.Pixels.from_array(image).resize(24, 32, "bilinear").flip()
+        >>> pixels.shape, pixels.render().dtype.name
+        ((24, 32, 3), 'uint8')
+    """
+
+    # The pending work applies in the order of these fields.
+    source: PixelSource
+    resized: _Resize | None
+    window: Box  # Of the resized image if there is one, else of the source.
+    flipped: bool = False
+    # float32 (2, C): each channel's factor and offset. Or a 16-bit float (C, 256) for each byte.
+    affine: np.ndarray | None = None
+    planar: bool = False
+    flat: bool = False  # Masks (N, H, W) or a grey image (H, W), whose source has one channel.
+
+    @classmethod
+    def of(cls, source: PixelSource, flat: bool = False) -> "Pixels":
+        """The whole of `source`. With `flat`, its one channel is no axis of the result."""
+        return cls(source, None, Box(0, 0, *source.shape[-3:-1]), False, None, False, flat)
+
+    @classmethod
+    def from_array(cls, array: np.ndarray, flat: bool = False) -> "Pixels":
+        """An image (H, W) or (H, W, C), or a clip (T, H, W, C). With `flat`, it has no C."""
+        flat = flat or array.ndim == 2
+        return cls.of(Decoded(array[..., None] if flat else array), flat)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Height and width."""
+        return self.window[2:]
+
+    @property
+    def channels(self) -> int:
+        """The number of channels."""
+        return self.source.shape[-1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the array that `render` will give."""
+        whole = self.source.shape
+        if self.planar:
+            return (whole[-1], *whole[:-3], *self.window[2:])
+        frames = (*whole[:-3], *self.window[2:])
+        return frames if self.flat else (*frames, whole[-1])
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the array that `render` will give."""
+        return self.source.dtype if self.affine is None else self.affine.dtype
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether no work is pending but decoding."""
+        whole = self.size == self.source.shape[-3:-1] and self.affine is None
+        return whole and not (self.resized or self.flipped or self.planar)
+
+    def as_kind(self, kind: Kind) -> "Pixels":
+        """The same file decoded as a field of this kind is, if no transform has touched it."""
+        other = self.source.as_kind(kind)
+        return other if other and self.is_untouched else self
+
+    def crop(self, box: Box) -> "Pixels":
+        """Cut out a `Box` of top, left, height and width, which must lie inside the image."""
+        top, left, _, width = self.window
+        left += width - box.left - box.width if self.flipped else box.left
+        new = self._copy()
+        new.window = Box(top + box.top, left, box.height, box.width)
+        return new
+
+    def flip(self, chosen: bool = True) -> "Pixels":
+        """Mirror left and right, if `chosen`."""
+        if not chosen:
+            return self
+        new = self._copy()
+        new.flipped = not self.flipped
+        return new
+
+    def resize(self, height: int, width: int, filter_: str, antialias: bool = True) -> "Pixels":
+        """Resize with the filter "nearest", "bilinear" or "bicubic"."""
+        if (height, width) == self.size:
+            return self
+        if self.resized or self.flipped or self.affine is not None:
+            rendered = self.from_array(self.render(), self.flat)
+            return rendered.resize(height, width, filter_, antialias)
+        new = self._copy()
+        new.resized = _Resize(self.window, height, width, FILTER_RADIUS[filter_], antialias)
+        new.window = Box(0, 0, height, width)
+        return new
+
+    def pad(
+        self, sides: tuple[int, int, int, int], fill: ArrayLike, mode: str = "constant"
+    ) -> "Pixels":
+        """Add (left, top, right, bottom) pixels, by one of `np.pad`'s modes."""
+        left, top, right, bottom = sides
+        height, width = self.size
+        frames = self.source.shape[:-3]
+        inner = self.render().reshape(*frames, height, width, self.channels)
+        if mode == "constant":  # np.pad takes ten times as long on a small image.
+            shape = (*frames, top + height + bottom, left + width + right, self.channels)
+            padded = np.full(shape, fill, inner.dtype)
+            Box(top, left, height, width).cut(padded)[...] = inner
+        else:
+            widths = [(0, 0)] * len(frames) + [(top, bottom), (left, right), (0, 0)]
+            padded = np.pad(inner, widths, mode)  # type: ignore[call-overload]
+        return self.from_array(padded[..., 0] if self.flat else padded, self.flat)
+
+    def normalize(self, affine: np.ndarray | None) -> "Pixels":
+        """Map uint8 channel c to value * affine[0, c] + affine[1, c], or to affine[c, value]."""
+        new = self._copy()
+        new.affine = affine
+        return new
+
+    def channels_first(self) -> "Pixels":
+        """Move the channels to the first axis."""
+        new = self._copy()
+        new.planar = True
+        return new
+
+    def take(self, frames: list[int], upcoming: Sequence[int] = ()) -> "Pixels":
+        """These frames of a clip. `upcoming` are those that the next samples are likely to take."""
+        new = self._copy()
+        new.source = self.source.take(frames, list(upcoming))
+        return new
+
+    def settle(self) -> "Pixels":
+        """Decode, crop, resize and flip now, so that values made from the result share the work."""
+        stage = stopwatch.enter(stopwatch.RESIZE)
+        frames = self._frames()
+        stopwatch.enter(stage)
+        new = Pixels.of(Decoded(frames if len(self.source.shape) == 4 else frames[0]))
+        new.affine, new.planar, new.flat = self.affine, self.planar, self.flat
+        return new
+
+    def render(self, out: np.ndarray | None = None) -> np.ndarray:
+        """Do the pending work, into a new array or the contiguous `out`."""
+        from anyloader._media.kernels import resize as kernels
+
+        if self.affine is not None and self.dtype != _FLOAT32:
+            values = self.normalize(None).render()
+            out = np.empty(self.shape, self.dtype) if out is None else out
+            return look_up(values, self.affine, 0 if self.planar else out.ndim - 1 + self.flat, out)
+        stage = stopwatch.enter(stopwatch.RESIZE)
+        frames = self._frames()  # First, since a source refuses a size that is over its limit.
+        if out is None:
+            out = np.empty(self.shape, self.dtype)
+        if frames.dtype != _UINT8:
+            out[...] = (np.moveaxis(frames, -1, 0) if self.planar else frames).reshape(out.shape)
+        elif self.planar:
+            kernels.write_planes(frames, self._factors, out.reshape(-1), True)
+        elif self.affine is None:
+            kernels.write_bytes(frames, out.reshape(-1))
+        else:
+            kernels.write_floats(frames, self.affine, out.reshape(-1))
+        stopwatch.enter(stage)
+        return out
+
+    @property
+    def _factors(self) -> np.ndarray:
+        return _IDENTITY if self.affine is None else self.affine
+
+    def _copy(self) -> "Pixels":
+        # Several times faster than dataclasses.replace, and called for each transform.
+        geometry = self.source, self.resized, self.window, self.flipped
+        return type(self)(*geometry, self.affine, self.planar, self.flat)
+
+    def _frames(self) -> np.ndarray:
+        """The window as (T, H, W, C), resized and flipped."""
+        from anyloader._media.kernels import resize as kernels
+
+        if self.resized is None:
+            frames = self._read(self.window)
+            return frames[:, :, ::-1] if self.flipped else frames
+        box, height, width, radius, antialias = self.resized
+        down = _axis(box.height, height, self.window.top, self.window.height, radius)
+        across = _axis(box.width, width, self.window.left, self.window.width, radius)
+        box_read = Box(box.top + down[4], box.left + across[4], down[5], across[5])
+        passes, flip = [(2, across[:5]), (1, down[:5])], self.flipped
+        narrowed = None
+        if kernels.goes_down_first(box.height, box.width, height, width):
+            passes.reverse()
+        elif radius:
+            stage = stopwatch.enter(stopwatch.DECODE)
+            narrowed = self.source.read_resized(box_read, (across[:5], radius, antialias, flip))
+            stopwatch.enter(stage)
+        if narrowed is not None:
+            return kernels.resize_down(narrowed[None], down[:5], radius, antialias)
+        frames = self._read(box_read)
+        # A turned photo is resized as it lies in memory, which gives the same bytes far sooner.
+        is_turned = frames.dtype == _UINT8 and frames.shape[3] == 3 == abs(frames.strides[1])
+        if is_turned:
+            frames, passes = frames.swapaxes(1, 2), [(3 - number, axis) for number, axis in passes]
+        for number, axis in passes:
+            if not radius or frames.dtype != _UINT8 or (number == 2 and frames.shape[3] != 3):
+                frames = _resize_axis(frames, number, axis, radius, antialias)
+            elif number == 1:
+                frames = kernels.resize_down(frames, axis, radius, antialias)
+            else:
+                flips_now, flip = flip and not is_turned, flip and is_turned
+                frames = kernels.resize_across(frames, axis, radius, antialias, flips_now)
+        frames = frames.swapaxes(1, 2) if is_turned else frames
+        return frames[:, :, ::-1] if flip else frames
+
+    def _read(self, box: Box) -> np.ndarray:
+        stage = stopwatch.enter(stopwatch.DECODE)
+        pixels = self.source.read(box)
+        stopwatch.enter(stage)
+        return pixels[None] if pixels.ndim == 3 else pixels
+
+
+def _axis(length: int, resized: int, first: int, count: int, radius: int) -> tuple[int, ...]:
+    """A kernel's `axis` argument, followed by how many inputs the wanted outputs can reach."""
+    if count == resized:
+        return length, resized, 0, count, 0, length
+    scale = length / resized
+    reach = max(radius, 1) * max(scale, 1) + 1
+    low = max(int(first * scale - reach), 0)
+    high = min(int((first + count) * scale + reach) + 1, length)
+    return length, resized, first, count, low, high - low
+
+
+def _resize_axis(
+    frames: np.ndarray, number: int, axis: tuple[int, ...], radius: int, antialias: bool
+) -> np.ndarray:
+    """One pass of a resize that is not of uint8 RGB: masks, grey and float images."""
+    from anyloader._media.kernels import resize as kernels
+
+    length, resized, first, count, origin = axis
+    if not radius:
+        centres = (2 * np.arange(first, first + count) + 1) * length // (2 * resized)
+        return frames.take(centres - origin, axis=number)
+    before, after = frames.shape[:number], frames.shape[number + 1 :]
+    lines = np.array(frames, np.result_type(frames.dtype, np.float32), order="C")
+    lines = lines.reshape(int(np.prod(before)), frames.shape[number], -1)
+    result = kernels.resize_lines(lines, axis, radius, antialias).reshape(*before, count, *after)
+    if frames.dtype.kind in "iu":
+        limits = np.iinfo(frames.dtype)
+        result = np.floor(result + 0.5).clip(limits.min, limits.max)
+    return result.astype(frames.dtype, copy=False)
+
+
+def lookup_table(affine: np.ndarray) -> np.ndarray:
+    """(C, 256): what `render` makes of each byte, for a device to finish the job."""
+    if affine.dtype != _FLOAT32:
+        return affine
+    ramp = np.repeat(np.arange(256, dtype=np.uint8)[None, :, None], affine.shape[1], axis=2)
+    return Pixels.from_array(ramp).normalize(affine).channels_first().render()[:, 0]
+
+
+def look_up(values: np.ndarray, table: np.ndarray, axis: int, out: np.ndarray) -> np.ndarray:
+    """Fill `out` with the 16-bit `table`'s entries for bytes whose channels are on `axis`."""
+    from anyloader._media.kernels import tables
+
+    shape = np.prod(values.shape[:axis], dtype=int), len(table), -1
+    tables.look_up(values.reshape(shape), table.view(np.uint16), out.view(np.uint16).reshape(shape))
+    return out
+
+
+def as_pixels(value: Any, where: object) -> Pixels:
+    """A sample's value as `Pixels`. `where` names the transform and field in an error."""
+    if isinstance(value, Pixels):
+        return value
+    if not isinstance(value, np.ndarray) or not 2 <= value.ndim <= 4:
+        found = f"shape {value.shape}" if isinstance(value, np.ndarray) else type(value).__name__
+        raise PipelineError(
+            f"{where}: expected an image (H, W, C) or a clip (T, H, W, C), found {found}."
+        )
+    if is_channels_first(value):  # Kept as it lies, but known for what it is.
+        return Pixels.from_array(np.moveaxis(value, 0, -1)).channels_first()
+    return Pixels.from_array(value)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"  # NumPy does not count it as one.
+
+
+def is_channels_first(array: np.ndarray) -> bool:
+    return array.ndim > 2 and array.shape[-1] > 4 and array.shape[0] in (1, 3, 4)

@@ -1,0 +1,214 @@
+"""Whole steps from several members, as a strategy chooses them.
+
+An epoch is a table of turns. A turn is one step of a member, except that a member's short last step
+shares a turn with the one before it: more ranks may cut those two differently, and so positions
+mean the same on any world size.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyloader._core.digest import digest
+from anyloader._core.randomness import Rng
+from anyloader._orders.blocks import Recent
+from anyloader._orders.strategies import Menu, Strategy
+from anyloader._orders.sub_schedules import SubSchedule, members_identity, substitute_within
+from anyloader.sampler._batching import Rows
+from anyloader.sampler.orders import Schedule, Setting, Step
+
+# The rows of an array of turns.
+_SAMPLES, _STEPS, _EPOCH, _POSITION = range(4)
+
+
+class _Table(NamedTuple):
+    """An entry for each turn of an epoch. Memory views give plain ints faster than arrays do."""
+
+    member: memoryview
+    own_epoch: memoryview
+    own_position: memoryview
+    starts: memoryview  # Each turn's position in the epoch, followed by the epoch's end.
+    first_steps: memoryview  # The same, counted in steps and not in samples.
+    used: np.ndarray  # How many turns each member has had by the end of this epoch.
+
+
+class BatchInterleave(Schedule):
+    def __init__(
+        self,
+        setting: Setting,
+        members: Sequence[SubSchedule],
+        names: Sequence[str],
+        strategy: Strategy,
+        steps: int | None = None,
+    ) -> None:
+        super().__init__(setting)
+        self._members, self._strategy = members, strategy
+        self.endless = strategy.endless and steps is None
+        batches = np.array([member.schedule.steps(0) for member in members], np.int64)
+        self._menu = Menu(
+            names, batches, steps or int(batches.sum()), setting.seed, setting.shuffle
+        )
+        self._tables = Recent()
+        self._alike = strategy.endless or (
+            type(strategy).__module__ == Strategy.__module__
+            and all(_has_alike_epochs(member.schedule) for member in members)
+        )
+
+    def identity(self) -> dict[str, Any]:
+        batchings = [member.schedule.setting.batching for member in self._members]
+        identity = {
+            "order": f"batches by {type(self._strategy).__name__}",
+            "shuffle": self.setting.shuffle,
+            "global_batch_size": ",".join(dict.fromkeys(str(each.size) for each in batchings)),
+            "drop_last": self.setting.batching.last_batch == "drop",
+            "part_orders": members_identity(self._members),
+            "choices": digest(np.asarray(self._table(0).member), [each.size for each in batchings]),
+        }
+        if self._strategy.endless:  # Positions then depend on how the last two steps are cut.
+            cuts = (_turns(member.schedule, 0, False)[_SAMPLES] for member in self._members)
+            identity["short_batches"] = digest(*cuts)
+        return identity
+
+    def indices(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        member, own_epoch, position = self._find(self._table(epoch), start)
+        return member.indices(own_epoch, position, position + stop - start)
+
+    def samples(self, epoch: int) -> int:
+        return self._table(epoch).starts[-1]
+
+    def steps(self, epoch: int) -> int:
+        return self._table(0 if self._alike else epoch).first_steps[-1]
+
+    def locate(self, epoch: int, step: int) -> tuple[int, int]:
+        if self._alike:
+            return super().locate(epoch, step)
+        while step >= (steps := self.steps(epoch)):
+            epoch, step = epoch + 1, step - steps
+        return epoch, step
+
+    def position(self, epoch: int, step: int) -> int:
+        table = self._table(epoch)
+        turn = bisect_right(table.first_steps, step) - 1
+        position = table.starts[turn]
+        if step > table.first_steps[turn] and (first := self.step(epoch, position)):
+            position += first.samples
+        return position
+
+    def step(self, epoch: int, position: int) -> Step | None:
+        table = self._table(epoch)
+        if position >= table.starts[-1]:
+            return None
+        member, own_epoch, position = self._find(table, position)
+        step = member.schedule.step(own_epoch, position)
+        assert step is not None
+        return Step(step.samples, step.width, member.choices.over(step.choices))
+
+    def check(self, epoch: int, position: int) -> None:
+        table = self._table(epoch)
+        current = bisect_right(table.starts, position) - 1
+        for turn in current + np.unique(table.member[current:], return_index=True)[1]:
+            member, *own = self._find(table, max(table.starts[turn], position))
+            try:
+                member.schedule.check(*own)
+            except ValueError as error:
+                raise ValueError(f"In {member.name}, {error}") from None
+
+    def read_ahead(self, epoch: int, position: int, rows: Rows) -> None:
+        member, own_epoch, position = self._find(self._table(epoch), position)
+        member.schedule.read_ahead(own_epoch, position, rows)
+
+    def substitute(self, index: int, rng: Rng) -> int:
+        return substitute_within(self._members, index, rng)
+
+    def _find(self, table: _Table, position: int) -> tuple[SubSchedule, int, int]:
+        """The member at a position, and the member's own epoch and position there."""
+        turn = bisect_right(table.starts, position) - 1
+        own = table.own_position[turn] + position - table.starts[turn]
+        return self._members[table.member[turn]], table.own_epoch[turn], own
+
+    def _table(self, epoch: int) -> _Table:
+        return self._tables.fetch(self._make_table, epoch)
+
+    def _make_table(self, epoch: int) -> _Table:
+        schedules, menu = [member.schedule for member in self._members], self._menu
+        if self._strategy.endless:
+            earlier = self._tables.get((epoch - 1,))
+            used = earlier.used if earlier else np.asarray(self._strategy.used(menu, epoch))
+            chosen, counts = self._choose(menu, epoch)
+            own = list(map(_stream, schedules, used.tolist(), counts.tolist()))
+        else:
+            own = [_turns(schedule, epoch, True) for schedule in schedules]
+            menu = menu._replace(batches=np.array([each.shape[1] for each in own], np.int64))
+            used = np.zeros_like(menu.batches)
+            chosen, counts = self._choose(menu, epoch)
+        turns = np.empty((4, len(chosen)), np.int64)
+        turns[:, np.argsort(chosen, kind="stable")] = np.concatenate(
+            [np.empty((4, 0), np.int64), *(t[:, :n] for t, n in zip(own, counts, strict=True))], 1
+        )
+        starts, first_steps = np.pad(np.cumsum(turns[:_EPOCH], 1), ((0, 0), (1, 0)))
+        columns = (chosen, turns[_EPOCH], turns[_POSITION], starts, first_steps)
+        return _Table._make([*(np.array(each).data for each in columns), used + counts])
+
+    def _choose(self, menu: Menu, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The member of each turn, and how many turns each member has."""
+        chosen, members = np.asarray(self._strategy.choose(menu, epoch), np.int64), len(menu.names)
+        if chosen.ndim == 1 and ((chosen >= 0) & (chosen < members)).all():
+            counts = np.bincount(chosen, minlength=members)
+            endless = self._strategy.endless
+            if len(chosen) == menu.steps if endless else (counts <= menu.batches).all():
+                return chosen, counts
+        raise ValueError(
+            f"{type(self._strategy).__name__}.choose must give numbers from 0 to {members - 1}: "
+            "menu.steps of them if it is endless, and otherwise each at most menu.batches times."
+        )
+
+    def _turns(self, epoch: int) -> np.ndarray:
+        table = self._table(epoch)
+        return np.diff([table.starts, table.first_steps])
+
+
+def _has_alike_epochs(schedule: Schedule) -> bool:
+    """Whether every epoch has the same number of steps."""
+    if isinstance(schedule, BatchInterleave):
+        return schedule._alike
+    return type(schedule).locate is Schedule.locate
+
+
+def _turns(schedule: Schedule, epoch: int, join_tail: bool) -> np.ndarray:
+    """The turns of one epoch of a member, as an array (4, turns)."""
+    total, steps = schedule.samples(epoch), schedule.steps(epoch)
+    batching = schedule.setting.batching
+    if join_tail and isinstance(schedule, BatchInterleave):
+        samples, counts = schedule._turns(epoch)
+        starts = np.cumsum(samples) - samples
+    else:
+        starts = np.arange(steps) * batching.size
+        for step in range(max(steps - 1, 0) if schedule.has_equal_steps else 0, steps):
+            starts[step] = schedule.position(epoch, step)
+        last = schedule.step(epoch, int(starts[-1])) if steps else None
+        end = starts[-1] + last.samples if last else 0
+        counts = np.ones(steps, np.int64)
+        if join_tail and steps > 1 and batching.last_batch != "drop" and total % batching.size:
+            starts, counts = starts[:-1], counts[:-1]
+            counts[-1] = 2
+        samples = np.diff(starts, append=end)
+    return np.stack([samples, counts, np.full_like(starts, epoch), starts])
+
+
+def _stream(schedule: Schedule, used: int, wanted: int) -> np.ndarray:
+    """At least `wanted` turns of a member after its first `used`. It restarts when it runs out."""
+    first, skip = schedule.locate(0, used)
+    if schedule.has_equal_steps:
+        once = _turns(schedule, first, False)
+        ahead, steps = np.divmod(skip + np.arange(wanted), once.shape[1])
+        turns = once[:, steps]
+        turns[_EPOCH] += ahead
+        return turns
+    epochs, pieces, have = count(first), [np.empty((4, 0), np.int64)], -skip
+    while have < wanted:
+        pieces.append(_turns(schedule, next(epochs), False))
+        have += pieces[-1].shape[1]
+    return np.concatenate(pieces, 1)[:, skip:]

@@ -1,0 +1,84 @@
+"""The height and width of every image of a dataset, from the files' headers."""
+
+import os
+from contextlib import suppress
+
+import numpy as np
+
+from anyloader._core.digest import fingerprint
+from anyloader._core.trees import Sample
+from anyloader._dataset.column_scans import (
+    Steps,
+    follower_place,
+    gather,
+    is_function,
+    stored_name,
+)
+from anyloader._dataset.dataset import Dataset
+from anyloader._dataset.jobs import read_samples
+from anyloader._media.jpeg.header import read_header
+from anyloader._media.pixels import Pixels, as_pixels
+from anyloader._sources.arrays import Arrays
+from anyloader._sources.folder import ImageFolder
+from anyloader._storage import is_remote, open_file
+from anyloader._storage.index import DependOn, Index, cached_index
+from anyloader.transforms._base import require_field
+
+_HEADER_BYTES = 1 << 14
+
+
+def image_sizes(data: Dataset, field: str | None) -> np.ndarray:
+    """Each image's upright (height, width) as stored, and (0, 0) for one that cannot be read."""
+
+    def read(leaf: Dataset, steps: Steps) -> np.ndarray:
+        before = steps[: follower_place(steps, "shape", None)]
+        # A function may be what opens the image.
+        last = max((at + 1 for at, step in enumerate(before) if is_function(step)), default=0)
+        names = [stored_name(n, before[last:]) for n in ([field] if field else ["image", "video"])]
+        source = leaf.source
+
+        def size(sample: Sample) -> tuple[tuple[int, int], str | None]:
+            name = next((each for each in names if each in sample), names[0])
+            image = as_pixels(require_field(sample, name, "AspectBuckets"), name)
+            return image.size, own_file(image)
+
+        def fill(sizes: np.ndarray, depend_on: DependOn = lambda location: None) -> np.ndarray:
+            """Read the images whose size is not known yet."""
+            rest, opened = np.flatnonzero(sizes[:, 0] == 0), leaf.with_transforms(before[:last])
+            found = read_samples(opened, rest, size, ((0, 0), None), True)
+            for row, (own, location) in zip(rest, found, strict=True):
+                sizes[row] = own
+                if location:
+                    depend_on(location)
+            return sizes
+
+        def scan(depend_on: DependOn) -> Index:
+            sizes = np.zeros((len(leaf), 2), np.int32)
+            if isinstance(source, ImageFolder):
+                _read_headers(source, sizes, depend_on)
+            return Index({"sizes": fill(sizes, depend_on)})
+
+        if last or source.runs_user_code or isinstance(source, Arrays):
+            return fill(np.zeros((len(leaf), 2), np.int32))
+        key = fingerprint(source), names
+        # A file that could not be read then is tried again, since it may be there by now.
+        return fill(np.array(cached_index("sizes2", key, scan).arrays["sizes"]))
+
+    return gather(data, read)
+
+
+def own_file(image: Pixels) -> str | None:
+    name = image.source.name()
+    return name if isinstance(name, str) and (is_remote(name) or os.path.isfile(name)) else None
+
+
+def _read_headers(source: ImageFolder, sizes: np.ndarray, depend_on: DependOn) -> None:
+    """Fill in the sizes of the JPEGs whose header lies in their first few kilobytes."""
+    for row in range(len(source)):
+        with suppress(OSError):
+            depend_on(path := source.locate(row))
+            with open_file(path) as file:
+                header = read_header(file.read(_HEADER_BYTES))
+            if header:
+                turned = source.decoding.exif and header.orientation > 4
+                sizes[row] = header[1::-1] if turned else header[:2]

@@ -1,0 +1,74 @@
+"""The loops behind `PackedSequences`. Saved positions refer to their results."""
+
+import numpy as np
+from numba import int32, int64
+
+from anyloader._core.jit import contiguous, helper, kernel
+
+_NUMBERS = contiguous(int64, 1)
+# How many samples are tried for a gap, where the longest that fit have too many images.
+_TRIES = 64
+
+
+@helper()
+def _unused(below: np.ndarray, rank: int) -> int:
+    """The highest rank, from `rank` down, whose sample is in no row yet. 0 if there is none."""
+    while below[rank] != rank:
+        below[rank] = below[below[rank]]
+        rank = below[rank]
+    return rank
+
+
+@kernel((_NUMBERS, _NUMBERS, _NUMBERS, int64, int64, int64))
+def pack_rows(
+    sizes: np.ndarray, images: np.ndarray, ascending: np.ndarray, length: int, slots: int, most: int
+) -> np.ndarray:
+    """Each sample's row, where a row has `length` tokens, `slots` samples and `most` images.
+
+    A row starts with the longest sample that is left. It takes samples in their given order while
+    they fit, and its gap is then closed with the longest that do. `ascending` sorts `sizes`.
+    """
+    count = len(sizes)
+    rows, ranks = np.full(count, -1, np.int64), np.empty(count, np.int64)
+    below, fitting = np.arange(count + 1), np.zeros(length + 1, np.int64)
+    for place in range(count):  # Ranks count from 1.
+        ranks[ascending[place]] = fitting[sizes[ascending[place]]] = place + 1
+    for size in range(length):
+        fitting[size + 1] = max(fitting[size], fitting[size + 1])
+    row = cursor = placed = 0
+    while placed < count:
+        room, free = length, most
+        for slot in range(slots):
+            if placed == count:
+                break
+            sample = -1
+            if 0 < slot < slots - 1 and room:
+                cursor = (cursor + 1) % count
+                while rows[cursor] >= 0:
+                    cursor = (cursor + 1) % count
+                sample = cursor
+            if sample < 0 or sizes[sample] > room or images[sample] > free:
+                rank, tries = _unused(below, fitting[room]), _TRIES
+                while rank and tries and images[ascending[rank - 1]] > free:
+                    rank, tries = _unused(below, rank - 1), tries - 1
+                if not rank or not tries:
+                    break
+                sample = ascending[rank - 1]
+            rows[sample], below[ranks[sample]] = row, ranks[sample] - 1
+            room, free, placed = room - sizes[sample], free - images[sample], placed + 1
+        row += 1
+    return rows
+
+
+@kernel((contiguous(int32, 1),))
+def counting_sort(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The uint32 order that sorts `keys`, and where each key starts in it, in little memory."""
+    starts = np.zeros(keys.max() + 2, np.int64)
+    for key in keys:
+        starts[key + 1] += 1
+    starts = np.cumsum(starts)
+    ends, order = starts.copy(), np.empty(len(keys), np.uint32)
+    for number in range(len(keys)):
+        order[ends[keys[number]]] = number
+        ends[keys[number]] += 1
+    return order, starts

@@ -1,0 +1,1 @@
+"""File formats as datasets. `anyloader._dataset.source` has the contract that they keep."""

@@ -1,0 +1,206 @@
+"""Which files hold a table's rows. Folders also hold other splits, descriptions and leftovers."""
+
+import json
+import os
+import re
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import yaml
+
+from anyloader import _storage as storage
+from anyloader._core.errors import suggest
+from anyloader._sources.splits import expand_one_split
+from anyloader._sources.tables.options import CODECS, FORMATS, OTHER_PACKING, endings
+from anyloader._storage.locations import bare
+
+_ENDINGS = [form + packing for packing in ("", *CODECS, *OTHER_PACKING) for form in FORMATS]
+_SUFFIXES = (*_ENDINGS, "/captions.txt")
+# What Spark, Hugging Face, img2dataset, Kaggle and macOS leave beside the rows.
+_NO_ROWS = re.compile(
+    r"(.*/)?(_temporary/.*|_spark_metadata/.*|__MACOSX/.*|cache-[0-9a-f]{16}[^/]*\.arrow"
+    r"|(dataset_infos?|dataset_dict|state|\d+_stats|dataset-metadata|datapackage|croissant)\.json)"
+)
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_CARD = re.compile(r"---\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
+_PEEK_BYTES = 1 << 18
+
+
+class Found(NamedTuple):
+    locations: list[str]
+    lists_images: bool = False  # They are the metadata of a Hugging Face image folder.
+
+
+def find_tables(given: str | os.PathLike[str], split: str | None) -> Found:
+    """The files with rows that a file, braces, a glob or a folder names, in order."""
+    place = storage.resolve(given)
+    spelled = re.split(r"[*?\[{]", bare(place))[0]
+    is_far_folder = storage.is_remote(place) and spelled == bare(place) and not _has_ending(place)
+    splits = _declared_splits(place) if os.path.isdir(place) else {}
+    try:
+        locations = (
+            storage.expand(given, _SUFFIXES)
+            if split or splits
+            else expand_one_split(given, _SUFFIXES, ", or with split= in table()")
+        )
+    except FileNotFoundError as error:
+        if os.path.isdir(place) and "names no file" in str(error):
+            raise FileNotFoundError(
+                f"{place} names no file that ends in {', '.join(FORMATS)}."
+            ) from None
+        raise
+    is_folder = os.path.isdir(place) or (is_far_folder and locations != [place])
+    folder = bare(place).rstrip("/") + "/" if is_folder else spelled[: spelled.rfind("/") + 1]
+    names = {bare(each).removeprefix(folder): each for each in locations}
+    if is_folder or re.search(r"[*?\[]", bare(place)):
+        names = _without_leftovers(place, names)
+    if is_folder and is_far_folder:
+        splits = _declared_splits(place)
+    elif not is_folder and not split and len(names) == len(set(locations)):
+        return Found(locations)
+    names = _of_split(place, names, splits, split)
+    if metadata := [each for each in names.values() if is_folder and lists_images(each)]:
+        return Found(metadata, lists_images=True)
+    return Found(list(names.values()))
+
+
+def lists_images(location: str) -> bool:
+    """Whether this is the metadata of a Hugging Face image folder, with a column `file_name`."""
+    if os.path.basename(bare(location)).lower() not in _METADATA:
+        return False
+    version = storage.stamp(location)
+    with storage.open_file(location, version) as file:
+        if endings(location)[0] == ".parquet":  # Its names are at the end.
+            file.seek(max(version.size - _PEEK_BYTES, 0))
+            return b"file_name" in file.read()
+        return b"file_name" in file.read(_PEEK_BYTES).lstrip().partition(b"\n")[0]
+
+
+def _has_ending(location: str) -> bool:
+    return bare(location).lower().endswith((*_ENDINGS, ".txt"))
+
+
+def _without_leftovers(place: str, names: dict[str, str]) -> dict[str, str]:
+    if any("/_delta_log/" in f"/{name}" for name in names):
+        raise ValueError(
+            f"{place} is a Delta Lake table, whose folder also holds deleted rows. Pass the list "
+            "of its current files, or the table itself, as the deltalake package gives them."
+        )
+    kept = {name: each for name, each in names.items() if not _NO_ROWS.fullmatch(name)}
+    for name, location in list(kept.items()):
+        if packing := endings(name)[1]:
+            twin = kept.get(name[: -len(packing)])
+            if twin and (packing not in CODECS or _unpacks_to(location, twin)):
+                del kept[name]  # As `gunzip --keep` leaves it.
+    for name, location in names.items():
+        if name.rpartition("/")[2] == "state.json":  # It lists the files of a `save_to_disk`.
+            folder, state = name.removesuffix("state.json"), _read_json(location)
+            for listed in state.get("_data_files", ()):
+                if (file := folder + listed["filename"]) not in kept:
+                    raise FileNotFoundError(f"{place} lacks {file}. Finish saving or copying it.")
+    if os.path.isdir(place):
+        empty = {at for f in set(map(os.path.dirname, kept.values())) for at in _empty_parts(f)}
+        kept = {name: at for name, at in kept.items() if at not in empty} or kept
+    if not kept:
+        raise FileNotFoundError(f"{place} has no table: {next(iter(names))} holds no rows.")
+    return kept
+
+
+def _empty_parts(folder: str) -> list[str]:
+    """The file of no bytes that Spark writes for an empty first part. A missing part is refused.
+
+    Spark skips the numbers of other empty parts, so only a checksum shows that one is missing.
+    """
+    entries = os.listdir(folder)
+    stems = {name.partition(".")[0] for name in entries}
+    for name in entries:
+        if (checksum := re.fullmatch(r"\.(part-[^.]*).*\.crc", name)) and checksum[1] not in stems:
+            raise FileNotFoundError(
+                f"{folder} has the checksum of {checksum[1]}, but lacks that part. Finish copying "
+                "it. To read only the parts that are there, pass them as a list."
+            )
+    first = (f"{folder}/{name}" for name in entries if name.startswith("part-00000"))
+    return [at for at in first if "_SUCCESS" in entries and not os.path.getsize(at)]
+
+
+def _unpacks_to(packed: str, other: str) -> bool:
+    from anyloader._sources.tables.reading import unpacked  # It imports Arrow.
+
+    with unpacked(packed) as first, unpacked(other) as second:
+        while (data := first.read(1 << 20)) == second.read(1 << 20):
+            if not data:
+                return True
+    return False
+
+
+def _read_json(location: str) -> dict[str, Any]:
+    try:
+        found = json.loads(storage.read_file(location))
+    except (json.JSONDecodeError, UnicodeError):
+        found = None
+    if not isinstance(found, dict):
+        raise ValueError(
+            f"{location} is not the description that a file of this name usually is. If it holds "
+            "rows, pass the files as a list."
+        )
+    return found
+
+
+def _declared_splits(folder: str) -> dict[str, list[str]]:
+    """The patterns of each split's files, from `dataset_dict.json` or a dataset card.
+
+    The splits of a card's other configurations than the default are called `config/split`.
+    """
+    if storage.exists(listing := storage.join(folder, "dataset_dict.json")):
+        return {name: [f"{name}/*"] for name in _read_json(listing).get("splits", ())}
+    if not storage.exists(card := storage.join(folder, "README.md")):
+        return {}
+    head = _CARD.match(storage.read_file(card).decode("utf-8-sig", "replace"))
+    if not head or not re.search("^configs:", head[1], re.MULTILINE):
+        return {}
+    splits = {}
+    try:
+        for config in (configs := yaml.safe_load(head[1])["configs"]):
+            name, files = config["config_name"], config.get("data_files", "*")
+            is_default = len(configs) == 1 or name == "default" or config.get("default")
+            below = f"{config['data_dir'].rstrip('/')}/" if "data_dir" in config else ""
+            if isinstance(files, list) and isinstance(files[0], dict):
+                files = {each["split"]: each["path"] for each in files}
+            for split, paths in (files if isinstance(files, dict) else {"": files}).items():
+                label = split if is_default else f"{name}/{split or 'train'}"
+                splits[label] = [below + p for p in ([paths] if isinstance(paths, str) else paths)]
+    except (yaml.YAMLError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"{card}: its `configs` cannot be read ({error!r:.200}). Name the files with a glob."
+        ) from None
+    return {} if splits == {"": ["*"]} else splits
+
+
+def _of_split(
+    place: str, names: dict[str, str], splits: dict[str, list[str]], split: str | None
+) -> dict[str, str]:
+    files = {
+        label: found
+        for label, patterns in splits.items()
+        if (found := {n: at for n, at in names.items() if _matches(n, patterns)})
+    }
+    if split is None:
+        defaults = [label for label in files if "/" not in label]
+        if len(choices := defaults or [*files]) > 1:
+            raise ValueError(
+                f"{place} holds several splits: {', '.join(map(repr, list(files)[:30]))}. Choose "
+                f"one, as with split={choices[0]!r} in table()."
+            )
+        return files[choices[0]] if files else names
+    if split in files:
+        return files[split]
+    word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
+    found = {name: at for name, at in files.get("", names).items() if word.search(name)}
+    if not found or (files and "" not in files):
+        raise ValueError(f"{place} has no split {split!r}. {suggest(split, files or names)}")
+    return found
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    forms = (os.path.normpath(each).replace("**/", "*") for each in patterns)
+    return any(fnmatchcase(name, form) for form in forms)

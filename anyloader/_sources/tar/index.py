@@ -1,0 +1,252 @@
+"""The index of many tar shards: joined from scans, or from a file that travels with the data."""
+
+import logging
+import os
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anyloader import _storage as storage
+from anyloader._core.digest import digest
+from anyloader._sources.tar.scan import (
+    MAX_LAYOUTS,
+    MEMBER,
+    SAMPLE,
+    TAIL_BYTES,
+    KeyRule,
+    Shard,
+    scan_shard,
+    too_many_extensions,
+)
+from anyloader._storage import Stamp
+from anyloader._storage.index import Index, Strings, cached_index, read_index
+from anyloader._storage.locations import bare
+from anyloader._storage.threads import Threads
+
+INDEX_NAME = "anyloader.index"
+KIND = "tar1"
+# The most that every host of a job may scan for itself. A remote scan downloads everything, and
+# one on a mounted filesystem reads only the headers.
+_EACH_HOST_REMOTE_BYTES = 1 << 30
+_EACH_HOST_BYTES = 64 << 30
+_FOLDERS_UP = 3
+
+_threads = Threads(16)
+logger = logging.getLogger("anyloader")
+
+
+def load_index(stamps: Mapping[str, Stamp], rule: KeyRule, portable: str | None) -> Index:
+    """The index of the shards that `stamps` has, in that order."""
+
+    def build(_: object) -> Index:
+        shards = _from_portable(stamps, rule, portable)
+        missing = [location for location in stamps if location not in shards]
+        _refuse_scan_by_every_host({location: stamps[location].size for location in missing})
+        scans = _map(lambda each: scan_shard(each, stamps[each], rule), missing)
+        shards |= zip(missing, scans, strict=True)
+        return join_shards({location: shards[location] for location in stamps})
+
+    return cached_index("tars2", (digest("\0".join(stamps)), rule), build, stamps)
+
+
+def join_shards(shards: Mapping[str, Shard]) -> Index:
+    """One index, in which members, layouts and keys are numbered through all the shards."""
+    layouts: dict[tuple[str, ...], int] = {}
+    parts = shards.values()
+    samples = np.concatenate([each.samples for each in parts])
+    members = np.concatenate([each.members for each in parts])
+    key_ends = np.zeros(len(samples) + 1, np.int64)
+    starts, rows, key_bytes = [0], 0, 0
+    for location, shard in shards.items():
+        start, stop = starts[-1], starts[-1] + len(shard.samples)
+        numbers = [layouts.setdefault(each, len(layouts)) for each in shard.layouts]
+        if len(layouts) > MAX_LAYOUTS:
+            raise too_many_extensions(location)
+        samples["first"][start:stop] += rows
+        samples["layout"][start:stop] = np.take(numbers, shard.samples["layout"])
+        key_ends[start + 1 : stop + 1] = shard.keys.ends[1:] + key_bytes
+        starts.append(stop)
+        rows, key_bytes = rows + len(shard.members), key_bytes + len(shard.keys.data)
+    keys = np.concatenate([each.keys.data for each in parts])
+    _, firsts, counts = np.unique(samples["layout"], return_index=True, return_counts=True)
+    arrays = {
+        "samples": samples.view(np.uint8),
+        "members": members.view(np.uint8),
+        "keys.data": keys,
+        "keys.ends": key_ends,
+        "starts": np.array(starts),
+        "ignored": np.array([each.ignored for each in parts]),
+        "tails": np.array([each.tail for each in parts]),
+        **Strings.pack("unnamed", (each.unnamed for each in parts)),
+    }
+    notes = {
+        "layouts": list(zip(layouts, counts.tolist(), firsts.tolist(), strict=True)),
+        "digest": digest(keys, key_ends, members["size"], samples["layout"], list(layouts)),
+    }
+    return Index(arrays, notes)
+
+
+def _one_shard(index: Index, number: int) -> Shard:
+    """What `join_shards` took in."""
+    arrays = index.arrays
+    start, stop = arrays["starts"][number : number + 2].tolist()
+    everything, members = arrays["samples"].view(SAMPLE), arrays["members"].view(MEMBER)
+    first, last = (
+        int(everything["first"][at]) if at < len(everything) else len(members)
+        for at in (start, stop)
+    )
+    samples = everything[start:stop].copy()
+    samples["first"] -= first
+    used = list(dict.fromkeys(samples["layout"].tolist()))  # In the order that a scan meets them.
+    renumbered = np.zeros(max(used, default=0) + 1, np.uint32)
+    renumbered[used] = range(len(used))
+    samples["layout"] = renumbered[samples["layout"]]
+    ends = arrays["keys.ends"][start : stop + 1]
+    keys = {"keys.data": arrays["keys.data"][ends[0] : ends[-1]], "keys.ends": ends - ends[0]}
+    return Shard(
+        samples,
+        members[first:last],
+        Strings(Index(keys), "keys"),
+        [tuple(index.notes["layouts"][each][0]) for each in used],
+        int(arrays["ignored"][number]),
+        int(arrays["tails"][number]),
+        Strings(index, "unnamed")[number] if "unnamed.ends" in arrays else "",  # It is optional.
+    )
+
+
+class Portable:
+    """The file that `anyloader index` writes. It names shards from its own folder down."""
+
+    def __init__(self, location: str) -> None:
+        if storage.is_remote(location):
+            with storage.open_file(location) as remote, tempfile.NamedTemporaryFile() as copy:
+                shutil.copyfileobj(remote, copy, 1 << 20)
+                copy.flush()
+                self._index = read_index(Path(copy.name), shown=location)
+        else:
+            self._index = read_index(Path(location))
+        if self._index.notes.get("kind") != KIND:
+            raise ValueError(f"{location} is no index of tar shards that this version can read.")
+        self.rule: KeyRule = self._index.notes["key"]
+        self.numbers = {name: number for number, name in enumerate(Strings(self._index, "names"))}
+
+    @staticmethod
+    def make(shards: Mapping[str, tuple[Shard, Stamp]], rule: KeyRule) -> Index:
+        """The contents of the file, from each shard's relative name, scan and stamp."""
+        index = join_shards({name: shard for name, (shard, _) in shards.items()})
+        stamps = np.array([stamp for _, stamp in shards.values()], np.int64)
+        arrays = index.arrays | Strings.pack("names", shards) | {"shard stamps": stamps}
+        return Index(arrays, index.notes | {"kind": KIND, "key": rule})
+
+    def entry(self, name: str) -> tuple[Shard, Stamp]:
+        number = self.numbers[name]
+        stamp = Stamp(*self._index.arrays["shard stamps"][number].tolist())
+        return _one_shard(self._index, number), stamp
+
+    def find(self, location: str, stamp: Stamp, folder: str | None) -> Shard | None:
+        """The scan of the shard at `location`, if it is the one that was indexed or a copy.
+
+        `folder` is where the names start, if that is known.
+        """
+        parts = bare(location).split("/")
+        names = ["/".join(parts[start:]) for start in range(len(parts))]
+        if folder is not None:  # Another folder's shard may have the same name, size and end.
+            names = [bare(location).removeprefix(bare(folder).rstrip("/") + "/")]
+        if (name := next((each for each in names if each in self.numbers), None)) is None:
+            return None
+        shard, then = self.entry(name)
+        if then == stamp:
+            return shard
+        if then.size != stamp.size:
+            return None
+        tail = storage.read_tail(location, TAIL_BYTES, stamp)
+        return shard if zlib.crc32(tail) == shard.tail else None
+
+
+def common_folder(locations: Sequence[str]) -> str:
+    """The deepest folder or URL prefix that holds them all, or else the root of the first."""
+    folder = storage.parent(locations[0])
+    for each in map(bare, locations):
+        while not each.startswith(f"{bare(folder)}/") and (up := storage.parent(folder)) != folder:
+            folder = up
+    return folder
+
+
+def _from_portable(
+    stamps: Mapping[str, Stamp], rule: KeyRule, given: str | None
+) -> dict[str, Shard]:
+    """The shards that need no scan, by the given index or by those that lie with the data."""
+    found: dict[str, Shard] = {}
+    for location in [given] if given else _portables_near(list(stamps)):
+        try:
+            portable = Portable(location)
+            if portable.rule != rule:
+                raise ValueError(f"{location} was built with --key {portable.rule}, not {rule}.")
+        except ValueError as error:
+            remedy = f"{error} Build it again with `anyloader index`."
+            if given:
+                raise ValueError(remedy) from None
+            logger.warning("%s", remedy)
+            continue
+        left = [each for each in stamps if each not in found]
+        folder = None if given else storage.parent(location)
+        shards = _map(lambda each: portable.find(each, stamps[each], folder), left)  # noqa: B023
+        found |= {each: shard for each, shard in zip(left, shards, strict=True) if shard}
+        if len(found) == len(stamps):
+            break
+    return found
+
+
+def _portables_near(locations: list[str]) -> Iterator[str]:
+    """The index files in the shards' common folder, a little above it, and in their own."""
+    folders = [common_folder(locations)]
+    for _ in range(_FOLDERS_UP - 1):
+        folders.append(storage.parent(folders[-1]))
+    own = dict.fromkeys(map(storage.parent, locations))
+    for group in (dict.fromkeys(folders), [each for each in own if each not in folders]):
+        candidates = [storage.join(folder, INDEX_NAME) for folder in group]
+        present = _map(storage.exists, candidates)
+        yield from (each for each, there in zip(candidates, present, strict=True) if there)
+
+
+def _map(function: Callable[[str], Any], locations: list[str]) -> list[Any]:
+    """In turn while that keeps a core busy, and on threads once it mostly waits for storage."""
+    results, started, worked = [], time.perf_counter(), time.thread_time()
+    for location in locations:
+        waited = time.perf_counter() - started - (spent := time.thread_time() - worked)
+        if storage.is_remote(location) or waited > 2 * spent + 0.1:
+            break
+        results.append(function(location))
+    return results + _threads.map(function, locations[len(results) :])
+
+
+def _refuse_scan_by_every_host(sizes: Mapping[str, int]) -> None:
+    total = sum(sizes.values())
+    remote = sum(size for location, size in sizes.items() if storage.is_remote(location))
+    if (remote > _EACH_HOST_REMOTE_BYTES or total > _EACH_HOST_BYTES) and _on_several_hosts():
+        raise ValueError(
+            f"{len(sizes):,} shards ({total / 1e9:,.1f} GB), such as {next(iter(sizes))}, "
+            "are in no index, and every host of this job would scan them all. Run `anyloader "
+            "index SHARDS` once. If the data is read-only, add `--output FILE` and pass "
+            "index=FILE to webdataset()."
+        )
+
+
+def _on_several_hosts() -> bool:
+    """By what torchrun, Open MPI, Slurm and Cloud TPU tell their processes."""
+
+    def count(name: str) -> int:
+        return int(value) if (value := os.environ.get(name, "")).isdecimal() else 0
+
+    return (
+        0 < count("LOCAL_WORLD_SIZE") < count("WORLD_SIZE")
+        or 0 < count("OMPI_COMM_WORLD_LOCAL_SIZE") < count("OMPI_COMM_WORLD_SIZE")
+        or count("SLURM_STEP_NUM_NODES") > 1
+        or "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    )

@@ -1,0 +1,275 @@
+"""Videos as folders of frames, named line by line in a frame list, and Something-Something."""
+
+import json
+import re
+from array import array
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anyloader._core.digest import digest
+from anyloader._core.errors import check_integer, suggest
+from anyloader._core.trees import Sample
+from anyloader._dataset.dataset import Dataset
+from anyloader._dataset.source import Source
+from anyloader._media.image import open_image_file
+from anyloader._media.pixels import Pixels
+from anyloader._media.video.frames import open_frames
+from anyloader._media.video.timing import as_rate
+from anyloader._sources.video.lines import (
+    DELIMITERS,
+    HEADER_LINES,
+    Line,
+    Location,
+    as_integer,
+    read_lines,
+    root_for,
+    under,
+)
+from anyloader._storage import open_file, resolve
+from anyloader._storage.index import DependOn, Index, Strings, cached_index
+
+# Nearly every line, matched at once: the video's name, the frame's path and its labels.
+_USUAL = re.compile(r'([^\s"]+) [0-9]+ [0-9]+ ([^\s"]+) "([0-9,]*)"')
+_LABELS = re.compile(r"(?:[0-9]{1,9}(?: *, *[0-9]{1,9})*)?")
+_HEADER = re.compile(r'"?original_vide?o_id', re.IGNORECASE)
+_MOST_JSON_BYTES = 1 << 27  # Several times the largest file of Something-Something.
+
+
+class FrameList(Source):
+    """A frame list's videos, in the order of their first lines."""
+
+    def __init__(
+        self, path: Location, root: Location | None, fps: float, num_classes: int | None = None
+    ) -> None:
+        self.location = location = resolve(path)
+        self.root, self._fps = root_for(location, root), as_rate(fps)
+        index = cached_index("framelist1", location, partial(_scan, location))
+        self.names, self._paths = Strings(index, "names"), Strings(index, "paths")
+        self._rows, self._starts = index.arrays["rows"], index.arrays["starts"]
+        self._labels, self._label_starts = index.arrays["labels"], index.arrays["label_starts"]
+        self._digest, self._num_classes = index.notes["digest"], num_classes
+        if num_classes is not None:
+            check_integer("num_classes", num_classes, int(self._labels.max(initial=0)) + 1)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        return f"frame_list({self.location!r})"
+
+    def __getitem__(self, index: int) -> Sample:
+        sample: Sample = {"video": self.video(index), "name": self.names[index]}
+        if self._num_classes is not None:
+            sample["label"] = np.zeros(self._num_classes, np.float32)
+            sample["label"][self._labels[slice(*self._label_starts[index : index + 2])]] = 1
+        return sample
+
+    def video(self, index: int) -> Pixels:
+        rows = self._rows[self._starts[index] : self._starts[index + 1]]
+
+        def open_frame(number: int) -> Any:
+            return open_image_file(under(self.root, self._paths[rows[number]])).source
+
+        return open_frames(open_frame, len(rows), self._fps)
+
+    def locate(self, index: int) -> str:
+        return f"video {self.names[index]!r} of {self.location}"
+
+    def identity(self) -> str:
+        return f"frame_list:{self._digest}"
+
+
+def _scan(location: str, depend_on: DependOn) -> Index:
+    depend_on(location)
+    names: dict[str, int] = {}
+    videos = array("i")
+    labels: set[Any] = set()
+
+    def paths() -> Iterator[str]:
+        for name, path, frame_labels in _records(location):
+            videos.append(video := names.setdefault(name, len(names)))
+            if frame_labels:
+                labels.update((video, int(label)) for label in frame_labels.split(","))
+            yield path
+
+    arrays = Strings.pack("paths", paths()) | Strings.pack("names", names)
+    if not names:
+        raise ValueError(f"{location} lists no frames.")
+    pairs, edges = np.array(sorted(labels), np.int64).reshape(-1, 2), np.arange(len(names) + 1)
+    rows = np.argsort(videos, kind="stable")
+    arrays |= {
+        "rows": rows,
+        "starts": np.searchsorted(np.array(videos)[rows], edges),
+        "labels": pairs[:, 1].copy(),
+        "label_starts": np.searchsorted(pairs[:, 0], edges),
+    }
+    return Index(arrays, {"digest": digest(*arrays.values())})
+
+
+def _records(location: str) -> Iterator[tuple[str, ...]]:
+    """The video's name, the path and the labels of each frame."""
+    above: list[Line] | None = []  # Lines that may be a title, until the header or a record.
+    for line in read_lines(location):
+        match = _USUAL.fullmatch(line.text)
+        record = match.groups() if match and not match[3] else _record(line)
+        if _HEADER.match(line.text.lstrip(DELIMITERS)):  # Joined lists have several.
+            above = None
+        elif record and not above:
+            above = None
+            yield record
+        elif above is not None and not record and len(above) < HEADER_LINES:
+            above.append(line)
+        else:
+            raise (above[0] if above else line).error(
+                "expected a video's name and number, a frame's number, its path, and its labels "
+                'as "" or "1,2". Correct or remove the line.'
+            )
+
+
+def _record(line: Line) -> tuple[str, ...] | None:
+    for delimiter in f" {DELIMITERS}":
+        cells = line._replace(text=line.text.strip(DELIMITERS)).cells(delimiter)
+        if len(cells) < 4 or not cells[0] or None in map(as_integer, cells[1:3]):
+            continue
+        labels = cells.pop() if len(cells) > 4 and _LABELS.fullmatch(cells[-1]) else ""
+        is_split_path = delimiter == " " and re.search(r"\.[A-Za-z]+$", cells[-1])
+        if cells[3] and (len(cells) == 4 or is_split_path):
+            return cells[0], " ".join(cells[3:]), labels
+    return None
+
+
+def frame_list(
+    path: Location, root: Location | None = None, *, fps: float = 30, num_classes: int | None = None
+) -> Dataset:
+    """Videos that are stored as one image for each frame, as SlowFast's frame lists name them.
+
+    Args:
+        path: A file with a line for each frame, in the order of display: the video's name and
+            number, the frame's number, the image's path, and labels as `""` or `"1,2"`.
+        root: Where the paths start. By default it is the list's folder.
+        fps: The number of frames in a second.
+        num_classes: If given, samples have a `label`.
+
+    Returns:
+        A dataset with `video`, uint8 (T, H, W, 3), of which only the chosen frames are read, and
+        its `name`. `label` is float32 (num_classes,), with a 1 for each label of any frame.
+
+    Examples:
+        >>> al.frame_list("ssv2/train.csv").map(T.SampleSegments(4))[0]["video"].shape
+        (4, 48, 80, 3)
+    """
+    return Dataset(FrameList(path, root, fps, num_classes))
+
+
+class SomethingSomething(Source):
+    """The source of `something_something`."""
+
+    def __init__(
+        self, annotations: str, labels: str, frames: FrameList, skip_missing: bool
+    ) -> None:
+        self.location, self._frames = annotations, frames
+        numbers = _class_numbers(labels)
+        by_number = {number: name for name, number in numbers.items()}
+        self.classes = [by_number.get(number, "") for number in range(max(by_number) + 1)]
+        places = {name: place for place, name in enumerate(frames.names)}
+        rows = []
+        for row, record in enumerate(_read_json(annotations, list)):
+            where = f"{annotations}, record {row} (from 0)"
+            if not isinstance(record, dict) or not {"id", "template"} <= record.keys():
+                raise ValueError(f"{where}: expected an 'id' and a 'template' in {record!r:.120}.")
+            name, template = str(record["id"]), _bare(str(record["template"]))
+            if template not in numbers:
+                hint = suggest(template, numbers)
+                raise ValueError(f"{where}: {template!r} is not a class of {labels}. {hint}")
+            if name in places:
+                rows.append((places[name], numbers[template]))
+            elif not skip_missing:
+                raise ValueError(f"{where}: {missing_video(name, frames.location)}")
+        self._videos, self.labels = np.array(rows, np.int64).reshape(-1, 2).T
+
+    def __len__(self) -> int:
+        return len(self._videos)
+
+    def __repr__(self) -> str:
+        return f"something_something({self.location!r})"
+
+    def __getitem__(self, index: int) -> Sample:
+        return {"video": self._frames.video(self._videos[index]), "label": self.labels[index]}
+
+    def locate(self, index: int) -> str:
+        return self._frames.locate(self._videos[index])
+
+    def column(self, name: str) -> np.ndarray | None:
+        return self.labels if name == "label" else None
+
+    def identity(self) -> str:
+        return f"something_something:{digest(self._frames.identity(), self._videos, self.labels)}"
+
+
+def missing_video(name: str, frame_lists: object) -> str:
+    return (
+        f"the video {name!r} is not in {frame_lists}. Add its frames, or pass skip_missing=True "
+        "to leave out such videos."
+    )
+
+
+def _bare(template: str) -> str:
+    return template.replace("[", "").replace("]", "")
+
+
+def _class_numbers(location: str) -> dict[str, int]:
+    numbers = {}
+    for name, value in _read_json(location, dict).items():
+        if (number := as_integer(str(value))) is None or not 0 <= number < 1 << 20:
+            raise ValueError(f"{location}: {name!r} needs a class number, not {value!r:.80}.")
+        numbers[_bare(name)] = number
+    return numbers
+
+
+def _read_json(location: str, kind: type) -> Any:
+    with open_file(location) as file:
+        if len(data := file.read(_MOST_JSON_BYTES + 1)) > _MOST_JSON_BYTES:
+            raise ValueError(f"{location} is over the limit of {_MOST_JSON_BYTES:,} bytes.")
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{location} is not valid JSON ({error}). Write it again.") from None
+    if not isinstance(value, kind) or not value:
+        raise ValueError(f"{location} must hold a {kind.__name__} of entries, not {value!r:.80}.")
+    return value
+
+
+def something_something(
+    annotations: Location,
+    labels: Location,
+    frame_list: Location,
+    root: Location | None = None,
+    *,
+    skip_missing: bool = False,
+) -> Dataset:
+    """One split of Something-Something v2, from its frames.
+
+    Args:
+        annotations: The split's JSON file, a list of records with an `id` and a `template`.
+        labels: The JSON file that gives each template its class number.
+        frame_list: The frame list that has a video for each `id`.
+        root: Where the frames' paths start. By default it is the frame list's folder.
+        skip_missing: Leave out the videos that the frame list lacks, which are otherwise an error.
+
+    Returns:
+        A dataset with `video`, uint8 (T, H, W, 3), and `label`, int64.
+
+    Examples:
+        >>> stem = "ssv2/something-something-v2"
+        >>> data = al.something_something(
+        ...     f"{stem}-train.json", f"{stem}-labels.json", "ssv2/train.csv"
+        ... )
+        >>> data.column("label").tolist()
+        [0, 1]
+    """
+    frames = FrameList(frame_list, root, fps=30)
+    source = SomethingSomething(resolve(annotations), resolve(labels), frames, skip_missing)
+    return Dataset(source)

@@ -1,1 +1,0 @@
-"""File formats as datasets. `anyloader.dataset.source` has the contract that they keep."""
