@@ -83,7 +83,7 @@ def test_a_damaged_entry_is_compiled_and_saved_again(folder):
 def test_a_change_in_an_imported_module_is_noticed(monkeypatch):
     def digest():
         kernel_cache._source_digest.cache_clear()
-        return kernel_cache._source_digest(jit.PACKAGE / "media/kernels/filters.py")
+        return kernel_cache._source_digest(jit.PACKAGE / "_media/kernels/filters.py")
 
     before, source = digest(), kernel_cache._source
     for name, matters in (("simd.py", True), ("color.py", True), ("warp.py", False)):
