@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import re
+from types import SimpleNamespace
 
 import lightning as L
 import numpy as np
@@ -217,6 +218,35 @@ def test_both_of_lightnings_packages_add_the_callback():
         made = package.Trainer(accelerator="cpu", logger=False)
         (found,) = [each for each in made.callbacks if isinstance(each, Hooks)]
         assert isinstance(pickle.loads(pickle.dumps(found)), package.Callback)
+
+
+class Uneven(al.Schedule):
+    """Its epochs have 3, 5, 2 and 4 batches of four."""
+
+    def identity(self):
+        return {"order": "uneven"}
+
+    def samples(self, epoch):
+        return (12, 20, 8, 16)[epoch % 4]
+
+    def indices(self, epoch, start, stop):
+        return np.arange(start, stop) + epoch
+
+
+@pytest.mark.parametrize("reload", [0, 1])
+def test_lightning_follows_epochs_that_differ_in_length(tmp_path, reload):
+    order = SimpleNamespace(schedule=lambda data, setting: Uneven(setting))
+    expected = indices(make(24, 4, al.Loader, order=order, num_epochs=4))
+    run = {"max_epochs": 4, "reload_dataloaders_every_n_epochs": reload, "num_sanity_val_steps": 0}
+    model, saver = Model(), saving(tmp_path, every_n_train_steps=1)
+    trainer(callbacks=[saver], **run).fit(model, make(24, order=order), make(4))
+    assert indices(model.seen) == expected and len(expected) == 14
+    assert len(model.evaluations) == 4
+    for step in range(3, 12):
+        resumed = fit(make(24, order=order), tmp_path / f"step={step}.ckpt", make(4), **run)
+        assert resumed == expected[step:], step
+    half = fit(make(24, order=order), max_epochs=4, limit_train_batches=0.5)
+    assert half == [expected[step] for step in (0, 3, 4, 8, 10, 11)]
 
 
 def test_the_callback_imports_no_loader():

@@ -102,6 +102,23 @@ class FitLoop:
         # The base class's setter, since the fit loop's own answers True under any `max_steps`.
         type(self._loop.epoch_loop).restarting.fset(self._loop, False)
 
+    def set_length(self, loader: Any, length: int) -> None:
+        """Tell Lightning how many batches `loader` has in this epoch, since it asks only once."""
+        loop, trainer = self._loop, self._loop.trainer
+        combined, limit = loop._combined_loader, trainer.limit_train_batches
+        check(self._library, loop, "_combined_loader.limits", "_data_fetcher.length")
+        batches = min(length, limit) if isinstance(limit, int) else max(int(length * limit), 1)
+        for place, each in enumerate(combined.flattened):
+            if each is loader:
+                combined.limits[place] = batches  # In place, since its iterator shares the list.
+        if (total := len(combined)) != loop.max_batches:
+            loop.max_batches = loop._data_fetcher.length = total
+            if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch:
+                trainer.val_check_batch = max(int(total * trainer.val_check_interval), 1)
+        if loop.epoch_loop.restarting and loop.epoch_loop.batch_progress.is_last_batch:
+            # Lightning sees that the saved epoch had ended only if its count reaches this length.
+            self.batches_done = max(self.batches_done, total)
+
     @property
     def batches_done(self) -> int:
         """How many batches of the current epoch Lightning has counted."""

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from anyloader.adapters.torch._loader import DataLoader
 
 _STATE_KEYS = {"version", "epoch", "position", "phase", "dataset", "samples"}
-_PACKAGES = {"lightning.pytorch": "callback", "pytorch_lightning": "legacy_callback"}
 
 # The trainers whose callbacks have been set up, oldest first, each with the name of its library.
 _trainers: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
@@ -110,6 +109,7 @@ class TrainerLink(Link):
         internals.FitLoop(_trainers[trainer], trainer)  # An unknown version stops here.
         self._trainer = weakref.ref(trainer)
         self.ranks = _ranks(trainer.strategy)
+        self._span = 0  # How many of the loader's epochs one of Lightning's takes, once known.
 
     def set_epoch(self, loader: "DataLoader", epoch: int) -> None:
         trainer = self._trainer()
@@ -119,13 +119,17 @@ class TrainerLink(Link):
             return
         if (batches := trainer.num_training_batches) == float("inf"):
             return  # Its one epoch has begun already, with the batch that it prefetches.
-        # One of Lightning's epochs may take several of the loader's, and none may come again.
-        span = loader.options.num_epochs
-        if span is None or len(loaders) > 1:
-            epochs = range(span or 1)
+        each_loop = loader.options.num_epochs
+        if each_loop is not None and len(loaders) == 1:
+            self._span = each_loop
+        elif not self._span:
+            # Lightning may run through this loader several times, and no epoch may come again.
+            epochs = range(each_loop or 1)
             steps = sum(map(loader._bind().sampler.schedule.steps, epochs))
-            span = len(epochs) * -(-batches // max(steps, 1))
-        loader._progress.set_epoch(epoch * span, span)
+            self._span = len(epochs) * -(-batches // max(steps, 1))
+        loader._progress.set_epoch(epoch * self._span, self._span)
+        if each_loop is not None:  # Multigrid's epochs, for one, differ in length.
+            internals.FitLoop(_trainers[trainer], trainer).set_length(loader, len(loader))
 
     def watch(self, loader: "DataLoader", batches: "Batches") -> Iterator[Any]:
         return batches if loader._index_log is None else _logging(loader._index_log, batches)
@@ -170,13 +174,12 @@ def link_for(loader: "DataLoader") -> Link | None:
         return TrainerLink(trainer)
     if (fabrics := internals.fabrics_around(loader)) is not None:
         return FabricLink(loader, fabrics)
-    for package, module in _PACKAGES.items():
+    for package in ("lightning.pytorch", "pytorch_lightning"):
         if any(map(_is_running, internals.instances(package, "Trainer"))):
             raise RuntimeError(
-                "This Trainer lacks anyloader's callback, without which a resumed run can skip or "
-                "repeat batches. Lightning adds it by itself once anyloader is installed with pip. "
-                "Otherwise add LoaderCallback() to the Trainer's callbacks, from "
-                f"anyloader.adapters._trainers.{module}."
+                "This Trainer lacks anyloader's LoaderCallback, without which a resumed run can "
+                "skip or repeat batches. Install anyloader with pip, so that Lightning finds the "
+                "callback, and add to trainer.callbacks instead of replacing that list."
             )
     return None
 
