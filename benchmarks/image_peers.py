@@ -150,7 +150,8 @@ def grain(job: Job, processes: bool) -> Iterator[int]:
     return map(len, batches)
 
 
-def dali(job: Job) -> Iterator[int]:
+def dali(job: Job, hardware_share: float = 0.65) -> Iterator[int]:
+    """On a GPU, `hardware_share` of the images go to its JPEG engines, and the rest to CUDA."""
     from nvidia.dali import fn, pipeline_def, types
 
     gpu, decoder = (0, "mixed") if job.device == "cuda" else (None, "cpu")
@@ -171,6 +172,7 @@ def dali(job: Job) -> Iterator[int]:
             random_area=[0.08, 1],
             random_aspect_ratio=[3 / 4, 4 / 3],
             num_attempts=10,
+            hw_decoder_load=hardware_share,
         )
         images = fn.resize(images, size=[job.size, job.size], interp_type=types.INTERP_LINEAR)
         return fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), **output), labels
