@@ -38,7 +38,7 @@ def training(title: str, folder: Path, job: video_peers.Job, options: Any) -> No
     some = al.Dataset(train.source).subset(range(PACKED_NAMES))
     packed = al.pack(some, folder / "packed", max_side=-(-256 * width // height))
     ours = {}
-    for label, data in {"": train, ", packed": packed.map(train.pipeline)}.items():
+    for label, data in {"": train, ", packed": packed.map(train._reader.pipeline)}.items():
         make = partial(al.wrap, data)
         ours |= harness.everywhere(make, label, batch_size=job.batch_size, num_workers=job.workers)
     readers = video_peers.torchcodec, video_peers.decord
@@ -73,7 +73,7 @@ def sources(title: str, folder: Path, job: video_peers.Job, options: Any) -> Non
         link.symlink_to(folder / name)
     rows = "".join(f"{name},0,0,10,A caption for {name}\n" for name in names)
     (folder / "table.csv").write_text(f"path,label,start,end,caption\n{rows}")
-    pipeline = kinetics(folder, rate=job.rate).train.pipeline
+    pipeline = kinetics(folder, rate=job.rate).train._reader.pipeline
 
     def reading(name: str) -> harness.Contender:
         return harness.through(

@@ -16,7 +16,7 @@ from anyloader._core.errors import is_samples_fault
 from anyloader._core.kinds import ANNOTATIONS, PICTURES
 from anyloader._core.randomness import RowsRng, globals_were_drawn_from, seed_globals
 from anyloader._core.trees import Allocate, Sample
-from anyloader._dataset.dataset import Dataset
+from anyloader._dataset.reader import SampleReader
 from anyloader._dataset.views import ColumnsDiffer, column_forms
 from anyloader._media.image_batch import MAX_STACKED_PIXELS, ImageBatch
 from anyloader._media.pixels import lookup_table
@@ -30,23 +30,23 @@ _WORTH_BATCHING = 4
 
 @dataclass(frozen=True)
 class Columns:
-    """Reads `data` by whole columns. The field `images`, if any, goes as an `ImageBatch`."""
+    """Reads `reader` by whole columns. The field `images`, if any, goes as an `ImageBatch`."""
 
-    data: Dataset
+    reader: SampleReader
     images: str | None
     files: SmallFiles | None = None  # Gives the columns, if the dataset has none of its own.
 
     @classmethod
-    def choose(cls, data: Dataset) -> "Columns | None":
-        """How to read `data` by columns, or None if it has to go sample by sample."""
-        if data.columnar:
-            return cls(data, None)
-        name = _only_image_field(data.pipeline.transforms)
-        if not name or (bare := data.with_transforms(())).runs_user_code:
+    def choose(cls, reader: SampleReader) -> "Columns | None":
+        """How to read `reader` by columns, or None if it has to go sample by sample."""
+        if reader.columnar:
+            return cls(reader, None)
+        name = _only_image_field(reader.pipeline.transforms)
+        if not name or (bare := reader.with_transforms(())).runs_user_code:
             return None
         if not bare.columnar:
-            return cls(data, name, SmallFiles(bare, name))
-        return cls(data, name) if _holds_small(bare, name) else None
+            return cls(reader, name, SmallFiles(bare, name))
+        return cls(reader, name) if _holds_small(bare, name) else None
 
     def read(
         self,
@@ -61,7 +61,7 @@ class Columns:
 
         With `defers`, a pending `Normalize` is left to the device.
         """
-        data, indices = self.data, plan.indices[rows]
+        reader, indices = self.reader, plan.indices[rows]
         if self.images is not None:
             files, keys = self.files, plan.keys[rows]
             if len(rows) < _WORTH_BATCHING or (files and not files.is_worth_trying):
@@ -69,23 +69,23 @@ class Columns:
             if files:
                 columns = files.read(indices.tolist(), keys.tolist(), heartbeat, context)
             else:
-                columns = data.read_columns(indices, np.empty, context)
+                columns = reader.read_columns(indices, np.empty, context)
             rng = RowsRng(keys, context)
             return columns and self._with_images(self.images, columns, rng, allocate, defers)
-        if data.runs_user_code:
+        if reader.runs_user_code:
             seed_globals(0)
         try:
-            batch = data.load_columns(indices, allocate, context)
+            batch = reader.load_columns(indices, allocate, context)
         except ColumnsDiffer:  # Later transforms may make the parts of a concat alike.
             return None
         # Draws for a whole batch would depend on which rows this process holds.
-        return None if data.runs_user_code and globals_were_drawn_from(0) else batch
+        return None if reader.runs_user_code and globals_were_drawn_from(0) else batch
 
     def _with_images(
         self, name: str, columns: Sample, rng: RowsRng, allocate: Allocate, defers: bool
     ) -> Sample:
         columns[name] = ImageBatch.from_array(columns[name])
-        batch = self.data.pipeline.transform(columns, rng)
+        batch = self.reader.pipeline.transform(columns, rng)
         if (images := batch.get(name)) is None:  # A `select` left them out.
             return batch
         if self.files and math.prod(images.size) > MAX_STACKED_PIXELS:
@@ -113,7 +113,7 @@ def _only_image_field(steps: tuple[Transform, ...]) -> str | None:
     return names.pop() if len(names) == 1 else None
 
 
-def _holds_small(bare: Dataset, name: str) -> bool:
+def _holds_small(bare: SampleReader, name: str) -> bool:
     """Whether every sample has a small image in `name`, and nothing that would move with it.
 
     A column of one of our own sources has the same shape and dtype in all its rows.

@@ -23,6 +23,7 @@ from anyloader._core.kinds import FieldKinds
 from anyloader._core.randomness import Rng, preserved_globals, seed_globals
 from anyloader._core.trees import Allocate, Sample
 from anyloader._dataset.dataset import Dataset
+from anyloader._dataset.reader import SampleReader
 from anyloader._dataset.views import CollateFn, StepPart
 from anyloader._dataset.wrap import Wrapped
 from anyloader._media.conversion import for_user
@@ -42,7 +43,7 @@ class MadeBatch(NamedTuple):
 class _Way(NamedTuple):
     """How the batches of one dataset are made. It is chosen once."""
 
-    data: Dataset
+    reader: SampleReader
     collate_fn: CollateFn | None
     columns: Columns | None
     load: Load
@@ -83,9 +84,10 @@ class BatchMaker:
     ) -> None:
         self.data, self.on_error, self.with_valid, self.joined = data, on_error, with_valid, joined
         self.with_index, self.channels_last = with_index, channels_last
-        parts = () if data.view is None else data.view.step_parts(data, collate_fn is not None)
+        view = data._reader.view
+        parts = () if view is None else view.step_parts(data, collate_fn is not None)
         self._ways = [
-            _choose_way(part.data, part.collate_fn or collate_fn, defer_normalize)
+            _choose_way(part.data._reader, part.collate_fn or collate_fn, defer_normalize)
             for part in parts or [StepPart(data, None)]
         ]
 
@@ -100,10 +102,10 @@ class BatchMaker:
         if isinstance(rows, range):
             rows = np.arange(rows.start, rows.stop)
         way = self._ways[plan.choices.part or 0]
-        making = _Making(self, way, plan, rows, heartbeat, way.data.batch_stages)
+        making = _Making(self, way, plan, rows, heartbeat, way.reader.batch_stages)
         with stopwatch.Stopwatch() as seconds:
             if way.collate_fn is None:
-                with way.data.keep_globals():
+                with way.reader.keep_globals():
                     batch = making.collate(allocate, way.defers_normalize)
             else:
                 with preserved_globals():
@@ -114,38 +116,38 @@ class BatchMaker:
         return MadeBatch(batch, making.filler.failures, seconds)
 
 
-def _choose_way(data: Dataset, collate_fn: CollateFn | None, defer_normalize: bool) -> _Way:
+def _choose_way(reader: SampleReader, collate_fn: CollateFn | None, defer_normalize: bool) -> _Way:
     if collate_fn is None:
-        defers = defer_normalize and not any(stage.reads_pixels for stage in data.batch_stages)
-        defers &= len(mixing_stages(data.batch_stages)) < 2  # A device does one mixing.
-        return _Way(data, None, Columns.choose(data), data.load, defers)
-    if mixing_stages(data.batch_stages):
+        defers = defer_normalize and not any(stage.reads_pixels for stage in reader.batch_stages)
+        defers &= len(mixing_stages(reader.batch_stages)) < 2  # A device does one mixing.
+        return _Way(reader, None, Columns.choose(reader), reader.load, defers)
+    if mixing_stages(reader.batch_stages):
         raise PipelineError(
             "MixUp and CutMix work on the loader's own batches, which collate_fn replaces. "
             "Leave out collate_fn, or mix inside it."
         )
-    is_wrapped = all(each.parts or isinstance(each.source, Wrapped) for each in data.walk())
-    steps = (step for each in data.walk() for step in each.pipeline.transforms)
+    is_wrapped = all(each.parts or isinstance(each.source, Wrapped) for each in reader.walk())
+    steps = (step for each in reader.walk() for step in each.pipeline.transforms)
     is_untouched = all(isinstance(step, Label) for step in steps)  # As a builder adds.
-    load = _OwnItems(data) if is_wrapped and is_untouched else data.load
-    return _Way(data, collate_fn, None, load, False)
+    load = _OwnItems(reader) if is_wrapped and is_untouched else reader.load
+    return _Way(reader, collate_fn, None, load, False)
 
 
-def _may_look_at_pixels(data: Dataset) -> bool:
+def _may_look_at_pixels(reader: SampleReader) -> bool:
     """Whether users' code, other than a transform of the images alone, runs on the samples."""
-    sources = (each.source.runs_user_code for each in data.walk())
-    looks = (step.runs_user_code and not step.effects().kinds for step in data.steps())
-    return any(sources) or any(looks) or data.obeys("packing")  # Which count tokens by size.
+    sources = (each.source.runs_user_code for each in reader.walk())
+    looks = (step.runs_user_code and not step.effects().kinds for step in reader.steps())
+    return any(sources) or any(looks) or reader.obeys("packing")  # Which count tokens by size.
 
 
 @dataclass(frozen=True)
 class _OwnItems:
     """Loads the items of untransformed wrapped datasets as those datasets made them."""
 
-    data: Dataset
+    reader: SampleReader
 
     def __call__(self, index: int, key: int, context: Context) -> Any:
-        leaf, index = self.data.origin(index)
+        leaf, index = self.reader.origin(index)
         wrapped = cast(Wrapped, leaf.source)
         seed_globals(key)
         item = wrapped.source[wrapped.index_in(context, index)]
@@ -170,7 +172,7 @@ class _Making:
         if packing := plan.choices.packing:
             self._packed = packed = PackedBatch(plan, rows, packing, len(maker.data))
             plan, rows = packed.plan, packed.places
-        self.filler = RowFiller(way.data, plan, rows, maker.on_error, heartbeat, way.load)
+        self.filler = RowFiller(way.reader, plan, rows, maker.on_error, heartbeat, way.load)
 
     def collate(self, allocate: Allocate, defers_normalize: bool) -> Sample:
         if packing := self.plan.choices.packing:
@@ -219,7 +221,7 @@ class _Making:
         filler = self._other(np.array([row])).filler
         # Only decoding shows whether the row's owner had to replace it.
         decodes = self._maker.on_error != "raise"
-        filler.skips_pixels = not (pixels or decodes or _may_look_at_pixels(self._way.data))
+        filler.skips_pixels = not (pixels or decodes or _may_look_at_pixels(self._way.reader))
         found: list[Sample] = []
         filler.fill(lambda _, sample: found.append(for_user(sample) if decodes else sample))
         return found[0]
@@ -248,7 +250,7 @@ class _Making:
         if not is_samples_fault(error):
             raise error
         batch = self._by_rows(allocate, defers)
-        if self._way.data.runs_user_code and not self.filler.met_bad_sample:
+        if self._way.reader.runs_user_code and not self.filler.met_bad_sample:
             error.add_note("read_batch raised this, although each of its samples loads alone.")
             raise error
         return batch
@@ -283,9 +285,9 @@ class _Making:
                 if decodes_at_once or isinstance(error, PipelineError):
                     raise
         except Mismatch as mismatch:
-            data, index = self._way.data, filler.index
-            indices = np.where(index < len(data), index, filler.plan.indices[0])
-            first, second = (data.describe(int(indices[place])) for place in mismatch.rows or ())
+            reader, index = self._way.reader, filler.index
+            indices = np.where(index < len(reader), index, filler.plan.indices[0])
+            first, second = (reader.describe(int(indices[place])) for place in mismatch.rows or ())
             raise mismatch.explain(first, second) from None
         self.filler = replace(filler)  # Lists are decoded last. One at a time, the bad file shows.
         return self._by_rows(allocate, defers, decodes_at_once=True)

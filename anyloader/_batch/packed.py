@@ -35,10 +35,10 @@ class PackedBatch:
 
     def read_at_once(self, filler: RowFiller) -> list[Sample] | None:
         """The samples of an untransformed table. After trouble, they are loaded one by one."""
-        data = filler.data
+        reader = filler.reader
         with suppress(OSError, ValueError, OverflowError):
-            if not data.is_transformed:
-                return data.source.read_many(self.plan.indices[filler.sample_rows])
+            if not reader.is_transformed:
+                return reader.source.read_many(self.plan.indices[filler.sample_rows])
         return None
 
     def listed(self, sample: Sample) -> Sample:
@@ -109,7 +109,7 @@ class PackedBatch:
             if own != sizes or None in own:
                 place = next(p for p, n in enumerate(own) if n is None or n != sizes[p])
                 raise PipelineError(
-                    f"{filler.data.describe(int(filler.index[place]))} has {sizes[place]} of "
+                    f"{filler.reader.describe(int(filler.index[place]))} has {sizes[place]} of "
                     f"{packing.field!r} and {own[place]} of {name!r}. Make them alike, or name the "
                     "fields to pack with per_token=."
                 )

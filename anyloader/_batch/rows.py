@@ -17,7 +17,7 @@ from anyloader._core.context import Context
 from anyloader._core.errors import BadSampleError, OnError, cause_of, is_mistake, is_samples_fault
 from anyloader._core.kinds import NO_KINDS
 from anyloader._core.randomness import Rng
-from anyloader._dataset.dataset import Dataset
+from anyloader._dataset.reader import SampleReader
 from anyloader._storage.retries import retrying
 from anyloader.sampler._plan import Plan
 
@@ -36,7 +36,7 @@ Put = Callable[[int, Any], None]
 class RowFiller:
     """Fills `rows` of one plan. Afterwards `index`, `valid` and `failures` say what they hold."""
 
-    data: Dataset
+    reader: SampleReader
     plan: Plan
     rows: np.ndarray
     on_error: OnError
@@ -57,7 +57,7 @@ class RowFiller:
         """Hand each row to `put` in order. A bad sample is raised, or another takes its place."""
         indices = self.plan.indices[self.sample_rows].tolist()
         keys = self.plan.keys[self.sample_rows].tolist()
-        self.data.prefetch(indices)
+        self.reader.prefetch(indices)
         for place, (index, key) in enumerate(zip(indices, keys, strict=True)):
             if problem := self._attempt(index, key, place, put):
                 self._replace(index, key, place, put, problem)
@@ -82,7 +82,7 @@ class RowFiller:
         """The cause of an error that `on_error` covers. Any other is raised."""
         stopwatch.enter(stopwatch.COLLATE)
         if self.on_error == "raise" or not is_samples_fault(error):
-            error.add_note(f"While loading {self.data.describe(index)}.")
+            error.add_note(f"While loading {self.reader.describe(index)}.")
             if self.on_error != "raise" and is_mistake(error):
                 error.add_note(
                     f"on_error does not cover a {type(error).__name__}, which is usually a mistake "
@@ -105,7 +105,7 @@ class RowFiller:
                 f"place: {problem}"
             )
         if self.valid[place]:
-            reason = f"{self.data.describe(failed)}: {problem}"
+            reason = f"{self.reader.describe(failed)}: {problem}"
             self.failures.append(Failure(failed, reason))
             if self.on_error == "mask":
                 self.valid[place] = False

@@ -8,7 +8,7 @@ from anyloader._core import stopwatch
 from anyloader._core.context import Context
 from anyloader._core.errors import is_passing, is_samples_fault
 from anyloader._core.trees import Sample
-from anyloader._dataset.dataset import Dataset
+from anyloader._dataset.reader import SampleReader
 from anyloader._media.image_batch import ImageBatch
 from anyloader._media.pixels import Pixels
 
@@ -16,14 +16,14 @@ _PLAIN = (int, str, np.generic, float)
 
 
 class SmallFiles:
-    """Reads `data`, which has no transforms, as columns if `name` holds small images of one size.
+    """Reads a dataset without transforms as columns, if `name` holds small images of one size.
 
     Every sample is checked. After one batch that does not fit, no other is tried, so that no more
     files are read twice. That only decides the speed: the bytes are the same either way.
     """
 
-    def __init__(self, data: Dataset, name: str) -> None:
-        self._data, self._name = data, name
+    def __init__(self, reader: SampleReader, name: str) -> None:
+        self._reader, self._name = reader, name
         self.is_worth_trying = True
 
     def read(
@@ -44,7 +44,7 @@ class SmallFiles:
     def _stack(
         self, indices: list[int], keys: list[int], heartbeat: Heartbeat, context: Context
     ) -> Sample | None:
-        load, name, own = self._data.load, self._name, Context(context.step)
+        load, name, own = self._reader.load, self._name, Context(context.step)
         samples: list[Sample] = []
         for index, key in zip(indices, keys, strict=True):
             heartbeat(index)
@@ -58,7 +58,7 @@ class SmallFiles:
                     return None
                 stack, whole = np.empty((len(indices), *image.shape), np.uint8), image.window
                 form = source.shape, source.dtype, False, sample.keys()
-                self._data.prefetch(indices[1:])
+                self._reader.prefetch(indices[1:])
             if (source.shape, source.dtype, image.flat, sample.keys()) != form:
                 return None
             stopwatch.enter(stopwatch.DECODE)

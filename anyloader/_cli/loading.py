@@ -42,7 +42,7 @@ def open_pipeline(
     options = override(override({}, {"shuffle": True, "batch_size": batch_size}), data.defaults)
     options = override(options, {name: v for name, v in given.items() if v is not None})
     data = data.with_defaults(**options | {"as_tuple": None})
-    if data.is_transformed or data.runs_user_code:
+    if data._reader.is_transformed or data._reader.runs_user_code:
         return data, []
     sample = _first_good_sample(data)
     if not (steps := _usual_steps(sample, for_viewing)):
@@ -58,7 +58,7 @@ def open_pipeline(
 def _first_good_sample(data: Dataset) -> Sample:
     for index in range(min(len(data), _TRIES)):
         try:
-            return data.load(index, 0)
+            return data._reader.load(index, 0)
         except BadSampleError:
             continue
     return {}  # The loader reports it.

@@ -91,7 +91,7 @@ def open_source(arguments: argparse.Namespace) -> Dataset:
 def _refuse_unread_files(name: str, data: Dataset) -> None:
     """Or `check` would call a list of files good without opening one."""
     with suppress(BadSampleError):
-        row = data.load(0, 0) if len(data) else {}
+        row = data._reader.load(0, 0) if len(data) else {}
         for column, cell in row.items():
             if "image" in row or not isinstance(cell, str):
                 continue

@@ -106,4 +106,4 @@ def _without_size(data: Dataset, common: Config) -> Dataset:
         for key, value in data.defaults.items()
         if key not in BATCH_SIZES or value != common.get(key)
     }
-    return Dataset(data.source, (data.pipeline,), defaults, data.reader)
+    return Dataset(data.source, (data._reader.pipeline,), defaults, data._reader.options)

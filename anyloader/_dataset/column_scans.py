@@ -26,7 +26,7 @@ _MOST_TRIED = 1000  # How many bad samples may come before the one that shows th
 
 def find_follower(data: Dataset, choice: str, field: str | None) -> Transform | None:
     """The first transform that obeys an order's `choice`, on `field` if one is given."""
-    steps = tuple(step for each in data.walk() for step in each.pipeline.transforms)
+    steps = tuple(step for each in data._reader.walk() for step in each.pipeline.transforms)
     at = follower_place(steps, choice, field)
     return None if at is None else steps[at]
 
@@ -45,10 +45,10 @@ def gather(
     data: Dataset, read: Callable[[Dataset, Steps], np.ndarray], later: Steps = ()
 ) -> np.ndarray:
     """`read(innermost dataset, all its samples' transforms)` for each, in the order of `data`."""
-    steps = (*data.pipeline.transforms, *later)
-    if data.view is None:
+    steps = (*data._reader.pipeline.transforms, *later)
+    if data._reader.view is None:
         return read(data, steps)
-    return data.view.gather(lambda part: gather(part, read, steps))
+    return data._reader.view.gather(lambda part: gather(part, read, steps))
 
 
 def stored_name(name: str, steps: Steps) -> str:
@@ -90,7 +90,7 @@ def field_values(data: Dataset, name: str) -> np.ndarray:
         return np.arange(*starts[-2:])
 
     numbers = gather(data, numbered)
-    if data.view is None:
+    if data._reader.view is None:
         wanted, places = numbers, numbers
     else:
         wanted, places = np.unique(numbers, return_inverse=True)
@@ -104,8 +104,9 @@ def field_values(data: Dataset, name: str) -> np.ndarray:
         parts = [_as_array([value for part in parts for value in part.tolist()])]
     values = np.concatenate(parts)[places] if parts else np.empty(0)
     if len(values) and values.dtype == object and all(each is None for each in values):
-        with data.keep_globals():  # No source has it. A view may add it, as a mix adds `source`.
-            require_field(data.load(0, 0), name, "A column")
+        # No source has it. A view may add it, as a mix adds `source`.
+        with data._reader.keep_globals():
+            require_field(data._reader.load(0, 0), name, "A column")
         return _as_array(read_samples(data, np.arange(len(data)), partial(_value, name)))
     return values
 
@@ -119,9 +120,9 @@ def _leaf_values(leaf: Dataset, steps: Steps, name: str, rows: np.ndarray) -> np
     last = max(writers, default=0)
     if not last and (stored := stored_column(leaf, names[0])) is not None:
         return _as_array(stored)[rows]
-    data = leaf.with_transforms(steps[:last])
+    data = leaf._with_transforms(steps[:last])
     if not last and (own := holding_fields(data, names[:1])):
-        data = data.select(own).with_transforms(())
+        data = data.select(own)._with_transforms(())
 
     def scan() -> np.ndarray:
         return _as_array(read_samples(data, rows, partial(_value, names[last])))
@@ -134,7 +135,7 @@ def _leaf_values(leaf: Dataset, steps: Steps, name: str, rows: np.ndarray) -> np
         found.append(values := scan())
         return Index({} if values.dtype.hasobject else {"values": values})
 
-    key = fingerprint((leaf.source, leaf.reader.kinds, names[0], rows))
+    key = fingerprint((leaf.source, leaf._reader.options.kinds, names[0], rows))
     kept = cached_index("column1", key, index).arrays.get("values")
     return kept if kept is not None else found[0] if found else scan()
 
@@ -157,8 +158,8 @@ def holding_fields(data: Dataset, names: Sequence[str]) -> list[str] | None:
     own: list[str] = []
     for index in range(min(len(data), _MOST_TRIED)):
         try:
-            with data.keep_globals():
-                own = list(data.load(index, 0))
+            with data._reader.keep_globals():
+                own = list(data._reader.load(index, 0))
             break
         except Exception as error:
             if not is_samples_fault(error):

@@ -2,47 +2,39 @@
 
 import operator
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cached_property
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anyloader._core import stopwatch
 from anyloader._core.context import Context
 from anyloader._core.digest import digest
 from anyloader._core.errors import PipelineError, check_choice, check_integer
-from anyloader._core.kinds import KINDS, FieldKinds, Kind
+from anyloader._core.kinds import KINDS, Kind
 from anyloader._core.randomness import (
     ENCLOSING,
-    Rng,
     fresh_key,
     hash_at,
-    preserved_globals,
-    seed_globals,
 )
-from anyloader._core.trees import Allocate, Sample
+from anyloader._core.trees import Sample
 from anyloader._dataset.column_scans import field_values
 from anyloader._dataset.defaults import override
 from anyloader._dataset.filtering import Test, passing
-from anyloader._dataset.reader import Reader
-from anyloader._dataset.source import Source
+from anyloader._dataset.reader import ReadOptions, SampleReader
+from anyloader._dataset.source import BuiltInSource
 from anyloader._dataset.splitting import split_rows
-from anyloader._dataset.views import Concat, Located, Subset, View
+from anyloader._dataset.views import Concat, Located, Subset
 from anyloader._media.conversion import for_user
 from anyloader._media.image_cache import ImageCache
 from anyloader.sampler._permutation import permute
 from anyloader.sampler._plan import draw_keys
 from anyloader.transforms._base import Transform
-from anyloader.transforms._compose import Compose, TransformLike
+from anyloader.transforms._compose import TransformLike
 from anyloader.transforms._fields import DeclareKinds, Rename, Select
 from anyloader.transforms._functions import Function
-from anyloader.transforms._stages import BatchStage, mixing_stages
+from anyloader.transforms._stages import mixing_stages
 
 
 class Dataset:
@@ -52,26 +44,31 @@ class Dataset:
     such as `al.image_folder`, or from `al.wrap`, and not by calling this class. No method changes a
     dataset: each returns a new one.
 
+    Attributes:
+        source: The `Source` that the samples come from.
+        defaults: The loader arguments that `with_defaults` attached.
+
     Examples:
         >>> data = al.image_folder("photos").map(T.CenterCrop(32))
         >>> len(data), data[0]["image"].shape, int(data[0]["label"])
         (12, (32, 32, 3), 0)
     """
 
+    source: BuiltInSource
+    defaults: dict[str, Any]
+    _reader: SampleReader
+    _size: int
+
     def __init__(
         self,
-        source: Source,
+        source: BuiltInSource,
         transforms: Iterable[TransformLike] = (),
         defaults: Mapping[str, Any] | None = None,
-        reader: Reader | None = None,
+        options: ReadOptions | None = None,
     ) -> None:
-        self.source, self.reader = source, reader or Reader()
-        self.defaults = dict(defaults or {})
-        self.view = source if isinstance(source, View) else None
-        self.parts: Sequence[Dataset] = () if self.view is None else self.view.parts
-        self.pipeline: Compose = Compose(transforms, earlier=[p.pipeline for p in self.parts])
-        self._size = len(source)
-        self._kinds = FieldKinds({**source.kinds, **self.reader.kinds}, {}, source.keypoint_pairs)
+        # `__setattr__` is for users, and would refuse these.
+        vars(self).update(source=source, defaults=dict(defaults or {}), _size=len(source))
+        vars(self).update(_reader=SampleReader(source, transforms, options or ReadOptions()))
 
     def __len__(self) -> int:
         return self._size
@@ -83,7 +80,7 @@ class Dataset:
         source or function that a loader runs, they follow that loader's seed. For the same draws
         at every call, use `sample`.
         """
-        if mixing_stages(self.batch_stages):
+        if mixing_stages(self._reader.batch_stages):
             raise PipelineError(
                 "MixUp and CutMix work on whole batches, so data[i] would leave them out. Load "
                 "this dataset with one of anyloader's loaders, or map them over the dataset that "
@@ -93,7 +90,9 @@ class Dataset:
         if ENCLOSING.get():
             return self._finished(index, fresh_key(), Context())
         # Threads that share the global generator may draw one key twice, but not for one index.
-        return self._finished(index, hash_at(fresh_key(), index) if self._draws else 0, Context())
+        return self._finished(
+            index, hash_at(fresh_key(), index) if self._reader.draws else 0, Context()
+        )
 
     def __iter__(self) -> Iterator[Sample]:
         """Each sample in turn. Without this, an IndexError in users' code would end the loop."""
@@ -101,14 +100,12 @@ class Dataset:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """As in `loader.dataset.size = 64`: this reaches a wrapped dataset, or else it raises."""
-        if "_kinds" not in vars(self):  # It is still being made.
-            return super().__setattr__(name, value)
         if name in vars(self) or not hasattr(wrapped := self.source.users_object(), name):
             raise AttributeError(
                 f"Setting {name!r} on an anyloader dataset would have no effect. Set it on your "
                 "own dataset or transform, or make a new dataset and a new loader."
             )
-        return setattr(wrapped, name, value)
+        setattr(wrapped, name, value)
 
     if not TYPE_CHECKING:
 
@@ -120,13 +117,13 @@ class Dataset:
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         """The samples of one batch. torch's own DataLoader calls this."""
-        if any(each.view is not None and each.view.needs_order for each in self.walk()):
+        if any(each.view is not None and each.view.needs_order for each in self._reader.walk()):
             raise PipelineError(
                 "Only anyloader's own loaders follow the weights or strategy of a mix. Load this "
                 "dataset with anyloader.adapters.torch.DataLoader."
             )
         samples = [self[index] for index in indices]
-        for stage in self.batch_stages:
+        for stage in self._reader.batch_stages:
             samples = stage.finish_samples(samples)
         return samples
 
@@ -152,7 +149,7 @@ class Dataset:
         return self._finished(index, key, Context(epoch=epoch, order="sequential"))
 
     def __repr__(self) -> str:
-        steps = "".join(f"\n  {each!r}" for each in self.pipeline.transforms)
+        steps = "".join(f"\n  {each!r}" for each in self._reader.pipeline.transforms)
         classes = self.source.classes
         counts = f"{self._size:,} samples" + (f", {len(classes):,} classes" if classes else "")
         return f"Dataset({self.source!r}, {counts}){steps}"
@@ -174,7 +171,7 @@ class Dataset:
             if own := [each for each in transforms if isinstance(each, Transform)]:
                 raise TypeError(f"Give field={field!r} to {own[0]} itself, not to map().")
             transforms = tuple(Function(each, field) for each in transforms)
-        return Dataset(self.source, (self.pipeline, *transforms), self.defaults, self.reader)
+        return self._with_transforms((self._reader.pipeline, *transforms))
 
     def random_map(
         self, function: Callable[[Any, np.random.Generator], Any], field: str | None = None
@@ -204,8 +201,10 @@ class Dataset:
             ['label']
         """
         names = tuple(n for each in fields for n in ([each] if isinstance(each, str) else each))
-        source = self.source if self.pipeline.transforms else self.source.narrow(names)
-        return Dataset(source, (self.pipeline, Select(names)), self.defaults, self.reader)
+        source = self.source if self._reader.pipeline.transforms else self.source.narrow(names)
+        return Dataset(
+            source, (self._reader.pipeline, Select(names)), self.defaults, self._reader.options
+        )
 
     def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Dataset":
         """Give fields other names.
@@ -366,7 +365,7 @@ class Dataset:
             3
         """
         defaults = override(self.defaults, options)
-        return Dataset(self.source, (self.pipeline,), defaults, self.reader)
+        return Dataset(self.source, (self._reader.pipeline,), defaults, self._reader.options)
 
     def cache(self, folder: str | os.PathLike[str], max_bytes: int | None = None) -> "Dataset":
         """Keep copies of the images that are quicker to decode. The batches stay the same.
@@ -395,7 +394,7 @@ class Dataset:
     @property
     def category_ids(self) -> np.ndarray:
         """For each label, the id of its category in COCO's files: `data.category_ids[labels]`."""
-        found = [each.source.category_ids for each in self.walk() if not each.parts]
+        found = [each.source.category_ids for each in self._reader.walk() if not each.parts]
         if found[0] is None or any(each != found[0] for each in found):
             raise AttributeError(
                 f"{self.source!r} has no one list of category ids. Only coco_detection gives them, "
@@ -403,140 +402,22 @@ class Dataset:
             )
         return np.array(found[0])
 
-    # The rest is for loaders and for sources made of other datasets.
-
-    def load(self, index: int, key: int, context: Context | None = None) -> Sample:
-        """One transformed sample, with its pixels still undecoded. Call inside `keep_globals`.
-
-        Afterwards, `context` has the kinds of its fields.
-        """
-        had_torch, context = "torch" in sys.modules, context or Context()
-        if self.view is not None:
-            sample = self.view.load(index, key, context)
-        else:
-            if self.source.runs_user_code:
-                seed_globals(key)
-            context.kinds = self._kinds
-            sample = self.reader.read(
-                self.source, self.source.index_in(context, index), self._kinds
-            )
-        sample = self.pipeline.transform(sample, Rng(key, context))
-        if not had_torch and "torch" in sys.modules and self.runs_user_code:
-            return self.load(index, key, context)  # Torch came too late to be seeded.
-        return sample
-
-    def load_columns(self, indices: np.ndarray, allocate: Allocate, context: Context) -> Sample:
-        """Whole columns of a `columnar` dataset."""
-        columns = self.read_columns(indices, allocate, context)
-        if not self.pipeline.transforms:
-            return columns
-        return self.pipeline.transform(columns, Rng(0, context))
-
-    def read_columns(self, indices: np.ndarray, allocate: Allocate, context: Context) -> Sample:
-        """The same before this dataset's own transforms."""
-        if self.view is not None:
-            return self.view.load_columns(indices, allocate, context)
-        context.kinds = self._kinds
-        stage = stopwatch.enter(stopwatch.READ)
-        columns = self.source.read_columns(indices, allocate)
-        stopwatch.enter(stage)
-        return columns
-
-    def prefetch(self, indices: Iterable[int]) -> None:
-        """Tell sources on slow storage which samples are about to be loaded, in that order."""
-        if not self._prefetches:
-            return
-        wanted: dict[int, tuple[Source, list[int]]] = {}
-        for leaf, there in map(self.origin, indices):
-            wanted.setdefault(id(leaf.source), (leaf.source, []))[1].append(there)
-        for source, upcoming in wanted.values():
-            source.prefetch(upcoming)
-
-    def origin(self, index: int) -> tuple["Dataset", int]:
-        """The innermost dataset that holds a sample, and its index there."""
-        if self.view is None:
-            return self, index
-        part, index = self.view.find(index)
-        return part.origin(index)
-
-    def describe(self, index: int) -> str:
-        """For messages: the sample's index, and its file or record where that is known."""
-        leaf, there = self.origin(index)
-        where = leaf.source.locate(there)
-        return f"sample {index} ({where})" if where else f"sample {index}"
-
     def locate(self, index: int) -> str:
-        """A sample's file or record, or else its source and its index there."""
-        leaf, there = self.origin(index)
+        """Where a sample comes from: its file or record, or else its source and its index there.
+
+        Args:
+            index: The sample's position in the dataset.
+
+        Examples:
+            >>> al.image_folder("photos").locate(0)
+            '...photos/ant/000.jpg'
+        """
+        leaf, there = self._reader.origin(self._checked(index))
         return leaf.source.locate(there) or f"{leaf.source!r}[{there}]"
 
-    def walk(self) -> Iterator["Dataset"]:
-        """The datasets that this one is made of, then itself."""
-        for part in self.parts:
-            yield from part.walk()
-        yield self
-
-    def steps(self) -> Iterator[Transform]:
-        """Every transform of it and of its parts, nested ones included."""
-        return (step for each in self.walk() for step in each.pipeline.walk())
-
-    def obeys(self, choice: str) -> bool:
-        """Whether a transform follows this part of the `Context`, such as "crop_scale"."""
-        return any(choice in each.pipeline.effects().follows for each in self.walk())
-
-    def with_transforms(self, transforms: Iterable[TransformLike]) -> "Dataset":
+    def _with_transforms(self, transforms: Iterable[TransformLike]) -> "Dataset":
         """The same source, read in the same way, under other transforms."""
-        return Dataset(self.source, transforms, self.defaults, self.reader)
-
-    def keep_globals(self) -> AbstractContextManager[None]:
-        return preserved_globals() if self.runs_user_code else nullcontext()
-
-    @cached_property
-    def identity(self) -> str:
-        """Tells saved state whether this is the same data. Transforms are not part of it."""
-        return self.source.identity()
-
-    @cached_property
-    def columnar(self) -> bool:
-        """Whether batches can be read and transformed whole, with no work for each sample."""
-        return all(
-            each.source.columnar and all(step.columnar for step in each.pipeline.transforms)
-            for each in self.walk()
-        )
-
-    @cached_property
-    def is_transformed(self) -> bool:
-        """Whether it, or any dataset that it is made of, has a transform."""
-        return any(each.pipeline.transforms for each in self.walk())
-
-    @cached_property
-    def runs_user_code(self) -> bool:
-        sources = (each.source.runs_user_code for each in self.walk())
-        return any(sources) or any(step.runs_user_code for step in self.steps())
-
-    @cached_property
-    def batch_stages(self) -> list[BatchStage]:
-        stages = [stage for part in self.parts for stage in part.batch_stages]
-        if any(a != b for a, b in pairwise(mixing_stages(p.batch_stages) for p in self.parts)):
-            raise PipelineError(
-                "MixUp and CutMix mix the rows of a batch whichever dataset they come from, but "
-                "these datasets do not all have the same. Map them over the joined dataset."
-            )
-        for step in self.pipeline.walk():
-            if names := step.effects().renames:
-                stages = [stage.renamed(names) for stage in stages]
-            elif (own := step.batch_stage()) is not None:
-                stages.append(own)
-        return [stage for number, stage in enumerate(stages) if stage not in stages[:number]]
-
-    @cached_property
-    def _prefetches(self) -> bool:
-        return any(each.source.prefetches for each in self.walk())
-
-    @cached_property
-    def _draws(self) -> bool:
-        drawing = (each.pipeline.effects().draws is not False for each in self.walk())
-        return self.runs_user_code or any(drawing)
+        return Dataset(self.source, transforms, self.defaults, self._reader.options)
 
     def _checked(self, index: Any) -> int:
         if isinstance(index, str):
@@ -548,28 +429,32 @@ class Dataset:
         return operator.index(index) % self._size
 
     def _finished(self, index: int, key: int, context: Context) -> Sample:
-        with self.keep_globals():
-            return for_user(self.load(index, key, context))
+        with self._reader.keep_globals():
+            return for_user(self._reader.load(index, key, context))
 
     def _declared_from_start(self, kinds: Mapping[str, Kind]) -> "Dataset":
         """The same dataset, whose sources declare these kinds under the names that they use."""
-        for step in reversed(self.pipeline.transforms):
+        for step in reversed(self._reader.pipeline.transforms):
             effects = step.effects()
             gone = effects.renames.keys() - effects.renames.values()
             kinds = {effects.name_before(n): kind for n, kind in kinds.items() if n not in gone}
-        if self.view is not None:
-            view = self.view.with_parts(lambda part: part._declared_from_start(kinds))
-            return Dataset(view, [self.pipeline], self.defaults)
-        reader = replace(self.reader, kinds={**self.reader.kinds, **kinds})
-        return Dataset(self.source.with_kinds(kinds), [self.pipeline], self.defaults, reader)
+        if self._reader.view is not None:
+            view = self._reader.view.with_parts(lambda part: part._declared_from_start(kinds))
+            return Dataset(view, [self._reader.pipeline], self.defaults)
+        options = replace(self._reader.options, kinds={**self._reader.options.kinds, **kinds})
+        return Dataset(
+            self.source.with_kinds(kinds), [self._reader.pipeline], self.defaults, options
+        )
 
     def _cached(self, cache: ImageCache) -> "Dataset":
         """The same dataset, whose sources read through `cache` unless they have one already."""
-        if self.view is None:
-            reader = replace(self.reader, cache=cache)
-            return Dataset(self.source, [self.pipeline], self.defaults, reader)
-        view = self.view.with_parts(lambda p: p if p.reader.cache else p._cached(cache))
-        return Dataset(view, [self.pipeline], self.defaults)
+        if self._reader.view is None:
+            options = replace(self._reader.options, cache=cache)
+            return Dataset(self.source, [self._reader.pipeline], self.defaults, options)
+        view = self._reader.view.with_parts(
+            lambda p: p if p._reader.options.cache else p._cached(cache)
+        )
+        return Dataset(view, [self._reader.pipeline], self.defaults)
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:

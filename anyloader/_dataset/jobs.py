@@ -36,15 +36,15 @@ class _Reading:
     def __call__(self, rows: np.ndarray) -> list[Any]:
         indices, found = rows.tolist(), []
         keys = hash_at(_KEY, rows.astype(np.uint64)) * np.uint64(not self.draws_alike)
-        self.data.prefetch(indices)
-        with self.data.keep_globals():
+        self.data._reader.prefetch(indices)
+        with self.data._reader.keep_globals():
             for index, key in zip(indices, keys.tolist(), strict=True):
                 try:
-                    sample = retrying(self.data.load, index, key, Context(self.step))
+                    sample = retrying(self.data._reader.load, index, key, Context(self.step))
                     found.append(self.read(sample))
                 except Exception as error:
                     if self.bad is None or not is_samples_fault(error):
-                        error.add_note(f"While reading {self.data.describe(index)}.")
+                        error.add_note(f"While reading {self.data._reader.describe(index)}.")
                         raise
                     found.append(self.bad)
         return found

@@ -26,6 +26,6 @@ class Order(Protocol):
 
 def bind(data: "Dataset", setting: Setting, order: Order | None) -> Schedule:
     """The schedule of `order`, as a mix combines it with its own, or else the plain one."""
-    if data.view is not None:
-        order = data.view.order_with(order)
+    if data._reader.view is not None:
+        order = data._reader.view.order_with(order)
     return order.schedule(data, setting) if order else Plain(setting)

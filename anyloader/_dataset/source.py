@@ -44,10 +44,6 @@ class Source(ABC):
     keypoint_pairs: Pairs | None = None
     category_ids: Sequence[int] | None = None
     nbytes: int = 0
-    # Whether reading calls users' code, around which the global generators are seeded.
-    runs_user_code: bool = False
-    # Whether it holds the size and date of every file with fields in it, and so can key a column.
-    is_stamped: bool = False
 
     @abstractmethod
     def __len__(self) -> int:
@@ -83,7 +79,14 @@ class Source(ABC):
         """
         raise NotImplementedError(f"{self!r} is read one sample at a time.")
 
-    # The rest is for anyloader's own sources.
+
+class BuiltInSource(Source):
+    """The base of anyloader's own sources. A user's source becomes one when `wrap` wraps it."""
+
+    # Whether reading calls users' code, around which the global generators are seeded.
+    runs_user_code: bool = False
+    # Whether it holds the size and date of every file with fields in it, and so can key a column.
+    is_stamped: bool = False
 
     @property
     def columnar(self) -> bool:
@@ -115,10 +118,10 @@ class Source(ABC):
         """As `self[index]`. A source of image files opens them through `cache`."""
         return self[index]
 
-    def with_kinds(self, kinds: Mapping[str, Kind]) -> "Source":
+    def with_kinds(self, kinds: Mapping[str, Kind]) -> "BuiltInSource":
         """A source of the same samples that opens the files which fields of these kinds name."""
         return self
 
-    def narrow(self, fields: Sequence[str]) -> "Source":
+    def narrow(self, fields: Sequence[str]) -> "BuiltInSource":
         """A source of the same samples that need not read any other field."""
         return self

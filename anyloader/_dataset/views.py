@@ -14,11 +14,12 @@ from anyloader._core.digest import digest
 from anyloader._core.errors import PipelineError
 from anyloader._core.trees import Allocate, Path, Sample, leaves, map_leaves
 from anyloader._dataset.order import Order
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader.transforms._batch.labels import add_field
 
 if TYPE_CHECKING:
     from anyloader._dataset.dataset import Dataset
+    from anyloader._dataset.reader import SampleReader
 
 CollateFn = Callable[[list[Any]], Any]
 
@@ -34,7 +35,7 @@ class StepPart(NamedTuple):
     collate_fn: CollateFn | None
 
 
-class View(Source):
+class View(BuiltInSource):
     """A source whose samples are those of other datasets, transforms included."""
 
     parts: Sequence["Dataset"]
@@ -49,12 +50,12 @@ class View(Source):
         return self.load(index, 0, Context())
 
     def load(self, index: int, key: int, context: Context) -> Sample:
-        """As `Dataset.load`."""
+        """As `SampleReader.load`."""
         part, index = self.find(index)
-        return part.load(index, key, context)
+        return part._reader.load(index, key, context)
 
     def load_columns(self, indices: np.ndarray, allocate: Allocate, context: Context) -> Sample:
-        """As `Dataset.load_columns`, for a view that is `columnar`."""
+        """As `SampleReader.load_columns`, for a view that is `columnar`."""
         raise NotImplementedError
 
     @property
@@ -75,7 +76,7 @@ class View(Source):
 
     def order_with(self, order: Order | None) -> Order | None:
         """The order to use when a loader is given `order`."""
-        inner = (each.view for part in self.parts for each in part.walk())
+        inner = (each.view for part in self.parts for each in part._reader.walk())
         if any(view is not None and view.needs_order for view in inner):
             raise ValueError(
                 f"{self!r} would lose the weights or strategy of the mix inside it. Take subsets "
@@ -111,7 +112,7 @@ class Subset(View):
         return super().load(index, key, context)
 
     def load_columns(self, indices: np.ndarray, allocate: Allocate, context: Context) -> Sample:
-        return self.parts[0].load_columns(self.rows_at(indices), allocate, context)
+        return self.parts[0]._reader.load_columns(self.rows_at(indices), allocate, context)
 
     def rows_at(self, indices: np.ndarray) -> np.ndarray:
         rows = self._rows
@@ -124,7 +125,7 @@ class Subset(View):
         return values_of(self.parts[0])[np.asarray(self.rows, np.int64)]
 
     def identity(self) -> str:
-        return f"subset:{digest(self.parts[0].identity, len(self.parts[0]), self.rows)}"
+        return f"subset:{digest(self.parts[0]._reader.identity, len(self.parts[0]), self.rows)}"
 
 
 class Located(Subset):
@@ -143,13 +144,13 @@ class Located(Subset):
 
     def load(self, index: int, key: int, context: Context) -> Sample:
         (part,) = self.parts
-        return add_field(part.load(index, key, context), self._field, part.locate(index))
+        return add_field(part._reader.load(index, key, context), self._field, part.locate(index))
 
     def narrow(self, fields: Sequence[str]) -> "Subset":
         return self
 
     def identity(self) -> str:
-        return self.parts[0].identity
+        return self.parts[0]._reader.identity
 
 
 def row_numbers(rows: Any, size: int) -> range | np.ndarray:
@@ -195,7 +196,7 @@ class Concat(View):
         for number in np.flatnonzero(np.bincount(numbers)).tolist():
             rows = np.flatnonzero(numbers == number)
             there = indices[rows] - self.starts[number]
-            pieces.append((rows, self.parts[number].load_columns(there, np.empty, context)))
+            pieces.append((rows, self.parts[number]._reader.load_columns(there, np.empty, context)))
         return _join_columns(pieces, allocate)
 
     def gather(self, values_of: Callable[["Dataset"], np.ndarray]) -> np.ndarray:
@@ -203,13 +204,13 @@ class Concat(View):
         return np.concatenate([values_of(part) for part in parts])
 
     def identity(self) -> str:
-        return f"concat:{digest(*[(part.identity, len(part)) for part in self.parts])}"
+        return f"concat:{digest(*[(part._reader.identity, len(part)) for part in self.parts])}"
 
 
 def _check_labels_agree(parts: Sequence["Dataset"]) -> None:
     known: dict[int, str] = {}
     for part in parts:
-        for names in _label_names(part):
+        for names in _label_names(part._reader):
             for label, name in enumerate(names):
                 if known.setdefault(label, name) != name:
                     raise ValueError(
@@ -221,7 +222,7 @@ def _check_labels_agree(parts: Sequence["Dataset"]) -> None:
                     )
 
 
-def _label_names(data: "Dataset") -> list[Sequence[str]]:
+def _label_names(data: "SampleReader") -> list[Sequence[str]]:
     """The class names of each source whose `label` reaches the end of `data` as it is."""
     for effects in (step.effects() for step in data.pipeline.transforms):
         is_dropped = effects.keeps is not None and "label" not in effects.keeps

@@ -17,7 +17,7 @@ from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
 from anyloader._dataset.grain_epochs import GrainEpochs
 from anyloader._dataset.hugging_face import UndecodedRows
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource, Source
 from anyloader._dataset.views import Concat, Subset, row_numbers
 from anyloader._media.conversion import from_user
 
@@ -33,7 +33,7 @@ class Indexable(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-class Wrapped(Source):
+class Wrapped(BuiltInSource):
     runs_user_code = True
 
     def __init__(self, source: Any, fields: Sequence[str] | str | None) -> None:

@@ -64,12 +64,12 @@ def make_card(data: Dataset, row: int, sample: Sample) -> Card:
     index = int(sample["index"])
     if index == len(data):
         return Card(f"Row {row}: filler", [], ["Not valid."])
-    title = f"Row {row}: {data.describe(index)}"
+    title = f"Row {row}: {data._reader.describe(index)}"
     if not sample.get("valid", True):
         return Card(title, [], ["Not valid: it could not be loaded."])
     steps = list(_steps(data, index))
-    with data.keep_globals():
-        data.load(index, 0, context := Context())
+    with data._reader.keep_globals():
+        data._reader.load(index, 0, context := Context())
     tokenizers = [step for step in steps if isinstance(step, Tokenize | Chat)]
     hidden = {"index", "valid", "box_mask"}
     hidden |= {n for t in tokenizers for n in t.effects().writes or () if n != t.tokens} - {
@@ -98,9 +98,9 @@ def make_card(data: Dataset, row: int, sample: Sample) -> Card:
 
 def _steps(data: Dataset, index: int) -> Iterator[Transform]:
     """The transforms that one sample goes through."""
-    if data.view is not None:
-        yield from _steps(*data.view.find(index))
-    yield from data.pipeline.walk()
+    if data._reader.view is not None:
+        yield from _steps(*data._reader.view.find(index))
+    yield from data._reader.pipeline.walk()
 
 
 def _kind_of(name: str, kinds: FieldKinds) -> Kind | None:

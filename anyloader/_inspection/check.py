@@ -11,7 +11,7 @@ from tqdm import tqdm
 from anyloader._core.errors import cause_of, is_samples_fault
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._loader.loader import Loader
 from anyloader._media.conversion import for_user
 from anyloader._media.image import EncodedImage
@@ -89,7 +89,7 @@ def check(data: Dataset, num_workers: int | None = None) -> Report:
     return report
 
 
-class _Findings(Source):
+class _Findings(BuiltInSource):
     """A source whose item i is what is wrong with sample i of `data`, or else facts about it."""
 
     def __init__(self, data: Dataset) -> None:
@@ -100,22 +100,22 @@ class _Findings(Source):
         return self._data.locate(index)
 
     def prefetch(self, indices: Iterable[int]) -> None:
-        self._data.prefetch(indices)
+        self._data._reader.prefetch(indices)
 
     def __len__(self) -> int:
         return len(self._data)
 
     def __getitem__(self, index: int) -> Sample:
         key = int(draw_keys(0, 0, index, index + 1)[0])
-        leaf, there = self._data.origin(index)
+        leaf, there = self._data._reader.origin(index)
         try:
-            with self._data.keep_globals():
+            with self._data._reader.keep_globals():
                 stored = leaf.with_transforms(()).load(there, key)
                 for value in stored.values():
                     if isinstance(value, Pixels):
                         self._verify(value.source, stored.get("keyframe"))
-                if self._data.is_transformed:
-                    _finish(self._data.load(index, key))
+                if self._data._reader.is_transformed:
+                    _finish(self._data._reader.load(index, key))
         except Exception as error:
             if not is_samples_fault(error):
                 raise

@@ -50,7 +50,7 @@ def preview(
     options = override(override({"batch_size": _USUAL_BATCH_SIZE}, data.defaults), options)
     options |= {"num_workers": 0, "as_tuple": None, "collate_fn": None, "with_index": True}
     samples = None
-    if not any(stage.lists_rows for each in data.steps() if (stage := each.batch_stage())):
+    if not any(stage.lists_rows for each in data._reader.steps() if (stage := each.batch_stage())):
         with suppress(CollateError):
             batch = Loader(data, **options).batch_at(step, epoch)
             if not isinstance(batch, Mapping) or "index" not in batch:

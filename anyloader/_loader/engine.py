@@ -45,7 +45,9 @@ def choose_workers(data: Dataset, options: Options, neighbours: int = 1) -> int:
     if options.num_workers is not None:
         return options.num_workers
     # Slicing whole columns is faster than telling another process to.
-    return 0 if data.columnar and options.collate_fn is None else default_workers(neighbours)
+    return (
+        0 if data._reader.columnar and options.collate_fn is None else default_workers(neighbours)
+    )
 
 
 class Engine:
@@ -101,7 +103,7 @@ class Engine:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """What saved state must agree on."""
-        data = {"dataset": self.data.identity, "samples": len(self.data)}
+        data = {"dataset": self.data._reader.identity, "samples": len(self.data)}
         return {**data, "seed": self.options.seed, **self.sampler.schedule.identity()}
 
     def locate(self, cursor: Cursor) -> tuple[Cursor, Rows, Cursor]:
@@ -132,7 +134,7 @@ class Engine:
         plan = self.sampler.plan(*at)
         rows = self.placement.rows(len(plan.indices))
         self.sampler.schedule.read_ahead(*at, rows)
-        runs_user_code = self.data.runs_user_code or self.options.collate_fn is not None
+        runs_user_code = self.data._reader.runs_user_code or self.options.collate_fn is not None
         with _global_generators if runs_user_code else nullcontext():
             return self.maker.build(plan, rows, aligned_empty)
 
@@ -162,7 +164,7 @@ class Engine:
                 "The weights given to Weighted have changed since this loader first used them. "
                 "Make a new loader with them, and call set_epoch() to keep the count."
             )
-        for each in self.data.walk():
+        for each in self.data._reader.walk():
             if (now := len(each.source)) != len(each):
                 raise PipelineError(
                     f"{each.source!r} had {len(each):,} samples when it was wrapped, and now has "

@@ -9,7 +9,7 @@ import numpy as np
 
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._loader.loader import Loader
 
 
@@ -21,7 +21,7 @@ class _Result:
 
 
 @dataclass(frozen=True)
-class _Calls(Source):
+class _Calls(BuiltInSource):
     function: Callable[[np.ndarray], Any]
     rows: np.ndarray
     size: int

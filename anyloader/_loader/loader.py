@@ -278,7 +278,7 @@ class Loader(Generic[Batch]):
             reset: Whether to start counting anew after this call.
         """
         stats = self._meter.stats(
-            self.num_workers, default_workers(self._neighbours()), self.data.columnar
+            self.num_workers, default_workers(self._neighbours()), self.data._reader.columnar
         )
         if reset:
             self._meter.reset()

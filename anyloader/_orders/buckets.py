@@ -223,7 +223,8 @@ def _given_sizes(data: Dataset, given: Any, shape: tuple[int, ...]) -> np.ndarra
         raise ValueError(f"sizes must have the shape {(len(data), *shape)}, not {sizes.shape}.")
     if (wrong := np.argwhere(~np.isfinite(sizes))).size:
         raise ValueError(
-            f"{data.describe(int(wrong[0, 0]))} has no size. Give it a number in sizes=, or leave "
+            f"{data._reader.describe(int(wrong[0, 0]))} has no size. "
+            "Give it a number in sizes=, or leave "
             "sizes= out to have it measured."
         )
     return sizes

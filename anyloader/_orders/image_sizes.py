@@ -44,7 +44,7 @@ def image_sizes(data: Dataset, field: str | None) -> np.ndarray:
 
         def fill(sizes: np.ndarray, depend_on: DependOn = lambda location: None) -> np.ndarray:
             """Read the images whose size is not known yet."""
-            rest, opened = np.flatnonzero(sizes[:, 0] == 0), leaf.with_transforms(before[:last])
+            rest, opened = np.flatnonzero(sizes[:, 0] == 0), leaf._with_transforms(before[:last])
             found = read_samples(opened, rest, size, ((0, 0), None), True)
             for row, (own, location) in zip(rest, found, strict=True):
                 sizes[row] = own

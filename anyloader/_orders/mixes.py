@@ -67,7 +67,7 @@ class DatasetMix(Concat):
 
     def load(self, index: int, key: int, context: Context) -> Sample:
         number = bisect_right(self.starts, index) - 1
-        sample = self.parts[number].load(index - self.starts[number], key, context)
+        sample = self.parts[number]._reader.load(index - self.starts[number], key, context)
         return add_field(sample, "source", self.numbers[number])
 
     def load_columns(self, indices: np.ndarray, allocate: Allocate, context: Context) -> Sample:
@@ -100,7 +100,7 @@ class DatasetMix(Concat):
                     seed=member_seed(setting, number),
                     batching=replace(setting.batching, size=size or setting.batching.size),
                 )
-                schedule = bind(part.map(data.pipeline), its, own.get("order") or order)
+                schedule = bind(part.map(data._reader.pipeline), its, own.get("order") or order)
             except ValueError as error:
                 error.add_note(f"In the dataset {name!r} of a mix.")
                 raise
@@ -168,7 +168,7 @@ class _OnePart(View):
         return self._whole.load(index, key, context)
 
     def load_columns(self, indices: np.ndarray, allocate: Allocate, context: Context) -> Sample:
-        columns = self.parts[0].load_columns(
+        columns = self.parts[0]._reader.load_columns(
             indices - self._whole.starts[self._number], allocate, context
         )
         return add_field(
@@ -206,7 +206,7 @@ class BatchMix(DatasetMix):
         for number, (name, own) in enumerate(zip(self.names, self.own, strict=True)):
             is_tagged = self.tags and not has_collate_fn and not own.get("collate_fn")
             label = [Label("dataset_name", str(name), True)] if is_tagged else []
-            data = Dataset(_OnePart(self, number), (whole.pipeline, *label))
+            data = Dataset(_OnePart(self, number), (whole._reader.pipeline, *label))
             parts.append(StepPart(data, own.get("collate_fn")))
         return parts
 

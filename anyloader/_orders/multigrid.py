@@ -114,7 +114,7 @@ class Multigrid:
         return next((stage for stage in self.stages if epoch < stage.end), self.stages[-1])
 
     def schedule(self, data: Dataset, setting: Setting) -> "_Grid":
-        if not data.obeys("crop_scale"):
+        if not data._reader.obeys("crop_scale"):
             raise ValueError(
                 "Multigrid enlarges batches as it shrinks crops, so the pipeline needs a "
                 "RandomCrop or a RandomResizedCrop."

@@ -102,7 +102,8 @@ class PackedSequences:
             for row, sample in probes.items():
                 if self._size(sample) != sizes[row]:
                     raise PipelineError(
-                        f"The length of {data.describe(row)} depends on random draws, so rows "
+                        f"The length of {data._reader.describe(row)} depends on random draws, "
+                        "so rows "
                         "cannot be planned. Pass sizes= with the longest that each can be."
                     )
         for what, counts, most in (
@@ -111,7 +112,8 @@ class PackedSequences:
         ):
             if (longest := int(counts.max())) > most:
                 raise ValueError(
-                    f"{data.describe(int(counts.argmax()))} has {longest} {what}, and a row has "
+                    f"{data._reader.describe(int(counts.argmax()))} has {longest} {what}, "
+                    "and a row has "
                     f"room for {most}. Make rows larger, cut samples in the pipeline (as "
                     "max_length does), or leave such samples out with filter()."
                 )
@@ -120,7 +122,9 @@ class PackedSequences:
         some = np.sort(sizes[:: len(sizes) // 10_000 + 1])
         slots = self.length // max(int(some[len(some) // 10]) // 2, int(sizes.min()), 1)
         costs = Costs(sizes, images, int(self.max_samples or slots), max_images)
-        is_weighted = self.within or (data.view is not None and data.view.needs_order)
+        is_weighted = self.within or (
+            data._reader.view is not None and data._reader.view.needs_order
+        )
         kind = ShuffledRows if setting.shuffle and not is_weighted else PackedRows
         return kind(inner, packing, costs)
 
@@ -190,8 +194,10 @@ class PackedSequences:
             "sizes": np.full(len(data), -1, np.int32),
             "images": np.zeros(len(data), np.uint16),
         }
-        if not data.runs_user_code:
-            key = fingerprint((data.source, data.reader, data.pipeline.transforms, step))
+        if not data._reader.runs_user_code:
+            key = fingerprint(
+                (data.source, data._reader.options, data._reader.pipeline.transforms, step)
+            )
             stored = cached_index("lengths1", key, partial(fill, found)).arrays
             found = {name: np.array(stored[name]) for name in found}
         # A bad sample is tried again. If it is still bad, it gets room for a substitute.
@@ -203,10 +209,11 @@ class PackedSequences:
 
 def _pipelines(data: Dataset, later: Steps = ()) -> Iterator[Steps]:
     """For each innermost dataset, the transforms that its samples go through."""
-    steps = (*data.pipeline.transforms, *later)
-    if not data.parts:
+    steps = (*data._reader.pipeline.transforms, *later)
+    if (view := data._reader.view) is None:
         yield steps
-    for part in data.parts:
+        return
+    for part in view.parts:
         yield from _pipelines(part, steps)
 
 
@@ -214,12 +221,12 @@ def _probes(data: Dataset, step: StepChoices) -> dict[int, Sample]:
     """Some samples from all over the dataset, by index. Bad ones fail when they are due."""
     probes: dict[int, Sample] = {}
     failure: Exception = ValueError(f"PackedSequences finds no samples in {data.source!r}.")
-    with data.keep_globals():
+    with data._reader.keep_globals():
         for row in permute(0, len(data), np.arange(min(len(data), 16 * _PROBES))).tolist():
             try:
-                probes[row] = retrying(data.load, row, row, Context(step))
+                probes[row] = retrying(data._reader.load, row, row, Context(step))
             except Exception as error:
-                (failure := error).add_note(f"While measuring {data.describe(row)}.")
+                (failure := error).add_note(f"While measuring {data._reader.describe(row)}.")
                 if not is_samples_fault(error):
                     raise
             if len(probes) == _PROBES:

@@ -75,7 +75,7 @@ class ShardLocal:
 
 
 def _run_length(data: Dataset) -> int:
-    sources = [each.source for each in data.walk() if not each.parts]
+    sources = [each.source for each in data._reader.walk() if not each.parts]
     if not all(each.nbytes for each in sources):
         return _RUN_SAMPLES
     return max(_RUN_BYTES * sum(map(len, sources)) // sum(each.nbytes for each in sources), 1)
@@ -129,7 +129,7 @@ class _ShardLocalSchedule(Schedule):
             turns = np.arange(its_number * self.piece, (its_number + 1) * self.piece)
             places = (self.starts[streams, None] + turns)[turns < self.lengths[streams, None]]
             key = make_key("shard-local", self.setting.seed, its_epoch)
-            self.data.prefetch(self._samples(key, places).tolist())
+            self.data._reader.prefetch(self._samples(key, places).tolist())
 
     def _positions(self, key: int, start: int, stop: int) -> np.ndarray:
         """The positions of a step in the order of its rows: by lane, and shuffled in each."""

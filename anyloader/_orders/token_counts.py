@@ -61,7 +61,7 @@ def token_counts(data: Dataset, field: str | None) -> tuple[np.ndarray, bool]:
         if name is None or (column := stored_column(leaf, name)) is None:
             certain &= picks is None or first_only
             certain &= not leaf.source.runs_user_code
-            tokenized, rows = leaf.with_transforms(steps[: at + 1]), np.arange(len(leaf))
+            tokenized, rows = leaf._with_transforms(steps[: at + 1]), np.arange(len(leaf))
             longest = read_samples(tokenized, rows, lambda s: counts(s).max(initial=0), 0, True)
             return np.array(longest, np.int32)
 

@@ -89,7 +89,8 @@ class Weighted:
             )
         if (wrong := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))).size:
             raise ValueError(
-                f"The weight of {data.describe(int(wrong[0]))} is {weights[wrong[0]]}. Weights "
+                f"The weight of {data._reader.describe(int(wrong[0]))} is {weights[wrong[0]]}. "
+                "Weights "
                 "must be numbers from 0 up."
             )
         if not weights.any():

@@ -19,7 +19,7 @@ from anyloader._core.errors import (
 from anyloader._core.kinds import Kind
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._loader.loader import Loader
 from anyloader._packing.inputs import input_hash, is_stored
 from anyloader._packing.recoding import Recoder, Recoding
@@ -29,7 +29,7 @@ from anyloader.sampler._plan import draw_keys
 
 
 @dataclass(frozen=True)
-class Chunks(Source):
+class Chunks(BuiltInSource):
     """A source whose item n is the tar bytes of the n-th run of `size` samples after `start`."""
 
     data: Dataset
@@ -52,13 +52,13 @@ class Chunks(Source):
         kinds: dict[str, Kind] = {}
         differing = []
         inputs = [b""] * len(indices)
-        self.data.prefetch(indices)
+        self.data._reader.prefetch(indices)
         for index, key in zip(
             indices, draw_keys(0, 0, indices[0], indices.stop).tolist(), strict=True
         ):
             try:
-                with self.data.keep_globals():
-                    sample = self.data.load(index, key, context := Context())
+                with self.data._reader.keep_globals():
+                    sample = self.data._reader.load(index, key, context := Context())
                 self.recoding.check(sample, context.kinds)
                 inputs[index - indices[0]] = input_hash(sample, context.kinds)
                 if self.only_inputs:
@@ -70,8 +70,9 @@ class Chunks(Source):
                 problem = cause_of(error)
                 if not self.skip_bad:
                     raise BadSampleError(
-                        f"{self.data.describe(index)} cannot be packed. {problem} Repair it and "
-                        "run this again, or leave such samples out with --skip-bad (skip_bad=True)."
+                        f"{self.data._reader.describe(index)} cannot be packed. {problem} "
+                        "Repair it and run this again, or leave such samples out with --skip-bad "
+                        "(skip_bad=True)."
                     ) from error
                 skipped.append({"index": index, "reason": problem})
                 if self.finished and self.finished.row_of(index) is not None:
@@ -100,7 +101,7 @@ class Chunks(Source):
 
     def locate(self, number: int) -> str:
         indices = self._indices(number)
-        return f"the {len(indices)} samples from {self.data.describe(indices[0])}"
+        return f"the {len(indices)} samples from {self.data._reader.describe(indices[0])}"
 
     def _indices(self, number: int) -> range:
         first = self.start + number * self.size

@@ -97,9 +97,9 @@ def pack(
     recoding = Recoding(max_side, quality, raw)
     check_integer("shard_bytes", shard_bytes, 1)
     _check_source(data, folder)
-    sources = [each.source for each in data.walk() if not each.parts]
+    sources = [each.source for each in data._reader.walk() if not each.parts]
     wanted = Manifest(
-        data.identity,
+        data._reader.identity,
         len(data),
         asdict(recoding),
         [],
@@ -176,7 +176,7 @@ def _agreed(values: list[Any]) -> Any:
 def _check_source(data: Dataset, folder: Path) -> None:
     if not len(data):
         raise ValueError("The dataset has no samples to pack.")
-    for each in data.walk():
+    for each in data._reader.walk():
         for step in each.pipeline.transforms:
             stages = (inner.batch_stage() for inner in step.walk())
             if step.effects().draws or any(stage and stage.shapes_batch for stage in stages):
@@ -189,7 +189,7 @@ def _check_source(data: Dataset, folder: Path) -> None:
             Path(location).resolve().parent == folder.resolve() for location in tars.locations
         ):
             raise ValueError(f"{folder} is what the dataset reads. Pack to another place.")
-    if data.runs_user_code and _is_random(data):
+    if data._reader.runs_user_code and _is_random(data):
         raise ValueError(_FROZEN.format("a random step of the dataset"))
 
 
@@ -208,8 +208,8 @@ def _is_random(data: Dataset) -> bool:
         return leaf.resized, leaf.window, leaf.flipped, digest(content)
 
     try:
-        with data.keep_globals():
-            samples = (data.load(0, key) for key in range(_TRIAL_DRAWS))
+        with data._reader.keep_globals():
+            samples = (data._reader.load(0, key) for key in range(_TRIAL_DRAWS))
             return len({repr(map_leaves(outcome, each)) for each in samples}) > 1
     except Exception:  # It is reported when that sample is packed.
         return False
@@ -277,7 +277,7 @@ def _difference(
         checks = replace(checks, start=start, only_inputs=False, finished=Pack(str(folder)))
         with running(checks, workers, progress) as stream:
             for index in chain.from_iterable(chunk["differing"] for chunk in stream):
-                return f"{checks.data.describe(index)} is not the same in it"
+                return f"{checks.data._reader.describe(index)} is not the same in it"
     return None
 
 

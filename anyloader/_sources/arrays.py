@@ -8,7 +8,7 @@ import numpy as np
 from anyloader._core.digest import digest
 from anyloader._core.trees import Allocate, Path, Sample, field_name
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._media.conversion import from_user
 from anyloader._sources.stored_arrays import StoredArray, as_stored
 
@@ -16,7 +16,7 @@ _IDENTITY_ROWS = 64
 _IDENTITY_VALUES = 1024
 
 
-class Arrays(Source):
+class Arrays(BuiltInSource):
     def __init__(self, columns: Mapping[str, Any]) -> None:
         if not isinstance(columns, Mapping) or not columns:
             raise TypeError(

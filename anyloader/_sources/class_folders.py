@@ -13,7 +13,7 @@ import numpy as np
 
 from anyloader._core.digest import digest
 from anyloader._core.trees import Sample
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._media.pixels import Pixels
 from anyloader._sources.classes import (
     Training,
@@ -135,7 +135,7 @@ class _Tree(NamedTuple):
         return in_class_order(tree.filled(tree.unwrapped(folder)))
 
 
-class ClassFolders(Source):
+class ClassFolders(BuiltInSource):
     """The files below a folder, and their labels if they lie in class folders.
 
     Attributes:

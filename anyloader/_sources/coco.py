@@ -12,7 +12,7 @@ from anyloader._core.digest import digest
 from anyloader._core.errors import Origin, check_choice
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._media.decoding import Decoding, ImageOptions
 from anyloader._media.image_cache import ImageCache
 from anyloader._sources.coco_files import read_captions
@@ -23,7 +23,7 @@ from anyloader._storage.index import DependOn, Index, Strings, cached_index
 _FIELDS = ("image", "image_id", "captions")
 
 
-class CocoCaptions(Source):
+class CocoCaptions(BuiltInSource):
     def __init__(
         self, annotations: str, image_root: str, splits: list[str], decoding: Decoding
     ) -> None:

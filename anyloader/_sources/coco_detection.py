@@ -15,7 +15,7 @@ from anyloader._core.digest import digest
 from anyloader._core.errors import Origin, bad_sample, needs_extra
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._media.decoding import Decoding, ImageOptions
 from anyloader._media.image_cache import ImageCache
 from anyloader._media.instance_masks import InstanceMasks
@@ -31,7 +31,7 @@ _FARTHEST = 1 << 17
 logger = logging.getLogger("anyloader")
 
 
-class CocoDetection(Source):
+class CocoDetection(BuiltInSource):
     def __init__(
         self,
         annotations: str,

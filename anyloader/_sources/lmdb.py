@@ -12,7 +12,7 @@ from anyloader._core.errors import bad_sample, needs_extra
 from anyloader._core.held_file import HeldFile
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._media.decoding import Decoding, ImageOptions
 from anyloader._media.image import EncodedImage
 from anyloader._sources.unpickle import loads_plain
@@ -63,7 +63,7 @@ def _shared_handle(file: HeldFile) -> _Handle:
         return handle
 
 
-class Lmdb(Source):
+class Lmdb(BuiltInSource):
     def __init__(self, path: str, decoding: Decoding) -> None:
         self.decoding = decoding
         self.path, self._file = path, HeldFile(path)

@@ -13,7 +13,7 @@ from anyloader._core.errors import bad_sample
 from anyloader._core.kinds import PIXEL_MAPS, implied_kind
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._media.decoding import Decoding, ImageOptions
 from anyloader._media.image import EncodedImage, open_image_file
 from anyloader._media.image_cache import ImageCache
@@ -35,7 +35,7 @@ _EXTENSIONS = {
 }
 
 
-class PairedFiles(Source):
+class PairedFiles(BuiltInSource):
     def __init__(
         self, places: Mapping[str, str], stems: list[str] | None, decoding: Decoding
     ) -> None:

@@ -138,7 +138,7 @@ class _Numbered(View):
         return sample | {"idx": int(self._idx[index])}
 
     def identity(self) -> str:
-        return self.parts[0].identity
+        return self.parts[0]._reader.identity
 
 
 def _texts(source: Any) -> tuple[list[str], dict[str, Any]]:

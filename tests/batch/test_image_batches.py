@@ -64,7 +64,9 @@ def test_any_pipeline_gives_the_bytes_of_the_usual_way(seed):
         columns, steps = images((12, 15, rng.choice([1, 3, 3, 4]))), random_steps(rng)
         data = al.from_arrays(columns).subset(slice(1, None)).map(*steps)
         usual = one_at_a_time(columns).subset(slice(1, None)).map(*steps)
-        assert Columns.choose(data).images == "image" and Columns.choose(usual).files
+        assert (
+            Columns.choose(data._reader).images == "image" and Columns.choose(usual._reader).files
+        )
         options = {"seed": seed, "num_workers": 0, "last_batch": "pad", "rank": 1, "world_size": 2}
         expected = list(al.Loader(usual, 6, True, **options))
         assert_same(list(al.Loader(data, 6, True, **options)), expected)

@@ -97,7 +97,7 @@ def test_paths_come_on_request(folder):
     batch = al.Loader(data, 2, num_workers=0).batch_at(0)
     assert batch["path"] == [f"{folder}/ant/000.jpg", f"{folder}/ant/001.jpg"]
     assert len(data.filter(lambda sample: "/bee/" in sample["path"], "path")) == 14
-    assert data.identity == al.image_folder(folder).identity
+    assert data._reader.identity == al.image_folder(folder)._reader.identity
 
 
 @pytest.mark.parametrize(

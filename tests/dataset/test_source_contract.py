@@ -27,7 +27,7 @@ def base(request):
 def test_two_methods_are_enough(base):
     data = al.wrap(base())
     assert al.Loader(data, 4, num_workers=0).batch_at(1)["x"].tolist() == [4, 5, 6, 7]
-    assert data.locate(2) == "wrap(Numbers)[2]" and not data.columnar
+    assert data.locate(2) == "wrap(Numbers)[2]" and not data._reader.columnar
 
 
 def test_prefetch_comes_before_the_reads(base):

@@ -66,7 +66,7 @@ def test_a_pack_gives_the_sources_batches_and_state(photos, tmp_path, monkeypatc
     assert_same(run(packed), run(data))
     assert list(packed[0]) == list(data[0]) and packed.classes == data.classes
     assert al.Loader(packed, 5).state_dict() == al.Loader(data, 5).state_dict()
-    images = [packed.load(i, 0)["image"].source.data for i in range(len(packed))]
+    images = [packed._reader.load(i, 0)["image"].source.data for i in range(len(packed))]
     assert sum(map(is_tiled, images)) >= 14
     assert size(tmp_path) <= 1.05 * size(photos)
 
@@ -106,7 +106,7 @@ def test_raw_pixels_are_mapped_and_equal(photos, tmp_path):
     data = al.image_folder(photos)
     packed = pack(data, tmp_path, raw=True)
     assert_same(run(packed), run(data))
-    assert np.shares_memory(packed.load(3, 0)["image"], packed.load(3, 0)["image"])
+    assert np.shares_memory(packed._reader.load(3, 0)["image"], packed._reader.load(3, 0)["image"])
     assert_parity(augmented(packed), frameworks=[], num_workers=1)
 
 
@@ -270,7 +270,7 @@ def test_videos_are_kept_or_shrunk_with_their_frames_and_times(tmp_path):
     small = pack(data, tmp_path / "small", max_side=120)
     for index, key in itertools.product(range(2), range(8)):
         found, original = (
-            each.map(clips).load(index, key)["video"].render() for each in (small, data)
+            each.map(clips)._reader.load(index, key)["video"].render() for each in (small, data)
         )
         assert found.shape == (6, 72, 120, 3) and numbers_in(found) == numbers_in(original)
         assert np.abs(found.mean((0, 1, 2)) - original.mean((0, 1, 2))).max() < 2.5
@@ -286,7 +286,7 @@ def test_a_stretch_of_a_video_stays_a_video(tmp_path):
     data = al.video_list(tmp_path / "list.csv", tmp_path)
     assert_same(pack(data, tmp_path / "same")[0], data[0])
     for name, options in {"same": {}, "small": {"max_side": 120}}.items():
-        video = pack(data, tmp_path / name, **options).load(0, 0)["video"]
+        video = pack(data, tmp_path / name, **options)._reader.load(0, 0)["video"]
         assert numbers_in(video.render()) == list(range(15, 45))
         assert np.allclose(np.diff(video.source.times()), 1 / 30)
         assert size(tmp_path / name) < data[0]["video"].nbytes / 5

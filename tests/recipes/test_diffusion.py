@@ -88,5 +88,5 @@ def test_the_pipeline_has_parity_a_preview_and_the_same_batches_from_a_pack(tmp_
     assert found == {(40, 120, 0, 5, 10, 20), (60, 60, 0, 0, 16, 16)}
     assert_parity(data, 8, steps=1, world_sizes=[2], num_workers=1, **options)
     al.preview(data, **options).save(tmp_path / "sheet.png")
-    packed = al.pack(pairs, tmp_path / "pack", num_workers=0).map(data.pipeline)
+    packed = al.pack(pairs, tmp_path / "pack", num_workers=0).map(data._reader.pipeline)
     assert_same(al.Loader(packed, batch_size=8, **options).batch_at(0), batches[0])

@@ -105,7 +105,7 @@ def test_something_something(something):
     left, right = (as_bytes(recipe.test[crop]["video"]) for crop in (0, 2))
     assert numbers_in(np.concatenate([left, right[:, :, 16:]], axis=2)) == [1, 3, 6, 9]
     assert [recipe.val[index]["label"] for index in range(3)] == [0, 1, 0]
-    names = [type(step).__name__ for step in recipe.train.pipeline.transforms]
+    names = [type(step).__name__ for step in recipe.train._reader.pipeline.transforms]
     assert "RandomHorizontalFlip" not in names
 
 

@@ -79,7 +79,9 @@ def test_a_detection_pipeline_has_parity_a_preview_and_a_pack(tmp_path):
     ]
     fixed = data.map(*steps, T.Normalize(0.5, 0.5), T.PadBoxes(3))
     assert_parity(fixed, batch_size=8)
-    packed = al.pack(data, tmp_path / "pack", num_workers=0).with_transforms([fixed.pipeline])
+    packed = al.pack(data, tmp_path / "pack", num_workers=0)._with_transforms(
+        [fixed._reader.pipeline]
+    )
     assert_same(*(al.Loader(each, 8, num_workers=0).batch_at(0) for each in (packed, fixed)))
     for each in (fixed, data.map(*steps, T.ListTargets())):
         (card, *_) = al.preview(each, batch_size=4).cards

@@ -175,7 +175,7 @@ def test_an_id_is_the_same_however_the_number_is_written(tmp_path, spell):
     images = [each | {"id": spell(each["id"])} for each in content["images"]]
     for changes in ({"annotations": annotations}, {"annotations": annotations, "images": images}):
         data = al.coco_captions(*write_coco(tmp_path, **changes))
-        assert data.identity == expected.identity
+        assert data._reader.identity == expected._reader.identity
         assert data.select("image_id", "captions")[0] == {"image_id": 9, "captions": ["NA"]}
 
 

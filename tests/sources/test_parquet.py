@@ -41,7 +41,7 @@ def test_rows_of_several_files_are_the_same_as_from_csv(tmp_path):
     write_rows(tmp_path / "2.parquet", ROWS[5:8], compression="zstd", write_statistics=False)
     write(tmp_path / "3.csv", as_csv(ROWS[8:]))
     data = al.table(tmp_path)
-    assert data.columnar
+    assert data._reader.columnar
     assert_holds(data, ROWS)
 
 
@@ -60,7 +60,7 @@ def test_columns_keep_their_types(tmp_path):
     numbers = {"small": np.int8(1), "real": np.float32("nan"), "vector": np.float32([0.5, 2])}
     assert repr(data[1]) == repr(row | numbers)
     flat = data.select("small", "real", "word", "view")
-    assert flat.columnar
+    assert flat._reader.columnar
     (batch,) = al.Loader(flat, batch_size=20)
     assert (batch["small"].dtype, batch["real"].dtype) == (np.int8, np.float32)
     assert (batch["word"], batch["view"]) == (["x"] * 20, ["y"] * 20)

@@ -73,7 +73,7 @@ def test_a_folder_from_save_to_disk(tmp_path, hugging_face):
     with serve(tmp_path) as server:
         far = al.table(f"{server.url}/saved/data-0000{{0..1}}-of-00002.arrow")
         assert_photos(far)
-        assert far.identity == data.identity
+        assert far._reader.identity == data._reader.identity
     (folder / "data-00001-of-00002.arrow").unlink()
     with pytest.raises(FileNotFoundError, match="lacks data-00001"):
         al.table(folder)
@@ -253,7 +253,9 @@ def test_tables_in_memory(tmp_path, monkeypatch):
     for given in (frame, pa.Table.from_pylist([*ROWS, ROWS[2]])):
         assert_holds(al.table(given), [*ROWS, ROWS[2]])
     assert (
-        al.table(frame).identity == al.table(frame.copy()).identity != al.table(frame[1:]).identity
+        al.table(frame)._reader.identity
+        == al.table(frame.copy())._reader.identity
+        != al.table(frame[1:])._reader.identity
     )
     gaps = pd.DataFrame({"n": pd.array([1, None]), "x": [0.5, math.nan]})
     assert_holds(

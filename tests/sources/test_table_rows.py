@@ -186,7 +186,7 @@ def test_compressed_tables_are_the_same_as_plain_ones(tmp_path, name, packing):
     packed = PACKERS[packing](text.encode())
     data = al.table(path := write(tmp_path / f"{name}.{packing}", packed))
     assert_holds(data, ROWS)
-    assert data.identity == al.table(write(tmp_path / name, text)).identity
+    assert data._reader.identity == al.table(write(tmp_path / name, text))._reader.identity
     assert_holds(al.table(tmp_path), ROWS)  # The folder has both, as `gunzip --keep` leaves it.
     with pytest.raises(ValueError, match=f"{path.name} is cut short"):
         al.table(write(path, packed[:-20]))
@@ -265,7 +265,7 @@ def test_arrow_reads_json_lines_exactly_as_python_does(tmp_path, monkeypatch):
             data = al.table(path, types={"x": str})
         except ValueError as error:
             return str(error)
-        return [(data[n], data.source.locate(n)) for n in range(len(data))], data.identity
+        return [(data[n], data.source.locate(n)) for n in range(len(data))], data._reader.identity
 
     for trial in range(150):
         pool = rng.sample(texts, rng.choice([1, 2]))

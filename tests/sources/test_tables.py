@@ -48,7 +48,7 @@ def assert_holds(data, rows):
         assert repr(column if isinstance(column, list) else column.tolist()) == repr(
             [row[name] for row in rows]
         )
-    if data.columnar:
+    if data._reader.columnar:
         by_row = data.map(lambda sample: sample)
         options = {"batch_size": 4, "shuffle": True, "num_workers": 0}
         assert_same(list(al.Loader(data, **options)), list(al.Loader(by_row, **options)))
@@ -82,7 +82,7 @@ def test_text_survives_exactly_however_it_was_saved(tmp_path, monkeypatch, name,
     monkeypatch.setattr(arrow_cache, "RUN_BYTES", 2 * window)
     monkeypatch.setattr(text_files, "_SMALL_BYTES", window)
     data = al.table(write(tmp_path / name, FORMS[name]))
-    assert data.columnar
+    assert data._reader.columnar
     assert_holds(data, ROWS)
 
 
@@ -262,7 +262,7 @@ def test_images_come_from_their_paths(tmp_path):
         with pytest.raises(al.BadSampleError, match=rf"t\.csv, line {n + 2}: .*{message}"):
             data[n]
     assert data.source.column("image")[3] == "gone.jpg"
-    assert al.Dataset(data.source.narrow(["n"])).columnar
+    assert al.Dataset(data.source.narrow(["n"]))._reader.columnar
     assert al.table(path, image_column=None)[3] == {"File": "gone.jpg", "n": 3}
     inside = write(tmp_path / "t.json", '[{"image": "1.jpg"}]')
     assert_same(al.table(inside, tmp_path / "pictures")[0]["image"], data[1]["image"])
@@ -277,9 +277,12 @@ def test_the_index_is_reused_and_follows_the_file(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr(windows, "unpacked")
         assert_holds(pickle.loads(pickle.dumps(al.table(path))), ROWS)
-    assert al.table(write(tmp_path / "copy.jsonl", as_lines(ROWS))).identity == first.identity
+    assert (
+        al.table(write(tmp_path / "copy.jsonl", as_lines(ROWS)))._reader.identity
+        == first._reader.identity
+    )
     write(path, as_lines(ROWS[:2]))
-    assert al.table(path).identity != first.identity
+    assert al.table(path)._reader.identity != first._reader.identity
     with pytest.raises(ValueError, match="after the dataset was opened"):
         next(iter(al.Loader(first, batch_size=10, on_error="replace")))
 

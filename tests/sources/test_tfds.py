@@ -226,8 +226,11 @@ def test_a_name_finds_the_config_and_the_newest_version(prepared, tmp_path, monk
     for name, folder in (names | {"toy/a:1.9.0": "a/1.9.0"}).items():
         data = al.tfds(name, "test")
         assert data.source.folder == str(tmp_path / "toy" / folder)
-        assert data.identity == al.tfds(prepared["tfrecord"], "test").identity
-    assert al.tfds("toy", "train[:4]").identity != al.tfds("toy", "train[1:5]").identity
+        assert data._reader.identity == al.tfds(prepared["tfrecord"], "test")._reader.identity
+    assert (
+        al.tfds("toy", "train[:4]")._reader.identity
+        != al.tfds("toy", "train[1:5]")._reader.identity
+    )
     with pytest.raises(FileNotFoundError, match="no prepared dataset 'mnist'"):
         al.tfds("mnist", "train")
 

@@ -210,8 +210,11 @@ def test_a_missing_shard_is_named(tmp_path, missing):
 
 def test_the_identity_follows_the_records_and_not_their_place(tmp_path):
     one, other = (al.tfrecord(write_imagenet(tmp_path / each, each)) for each in FORMATS)
-    assert one.identity == other.identity
-    assert opened(tmp_path, [{"n": 1}]).identity != opened(tmp_path, [{"n": 2}]).identity
+    assert one._reader.identity == other._reader.identity
+    assert (
+        opened(tmp_path, [{"n": 1}])._reader.identity
+        != opened(tmp_path, [{"n": 2}])._reader.identity
+    )
 
 
 def test_array_records_in_groups_are_read_with_a_warning(tmp_path, caplog):

@@ -104,7 +104,11 @@ def test_a_stretch_is_part_of_the_identity_and_can_be_declined(opened):
         opened(text)[0]
     whole = opened(text, roles={"start": None, "end": None})
     assert (len(whole[0]["video"]), whole[0]["start"]) == (40, 30)
-    assert whole.identity == opened("a.mp4 0\n").identity != opened(text).identity
+    assert (
+        whole._reader.identity
+        == opened("a.mp4 0\n")._reader.identity
+        != opened(text)._reader.identity
+    )
     frames = opened(text, roles={"start_frame": "start", "end_frame": "end"})
     assert numbers_in(frames[0]["video"]) == list(range(30, 40))
 

@@ -119,7 +119,7 @@ def test_a_list_gives_whole_videos_and_knows_its_content(tmp_path):
     data = al.video_list(path, tmp_path)
     assert (numbers_in(data[0]["video"]), data[0]["label"]) == (list(range(7)), 4)
     path.write_text("a 1.mp4 5\n")
-    assert al.video_list(path).identity != data.identity
+    assert al.video_list(path)._reader.identity != data._reader.identity
 
 
 @pytest.mark.parametrize("separator", [" ", "\t", ",", ";"])

@@ -40,8 +40,8 @@ def test_parquet_is_downloaded_once(tmp_path, server, num_workers):
     files = [write_rows(tmp_path / f"{n}.parquet", rows[n::2], row_group_size=7) for n in range(2)]
     data = al.table(f"{server.url}/{{0..1}}.parquet?token=secret")
     assert_same(batches(data, num_workers), batches(al.table(files)))
-    assert data.identity == al.table(files).identity
-    assert "secret" not in data.describe(3)
+    assert data._reader.identity == al.table(files)._reader.identity
+    assert "secret" not in data._reader.describe(3)
     assert sum(server.sent) < 1.1 * sum(file.stat().st_size for file in files)
 
 
@@ -66,4 +66,4 @@ def test_tfds(tmp_path, server, file_format):
     folder = prepare(tmp_path, file_format, features, {"train": rows})
     remote, local = al.tfds("toy:1.0.0", "train", data_dir=server.url), al.tfds(folder, "train")
     assert_same(batches(remote), batches(local))
-    assert remote.identity == local.identity
+    assert remote._reader.identity == local._reader.identity

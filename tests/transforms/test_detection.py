@@ -181,7 +181,7 @@ def test_lists_of_targets_hold_each_rows_own_sample():
 
 def test_fixed_shapes_say_which_pixels_and_rows_are_real():
     steps = T.RandomShortestSize([40, 56], 72), T.RandomIoUCrop()
-    source = varied().with_transforms(steps)
+    source = varied()._with_transforms(steps)
     data = source.map(T.PadToSize(72, mask_fill=255), T.PadBoxes(5))
     batch = al.Loader(data, 4, num_workers=0).batch_at(0)
     assert batch["masks"].shape == (4, 5, 72, 72) and batch["keypoints"].shape == (4, 5, 1, 3)

@@ -62,7 +62,7 @@ def test_rows_match_plain_lists_by_column_and_by_sample(seed):
         "n": np.array([len(row) for row in rows]),
         "index": np.arange(9),
     }
-    assert data.columnar
+    assert data._reader.columnar
     for each in (data, data.map(lambda sample: sample)):
         assert_same(next(iter(al.Loader(each, 9, num_workers=0))), expected)
 

@@ -68,7 +68,7 @@ class Pool:
     def __init__(
         self, job: Job, size: int, *, prefetch_factor: int, prefetch_bytes: int, timeout: float
     ) -> None:
-        self._describe = job.maker.data.describe
+        self._describe = job.maker.data._reader.describe
         self._most, self._budget, self._timeout = size * prefetch_factor, prefetch_bytes, timeout
         self._largest = 0
         self._window: deque[_Ticket] = deque()

@@ -109,7 +109,9 @@ def _make(job: Job | Raised, task: Task, arena: Arena, cells: Any) -> pickling.E
         cells[SAMPLE] = index
         cells[HEARTBEAT] += 1
         if index in task.deadly:
-            raise bad_sample(job.maker.data.describe(index), "it keeps killing worker processes")
+            raise bad_sample(
+                job.maker.data._reader.describe(index), "it keeps killing worker processes"
+            )
 
     try:
         heartbeat(NO_SAMPLE)

@@ -12,7 +12,7 @@ from anyloader._core.digest import digest
 from anyloader._core.errors import BadSampleError, Origin, PipelineError, bad_sample, suggest
 from anyloader._core.kinds import Kind
 from anyloader._core.trees import Sample, Several
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._media.decoding import Decoding
 from anyloader._media.image import EncodedImage
 from anyloader._media.image_cache import ImageCache
@@ -49,7 +49,7 @@ class Part(Protocol):
     def prefetch(self, rows: Iterable[int], names: Sequence[str]) -> None: ...
 
 
-class Table(Source):
+class Table(BuiltInSource):
     """The source behind `table`.
 
     Args:

@@ -16,7 +16,7 @@ from anyloader._core.errors import BadSampleError, Origin, PipelineError, bad_sa
 from anyloader._core.kinds import PIXEL_MAPS, FieldKinds
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._media.conversion import decode_by_kind
 from anyloader._media.image import EncodedImage
 from anyloader._media.pixels import Pixels, as_pixels
@@ -47,7 +47,7 @@ _DAMAGE = (
 )
 
 
-class Pack(TarShards, Source):
+class Pack(TarShards, BuiltInSource):
     is_stamped = True
 
     def __init__(self, folder: str) -> None:

@@ -13,7 +13,7 @@ from anyloader._core.errors import Origin, bad_sample, suggest
 from anyloader._core.kinds import implied_kind
 from anyloader._core.trees import Sample, Several
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._media.decoding import DEFAULT, Decoding, ImageOptions
 from anyloader._media.image import EncodedImage
 from anyloader._media.video.file import open_video
@@ -54,7 +54,7 @@ class _Field(NamedTuple):
     decode: Decoder | None  # None for an image.
 
 
-class WebDataset(Source):
+class WebDataset(BuiltInSource):
     is_stamped = True
 
     def __init__(

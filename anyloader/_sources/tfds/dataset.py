@@ -18,7 +18,7 @@ from anyloader._core.errors import BadSampleError, Origin, PipelineError, bad_sa
 from anyloader._core.kinds import Kind
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._media.decoding import Decoding, ImageOptions
 from anyloader._sources.pieces import Pieces
 from anyloader._sources.tfds.example import parse_example
@@ -31,7 +31,7 @@ _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 
 
-class Tfds(Source):
+class Tfds(BuiltInSource):
     def __init__(
         self, folder: str, split: str | SplitObject, keep_grey: bool, decoding: Decoding
     ) -> None:

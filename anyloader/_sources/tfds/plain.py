@@ -24,7 +24,7 @@ from anyloader._core.errors import (
 from anyloader._core.kinds import implied_kind
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._media.decoding import Decoding, ImageOptions
 from anyloader._sources.pieces import Pieces
 from anyloader._sources.splits import expand_one_split
@@ -47,7 +47,7 @@ _UNFINISHED = re.compile(r"/(_temporary|beam-temp-[^/]*)(/|$)")
 _LABELS = ("label", "image/class/label")
 
 
-class ExampleFiles(Source):
+class ExampleFiles(BuiltInSource):
     def __init__(
         self,
         given: Mapping[str, bool],

@@ -12,7 +12,7 @@ from anyloader._core.digest import digest
 from anyloader._core.errors import check_integer
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._sources.video.frame_list import FrameList, missing_video
 from anyloader._sources.video.lines import (
     DELIMITERS,
@@ -53,7 +53,7 @@ class _Query(NamedTuple):
     skip_missing: bool
 
 
-class Ava(Source):
+class Ava(BuiltInSource):
     """The source of `ava`. `max_boxes` is the most people in any sample."""
 
     def __init__(self, query: _Query, root: Location | None) -> None:

@@ -13,7 +13,7 @@ from anyloader._core.digest import digest
 from anyloader._core.errors import check_integer, suggest
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._media.image import open_image_file
 from anyloader._media.pixels import Pixels
 from anyloader._media.video.frames import open_frames
@@ -38,7 +38,7 @@ _HEADER = re.compile(r'"?original_vide?o_id', re.IGNORECASE)
 _MOST_JSON_BYTES = 1 << 27  # Several times the largest file of Something-Something.
 
 
-class FrameList(Source):
+class FrameList(BuiltInSource):
     """A frame list's videos, in the order of their first lines."""
 
     def __init__(
@@ -164,7 +164,7 @@ def frame_list(
     return Dataset(FrameList(path, root, fps, num_classes))
 
 
-class SomethingSomething(Source):
+class SomethingSomething(BuiltInSource):
     """The source of `something_something`."""
 
     def __init__(

@@ -13,7 +13,7 @@ from anyloader._core.digest import digest
 from anyloader._core.errors import check_integer
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import Source
+from anyloader._dataset.source import BuiltInSource
 from anyloader._media.video.file import frames_between, open_video, stretch_of
 from anyloader._sources.class_folders import ClassFolders, Media
 from anyloader._sources.classes import (
@@ -54,7 +54,7 @@ class VideoFolder(ClassFolders):
         return f"video_folder:{self._digest}"
 
 
-class VideoList(Source):
+class VideoList(BuiltInSource):
     """The source of `video_list` for a file. `others` has the columns that become fields."""
 
     def __init__(

@@ -18,9 +18,9 @@ class VideoViews(View):
         self.parts = (data,)
         self.classes = data.source.classes
         self.views, self.crops = check_integer("views", views, 1), check_integer("crops", crops, 1)
-        if views > 1 and not data.obeys("view"):
+        if views > 1 and not data._reader.obeys("view"):
             raise ValueError('For several views, first map SampleClip(..., position="view").')
-        if crops > 1 and not data.obeys("crop"):
+        if crops > 1 and not data._reader.obeys("crop"):
             raise ValueError("For several crops, first map ViewCrop(size).")
 
     def __len__(self) -> int:
@@ -38,7 +38,7 @@ class VideoViews(View):
         return super().load(index, key, context)
 
     def identity(self) -> str:
-        return f"views:{self.views}x{self.crops}:{self.parts[0].identity}"
+        return f"views:{self.views}x{self.crops}:{self.parts[0]._reader.identity}"
 
 
 def video_views(data: Dataset, views: int = 10, crops: int = 3) -> Dataset:
