@@ -40,6 +40,7 @@ from ._sources.video.views import pool_views, video_views
 from ._text.encoders import Tokenizer
 from ._text.opening import tokenizer
 from ._text.training import train_sentencepiece
+from ._workers.options import RayWorkers
 from .adapters._frameworks import loaders
 from .sampler.orders import Schedule, Setting
 
@@ -57,6 +58,7 @@ __all__ = [
     "PackedSequences",
     "PipelineError",
     "Pixels",
+    "RayWorkers",
     "Repeated",
     "Rng",
     "Schedule",

@@ -74,6 +74,7 @@ def assert_parity(
     size = options.pop("batch_size", None) or options.get("global_batch_size")
     options["global_batch_size"] = size or math.lcm(8, devices, *world_sizes)
     options.pop("num_workers", None)
+    options.pop("workers", None)
     if options.get("last_batch") == "auto":  # It would pad in some of the loaders only.
         options["last_batch"] = "pad"
     extras = {"numpy": {}, "torch": {"device": device}, "jax": {"sharding": sharding}}

@@ -17,7 +17,7 @@ from typing import Any
 
 import cloudpickle
 
-from anyloader._loader.workers.resources import usable_cores
+from anyloader._workers.resources import usable_cores
 
 # Gives an endless stream of batches, each with the number of samples that it holds.
 Contender = Callable[[], Iterable[int]]

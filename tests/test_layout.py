@@ -15,7 +15,7 @@ from tests.helpers import ROOT, run_script
 LAYERS = [
     ["_core"],
     ["_storage"],
-    ["_media", "_text"],
+    ["_media", "_text", "_workers"],
     ["sampler"],
     ["transforms"],
     ["_dataset"],

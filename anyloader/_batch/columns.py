@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anyloader._batch.rows import Heartbeat
 from anyloader._batch.small_files import SmallFiles
 from anyloader._core.context import Context
 from anyloader._core.errors import is_samples_fault
@@ -21,6 +20,7 @@ from anyloader._dataset.views import ColumnsDiffer, column_forms
 from anyloader._media.image_batch import MAX_STACKED_PIXELS, ImageBatch
 from anyloader._media.pixels import lookup_table
 from anyloader._media.unnormalized import Unnormalized
+from anyloader._workers.work import Heartbeat
 from anyloader.sampler._plan import Plan
 from anyloader.transforms._base import Transform
 

@@ -14,7 +14,7 @@ from anyloader._batch.collate import Collator, Mismatch
 from anyloader._batch.columns import Columns
 from anyloader._batch.failures import Failure
 from anyloader._batch.packed import PackedBatch
-from anyloader._batch.rows import Heartbeat, Load, RowFiller
+from anyloader._batch.rows import Load, RowFiller
 from anyloader._batch.sequences import SequenceCollator, is_uneven
 from anyloader._core import stopwatch
 from anyloader._core.context import Context
@@ -28,6 +28,7 @@ from anyloader._dataset.views import CollateFn, StepPart
 from anyloader._dataset.wrap import Wrapped
 from anyloader._media.conversion import for_user
 from anyloader._storage.retries import retrying
+from anyloader._workers.work import Heartbeat
 from anyloader.sampler._batching import Rows
 from anyloader.sampler._plan import Plan
 from anyloader.transforms._batch.labels import Label

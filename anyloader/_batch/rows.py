@@ -19,13 +19,11 @@ from anyloader._core.kinds import NO_KINDS
 from anyloader._core.randomness import Rng
 from anyloader._dataset.reader import SampleReader
 from anyloader._storage.retries import retrying
+from anyloader._workers.work import NO_SAMPLE, Heartbeat
 from anyloader.sampler._plan import Plan
 
-NO_SAMPLE = -1
 _SUBSTITUTES = 100
 
-# Called with each sample's index before it is loaded, and then with NO_SAMPLE. It may raise.
-Heartbeat = Callable[[int], None]
 # Gives one sample from its index, the key of its draws and its context.
 Load = Callable[[int, int, Context], Any]
 # Takes a sample for one place of the batch, and decodes it.

@@ -3,7 +3,6 @@
 import numpy as np
 
 from anyloader._batch.collate import Mismatch, collate_values
-from anyloader._batch.rows import NO_SAMPLE, Heartbeat
 from anyloader._core import stopwatch
 from anyloader._core.context import Context
 from anyloader._core.errors import is_passing, is_samples_fault
@@ -11,6 +10,7 @@ from anyloader._core.trees import Sample
 from anyloader._dataset.reader import SampleReader
 from anyloader._media.image_batch import ImageBatch
 from anyloader._media.pixels import Pixels
+from anyloader._workers.work import NO_SAMPLE, Heartbeat
 
 _PLAIN = (int, str, np.generic, float)
 

@@ -17,7 +17,6 @@ from tqdm import tqdm
 from anyloader import _storage as storage
 from anyloader._cli.outcome import Outcome
 from anyloader._core.errors import check_integer
-from anyloader._loader.workers.resources import usable_cores
 from anyloader._sources.tar.index import INDEX_NAME, Portable, common_folder
 from anyloader._sources.tar.scan import KeyRule, Shard, scan_shard
 from anyloader._sources.tar.webdataset import find_shards
@@ -26,6 +25,7 @@ from anyloader._storage.index import Index, write_index
 from anyloader._storage.locations import bare
 from anyloader._storage.retries import with_retries
 from anyloader._storage.schemes import StoreSettings, store_of
+from anyloader._workers.resources import usable_cores
 
 # Less than this is scanned before other processes would have started.
 _WORTH_PROCESSES = 64 << 20

@@ -5,10 +5,15 @@ from typing import Any, TypedDict
 
 from anyloader._core.errors import OnError, suggest
 from anyloader._dataset.order import Order
+from anyloader._workers.options import Workers
 from anyloader.sampler._batching import LastBatch
 
 # Pairs of arguments that set the same thing.
-_ALTERNATIVES = ({"batch_size", "global_batch_size"}, {"last_batch", "drop_last"})
+_ALTERNATIVES = (
+    {"batch_size", "global_batch_size"},
+    {"last_batch", "drop_last"},
+    {"num_workers", "workers"},
+)
 # For these, None means "not given", so it does not replace a default.
 _OMITTED_IF_NONE = ("batch_size", "global_batch_size", "last_batch", "shuffle")
 
@@ -28,6 +33,7 @@ class CommonKeywords(TypedDict, total=False):
     on_error: OnError
     max_failure_rate: float
     num_workers: int | None
+    workers: Workers | None
     prefetch_factor: int | None
     prefetch_bytes: int | None
     timeout: float

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from anyloader._core.errors import is_samples_fault
 from anyloader._core.randomness import hash_at, make_key
 from anyloader._core.trees import Sample
 from anyloader._storage.retries import retrying
+from anyloader._workers.parallel import parallel_map
 
 if TYPE_CHECKING:
     from anyloader._dataset.dataset import Dataset
@@ -82,7 +82,6 @@ def _in_chunks(reading: _Reading, rows: np.ndarray) -> Iterator[list[Any]]:
         done, spent = done + size, time.perf_counter() - started
         size = int(np.clip(done * _CHUNK_SECONDS / spent, 1, min(2 * done, _MOST_CHUNK_ROWS)))
         if spent > _TRIAL_SECONDS and spent / done * (len(rows) - done) > _WORTH_SECONDS:
-            # Workers belong to the loader, which is built on datasets. So this finds it by name.
-            in_workers = import_module("anyloader._loader.jobs").map_in_workers
-            yield from in_workers(reading, rows[done:], size)
+            runs = (rows[at : at + size] for at in range(done, len(rows), size))
+            yield from parallel_map(reading, runs)
             return

@@ -48,7 +48,8 @@ def preview(
         data = data.as_one_process()
     data = wrap(data)
     options = override(override({"batch_size": _USUAL_BATCH_SIZE}, data.defaults), options)
-    options |= {"num_workers": 0, "as_tuple": None, "collate_fn": None, "with_index": True}
+    here = {"num_workers": 0, "as_tuple": None, "collate_fn": None, "with_index": True}
+    options = override(options, here)
     samples = None
     if not any(stage.lists_rows for each in data._reader.steps() if (stage := each.batch_stage())):
         with suppress(CollateError):

@@ -1,6 +1,5 @@
 """A loader's sampler, batch maker and workers, made once it is known which rows it loads."""
 
-import warnings
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -17,12 +16,15 @@ from anyloader._dataset.order import bind
 from anyloader._loader.locks import Lock
 from anyloader._loader.options import Options
 from anyloader._loader.progress import Pass
-from anyloader._loader.workers.handle import SlotMemory
-from anyloader._loader.workers.memory import aligned_empty
-from anyloader._loader.workers.pool import Pool
-from anyloader._loader.workers.resources import default_prefetch_bytes, default_workers
-from anyloader._loader.workers.snapshot import Job, Unsendable
+from anyloader._loader.work import BatchWork
 from anyloader._orders.weighted import Weighted
+from anyloader._workers.handle import SlotMemory
+from anyloader._workers.launching import do_without_workers, launcher_for
+from anyloader._workers.memory import aligned_empty
+from anyloader._workers.options import RayWorkers, count_of
+from anyloader._workers.pool import Pool, Window
+from anyloader._workers.resources import default_workers
+from anyloader._workers.snapshot import Unsendable
 from anyloader.sampler._batching import Batching, Placement, Ranks, Rows
 from anyloader.sampler._plan import Cursor, Sampler
 from anyloader.sampler.orders import Setting
@@ -42,8 +44,8 @@ class Sent(NamedTuple):
 
 
 def choose_workers(data: Dataset, options: Options, neighbours: int = 1) -> int:
-    if options.num_workers is not None:
-        return options.num_workers
+    if options.given_workers is not None:
+        return count_of(options.given_workers)
     # Slicing whole columns is faster than telling another process to.
     return (
         0 if data._reader.columnar and options.collate_fn is None else default_workers(neighbours)
@@ -55,7 +57,7 @@ class Engine:
 
     Attributes:
         workers: The number of worker processes.
-        prefetch_bytes: The most that the batches made ahead may take.
+        window: How far they work ahead.
         ahead: The batch that was sent to the device before its turn, if there is one.
     """
 
@@ -72,8 +74,8 @@ class Engine:
         if options.last_batch == "auto":
             options = replace(options, last_batch="pad" if placement.multiple > 1 else "short")
         self.workers = choose_workers(data, options, neighbours)
-        given = options.prefetch_bytes
-        self.prefetch_bytes = default_prefetch_bytes(neighbours) if given is None else given
+        self.window = Window.within(options.prefetch_bytes, options.prefetch_factor, neighbours)
+        self.prefetch_bytes = self.window.budget
         size = options.global_batch_size or (options.batch_size or 0) * placement.processes
         batching = Batching(size, options.last_batch_rule, placement.least, placement.multiple)
         shuffle = bool(options.shuffle)
@@ -106,10 +108,10 @@ class Engine:
         data = {"dataset": self.data._reader.identity, "samples": len(self.data)}
         return {**data, "seed": self.options.seed, **self.sampler.schedule.identity()}
 
-    def locate(self, cursor: Cursor) -> tuple[Cursor, Rows, Cursor]:
-        """Where the next step starts, this process's rows of it, and the cursor after it."""
+    def locate(self, cursor: Cursor) -> tuple[Cursor, tuple[Cursor, Rows], Cursor]:
+        """Where the next step starts, the workers' task for it, and the cursor after it."""
         at, step = self.sampler.seek(cursor)
-        return at, self.placement.rows(step.width), self.sampler.after(at, step)
+        return at, (at, self.placement.rows(step.width)), self.sampler.after(at, step)
 
     def serve(self, current: Pass, epoch: int) -> None:
         """Get ready to give `current` a batch of `epoch`.
@@ -142,7 +144,10 @@ class Engine:
         """The step at `at`, from the workers if there are any."""
         self.has_started = True
         self._open_pool()
-        return self.pool.get(at, self.locate) if self.pool else (self.build_here(at), None)
+        if not self.pool:
+            return self.build_here(at), None
+        result = self.pool.get(at, self.locate)
+        return result.value, result.memory
 
     def is_ready(self, at: Cursor) -> bool:
         """Whether `fetch` would return at once."""
@@ -176,25 +181,15 @@ class Engine:
             return
         options = self.options
         self.ahead, self._copies = None, self._copies + 1
+        work = BatchWork(self.sampler, self.maker, options.order, options.worker_init_fn)
+        workers = options.workers if isinstance(options.workers, RayWorkers) else self.workers
         try:
-            self.pool = Pool(
-                Job(self.sampler, self.maker, options.order, options.worker_init_fn),
-                self.workers,
-                prefetch_factor=options.prefetch_factor or 2,
-                prefetch_bytes=self.prefetch_bytes,
-                timeout=options.timeout,
-            )
+            self.pool = Pool(work, launcher_for(workers), self.window, options.timeout)
         except Unsendable as error:
             self._do_without_workers(error)
 
     def _do_without_workers(self, error: Unsendable) -> None:
         """Load in this process from now on, or raise if the user has asked for workers."""
         self.pool = self.ahead = None
-        problem = (
-            f"The pipeline cannot be sent to worker processes ({error}). Open files and "
-            "connections on first use, not in __init__, and leave them out in __getstate__."
-        )
-        if self.options.num_workers is not None:
-            raise TypeError(f"{problem} Or pass num_workers=0.") from error.__cause__
-        warnings.warn(f"{problem} Loading in this process, which is slower.", stacklevel=2)
+        do_without_workers(error, self.options.given_workers is not None)
         self.workers = 0

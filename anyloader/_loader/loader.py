@@ -17,8 +17,8 @@ from anyloader._loader.locks import Lock
 from anyloader._loader.options import Options
 from anyloader._loader.progress import Pass, Progress, State, first_epoch, read_state, save_state
 from anyloader._loader.stats import Meter, Stats
-from anyloader._loader.workers import handle
-from anyloader._loader.workers.resources import default_workers
+from anyloader._workers import handle
+from anyloader._workers.resources import default_workers
 from anyloader.sampler._batching import Placement, Ranks
 from anyloader.sampler._plan import Cursor
 from anyloader.transforms._base import require_field
@@ -85,9 +85,12 @@ class Loader(Generic[Batch]):
             more than this share of those seen, have failed. The default is 0.05.
         num_workers: The number of worker processes. 0 loads in the calling process. By default
             there is about one for each core of this process's share of the machine.
+        workers: `al.RayWorkers(n)` makes the batches on a Ray cluster. A number means the same as
+            `num_workers`. Give only one of the two.
         prefetch_factor: How many batches each worker makes ahead, 2 by default.
         prefetch_bytes: The most memory that the batches made ahead may take together. The default
-            is an eighth of this process's share of the memory.
+            is an eighth of this process's share of the memory, and grows to at most half of it if
+            workers would otherwise be idle.
         timeout: The seconds that a worker may spend on one sample, 600 by default. 0 is no limit.
         worker_init_fn: Called in each worker with its number, before it loads any sample, and
             again whenever the workers get a changed dataset.
@@ -191,6 +194,8 @@ class Loader(Generic[Batch]):
     def __repr__(self) -> str:
         usual = vars(Options(batch_size=1)) | {"batch_size": None, "num_workers": None}
         given = vars(self.options) | {"num_workers": self.num_workers} | self._described()
+        if self.options.workers is not None:
+            del given["num_workers"]
         shown = [f"{name}={value!r}" for name, value in given.items() if usual.get(name) != value]
         epoch, position = self._progress.mark.cursor
         return (

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from anyloader._core.errors import OnError, check_choice, check_integer
 from anyloader._dataset.order import Order
+from anyloader._workers.options import Workers, one_of
 from anyloader.sampler._batching import LastBatch
 
 
@@ -31,6 +32,7 @@ class Options:
     on_error: OnError = "raise"
     max_failure_rate: float = 0.05
     num_workers: int | None = None
+    workers: Workers | None = None
     prefetch_factor: int | None = None
     prefetch_bytes: int | None = None
     timeout: float = 600
@@ -42,6 +44,7 @@ class Options:
         object.__setattr__(self, "seed", check_integer("seed", self.seed))
         for name in ("batch_size", "global_batch_size", "num_epochs", "prefetch_factor"):
             self._check_optional(name, 1)
+        one_of(self.workers, self.num_workers)
         for name in ("num_workers", "prefetch_bytes", "consumed_samples"):
             self._check_optional(name, 0)
         for name, most in (("max_failure_rate", 1), ("timeout", math.inf)):
@@ -72,6 +75,11 @@ class Options:
     def _check_optional(self, name: str, least: int) -> None:
         if (value := getattr(self, name)) is not None:
             object.__setattr__(self, name, check_integer(name, value, least))
+
+    @property
+    def given_workers(self) -> Workers | None:
+        """`workers` or `num_workers`, or None if the loader is to choose."""
+        return one_of(self.workers, self.num_workers)
 
     @property
     def last_batch_rule(self) -> LastBatch:

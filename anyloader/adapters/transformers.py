@@ -159,7 +159,9 @@ class TrainerMixin(_Base):
         internals.check("transformers", self, *needed)
         args = self.args
         options["seed"] = args.seed if args.data_seed is None else args.data_seed
-        options["num_workers"] = args.dataloader_num_workers or data.defaults.get("num_workers", 0)
+        if data.defaults.get("workers") is None:
+            usual = data.defaults.get("num_workers", 0)
+            options["num_workers"] = args.dataloader_num_workers or usual
         if args.dataloader_prefetch_factor:
             options["prefetch_factor"] = args.dataloader_prefetch_factor
         collator = self.data_collator

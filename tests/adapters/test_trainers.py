@@ -309,7 +309,7 @@ def test_gather_refuses_what_has_no_row_for_each_sample():
 
 def test_ranks_share_the_cores_when_their_launcher_does_not_count_them(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr("anyloader._loader.workers.resources.usable_cores", lambda: 64)
+    monkeypatch.setattr("anyloader._workers.resources.usable_cores", lambda: 64)
     loader = DataLoader(samples(64).map(dict), 4, rank=0, world_size=16)
     monkeypatch.setattr("anyloader.adapters.torch._loader.is_distributed", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 16)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import anyloader as al
-from anyloader._loader.workers import resources
+from anyloader._workers import resources
 from tests.helpers import numbers
 
 MB = 1 << 20

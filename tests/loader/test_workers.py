@@ -88,7 +88,7 @@ def test_memory_mapped_arrays_are_not_copied_to_workers(tmp_path):
     data = al.from_arrays({"x": np.load(tmp_path / "x.npy", mmap_mode="r")[10:]})
     with al.Loader(data, 2, num_workers=1) as loader:
         assert next(iter(loader))["x"][:, 1].tolist() == [20_001, 22_001]
-        assert loader._engine.pool._snapshot._job_file.arena.size < 1_000_000
+        assert loader._engine.pool._snapshot._work_file.arena.size < 1_000_000
 
 
 def test_a_pipeline_that_cannot_be_pickled():
@@ -171,7 +171,7 @@ def test_workers_read_the_mapped_file_that_the_trainer_opened(tmp_path, when, ho
             processes(loader)[0].kill()
         change()
         assert [batch["x"].max() for batch in loader] == [1] * 4
-        assert loader._engine.pool._snapshot._job_file.arena.used < 50_000
+        assert loader._engine.pool._snapshot._work_file.arena.used < 50_000
 
 
 def test_a_forked_child_keeps_its_batches_and_can_load_on_its_own():

@@ -15,7 +15,7 @@ with needs_extra("jax"):
 from anyloader._dataset.defaults import Keywords
 from anyloader._loader.engine import Engine
 from anyloader._loader.loader import Batches, Loader
-from anyloader._loader.workers import handle
+from anyloader._workers import handle
 from anyloader.adapters.grain._placement import DevicePlacement
 from anyloader.adapters.grain._processes import ClientPeers
 from anyloader.adapters.grain._shardings import FieldShardings, Shardings, current_mesh

@@ -14,7 +14,8 @@ with needs_extra("torch"):
 from anyloader._dataset.defaults import Keywords
 from anyloader._loader.loader import Batches, Loader
 from anyloader._loader.progress import save_state
-from anyloader._loader.workers import handle
+from anyloader._workers import handle
+from anyloader._workers.options import with_count
 from anyloader.adapters._trainers import accelerate, internals, lightning
 from anyloader.adapters._trainers.link import Link, Linked
 from anyloader.adapters.torch._processes import GroupPeers, has_store, is_distributed
@@ -153,7 +154,10 @@ class DataLoader(Loader[Any], Linked, torch.utils.data.DataLoader[Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in _ADJUSTABLE and self._DataLoader__initialized:
-            self._change(**{name: value})
+            if name == "num_workers" and self.options.workers is not None:
+                self._change(workers=with_count(self.options.workers, value))
+            else:
+                self._change(**{name: value})
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

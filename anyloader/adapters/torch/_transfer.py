@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from anyloader._core.trees import PLAIN_TYPES, Path, is_flat_list
-from anyloader._loader.workers.handle import SlotMemory
-from anyloader._loader.workers.memory import address
 from anyloader._media.unnormalized import Unnormalized
+from anyloader._workers.handle import SlotMemory
+from anyloader._workers.memory import address
 from anyloader.adapters.torch._tensors import is_plain_tensor, map_tensors, to_device
 
 # Copies that may be under way at once. Each keeps its batch's host memory from being reused.

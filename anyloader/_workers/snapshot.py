@@ -7,21 +7,18 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyloader._batch.maker import BatchMaker
-from anyloader._dataset.order import Order
-from anyloader._loader.workers import pickling, settings
-from anyloader._loader.workers.memory import Arena
-from anyloader._loader.workers.pickling import Extents, PipelinePickler, pickle_digest
-from anyloader._loader.workers.restoring import Restorer, Setting
 from anyloader._storage.schemes import StoreSettings
-from anyloader.sampler._plan import Sampler
+from anyloader._workers import pickling, settings
+from anyloader._workers.memory import Arena
+from anyloader._workers.pickling import Extents, PipelinePickler, pickle_digest
+from anyloader._workers.restoring import Restorer, Setting
+from anyloader._workers.work import Work
 
 # The pool is the parallelism, and accelerators are the trainer's.
 WORKER_ENVIRONMENT = {
@@ -40,20 +37,10 @@ class Unsendable(Exception):
     """The pipeline cannot be pickled. The message says what in it refuses."""
 
 
-@dataclass(frozen=True)
-class Job:
-    """What every worker of a loader is given."""
-
-    sampler: Sampler
-    maker: BatchMaker
-    order: Order | None
-    worker_init_fn: Callable[[int], Any] | None
-
-
 class Load(NamedTuple):
     """Tells a worker to take a snapshot. The descriptors of its two files come along."""
 
-    job: Extents
+    work: Extents
     settings: Extents
 
 
@@ -84,17 +71,17 @@ class _File:
 
 
 class Snapshot:
-    """The trainer's side. A job and the settings are in two files, since either may be large."""
+    """The trainer's side. The work and the settings are in two files, since either may be large."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self._job_file, self._settings_file = _File(), _File()
+    def __init__(self, work: Work, is_remote: bool) -> None:
+        self.work, self._is_remote = work, is_remote
+        self._work_file, self._settings_file = _File(), _File()
 
     @property
     def message(self) -> tuple[Load, list[int]]:
         """What to send to a worker, and the descriptors to send with it."""
-        job, others = self._job_file, self._settings_file
-        return Load(job.extents, others.extents), [job.arena.descriptor, others.arena.descriptor]
+        work, others = self._work_file, self._settings_file
+        return Load(work.extents, others.extents), [work.arena.descriptor, others.arena.descriptor]
 
     def update(self) -> bool:
         """Write again whatever has changed, and return whether anything has.
@@ -103,27 +90,26 @@ class Snapshot:
             Unsendable: The pipeline cannot be pickled.
         """
         try:
-            digest, modules = self._job_digest()
-            if job_changed := digest != self._job_file.digest:
-                sent = self.job, pickling.CLASSES_MET
-                self._job_file.rewrite(digest, lambda to: pickling.dump(sent, to, PipelinePickler))
+            digest, modules = self._work_digest()
+            if work_changed := digest != self._work_file.digest:
+                sent = self.work, pickling.CLASSES_MET
+                self._work_file.rewrite(digest, lambda to: pickling.dump(sent, to, PipelinePickler))
         except _REFUSALS as error:
             raise Unsendable(str(error)) from error
         process, found = _this_process(), settings.collect(modules)
         summary = pickle_digest(process)[0], [(e.module, e.route, e.digest) for e in found]
         if settings_changed := summary != self._settings_file.digest:
             self._settings_file.rewrite(summary, lambda arena: _dump(process, found, arena))
-        return job_changed or settings_changed
+        return work_changed or settings_changed
 
-    def _job_digest(self) -> tuple[bytes, frozenset[str]]:
-        # The sampler follows from the order, and its caches change with every epoch.
-        watched = self.job.maker, self.job.order, self.job.worker_init_fn
+    def _work_digest(self) -> tuple[bytes, frozenset[str]]:
+        watched = self.work.watched()
         try:
             return pickle_digest(watched, _Watching)
         except _REFUSALS:
             # A look at `dataset[0]` may have opened a file that the workers open for themselves.
             digest, modules = pickle_digest(watched, _WithoutHandles)
-            if digest != self._job_file.digest:
+            if digest != self._work_file.digest:
                 raise
             return digest, modules
 
@@ -207,10 +193,10 @@ class Receiver:
         self._restorer = Restorer()
         self._environment: dict[str, str] = {}
 
-    def take(self, message: Load, descriptors: Sequence[int]) -> Job:
-        """Make this process like the trainer, and return the job."""
+    def take(self, message: Load, descriptors: Sequence[int]) -> Work:
+        """Make this process like the trainer, and return the work."""
         # Copy on write: workers share the pipeline's arrays, and still cannot affect each other.
-        job_memory, memory = (
+        work_memory, memory = (
             np.frombuffer(mmap.mmap(each, 0, access=mmap.ACCESS_COPY), np.uint8)
             for each in descriptors
         )
@@ -223,4 +209,4 @@ class Receiver:
         if process.folder:
             os.chdir(process.folder)
         self._restorer.use(memory, modules, pickling.load(memory, flags))
-        return pickling.load(job_memory, message.job)[0]
+        return pickling.load(work_memory, message.work)[0]

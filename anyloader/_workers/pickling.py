@@ -16,8 +16,8 @@ import numpy as np
 import xxhash
 
 from anyloader._core.held_file import HeldFile
-from anyloader._loader.workers.memory import Arena, address
 from anyloader._storage.mapping import reduce_view
+from anyloader._workers.memory import Arena, address
 
 # Smaller arrays are copied, so that keeping a batch's labels does not keep its images.
 _SHARE_FROM_BYTES = 1 << 16

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyloader._core.trees import PLAIN_TYPES
-from anyloader._loader.workers import pickling
-from anyloader._loader.workers.settings import Flags, Route, variables
+from anyloader._workers import pickling
+from anyloader._workers.settings import Flags, Route, variables
 
 _CACHED_FUNCTION = type(cache(len))
 _ABSENT = object()

@@ -1,17 +1,20 @@
-"""Slots: the shared memory that one batch lies in, from its making until the trainer drops it."""
+"""Slots: the shared memory that one result lies in, from its making until the trainer drops it."""
 
 import mmap
 import os
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
-from anyloader._loader.workers.handle import SlotMemory, Worker
-from anyloader._loader.workers.transport import Forget
+from anyloader._workers.handle import SlotMemory, Worker
+from anyloader._workers.transport import Forget
 
 # The slots that wait to be used again. A loop needs one, and a few more save making new ones.
 _SPARES_PER_WORKER = 2
 _SPARES_WHILE_IDLE = 2
+_WARM_SLOTS = 4
 
 _forks = 0
 
@@ -48,7 +51,9 @@ class Slots:
     """A pool's slots that no task is using: the spare ones, and those lent to the trainer."""
 
     def __init__(self) -> None:
-        self.spare: list[Slot] = []  # The newest is last, and is used first: it is warmest.
+        self._spare: dict[Slot, None] = {}  # The newest is last, and is used first: it is warmest.
+        self._spare_of: dict[Worker, list[Slot]] = {}
+        self._spare_bytes = 0
         self.lent: set[Slot] = set()
         self._returned: deque[Slot] = deque()
         self._made = 0
@@ -56,55 +61,69 @@ class Slots:
 
     def find(self, worker: Worker) -> Slot | None:
         """The spare slot that `take` would give."""
-        return next((slot for slot in reversed(self.spare) if slot.worker is worker), None)
+        return spare[-1] if (spare := self._spare_of.get(worker)) else None
+
+    def warmest(self) -> Iterator[Worker]:
+        """The workers of the few spare slots that were used last."""
+        return (slot.worker for slot in islice(reversed(self._spare), _WARM_SLOTS))
 
     def take(self, worker: Worker) -> Slot:
         if slot := self.find(worker):
-            self.spare.remove(slot)
+            self._remove(slot)
             return slot
         self._made += 1
         return Slot(worker, self._made)
 
     def put(self, slot: Slot) -> None:
         """Take back a slot that nothing refers to any more."""
-        others = sum(each.worker is slot.worker for each in self.spare)
+        others = len(self._spare_of.get(slot.worker, ()))
         if not slot.is_reusable:
             self._forget(slot)
         elif others < _SPARES_PER_WORKER and slot.worker.is_alive:
-            self.spare.append(slot)
+            self._spare[slot] = None
+            self._spare_of.setdefault(slot.worker, []).append(slot)
+            self._spare_bytes += slot.size
         else:
             slot.release()
             self._forget(slot)
 
     def trim(self, most_bytes: int) -> None:
         """Give back spare slots, oldest first, until the rest take at most `most_bytes`."""
-        while self.spare and sum(slot.size for slot in self.spare) > most_bytes:
-            slot = self.spare.pop(0)
+        while self._spare and self._spare_bytes > most_bytes:
+            self._remove(slot := next(iter(self._spare)))
             slot.release()
             self._forget(slot)
 
     def lend(self, slot: Slot) -> int:
-        """Note that the trainer holds a batch in `slot`. Pass the result to `give_back`."""
+        """Note that the trainer holds a result in `slot`. Pass what this returns to `give_back`."""
         self.lent.add(slot)
         return _forks
 
     def give_back(self, slot: Slot, forks: int) -> None:
-        """The finalizer of a batch. It may run in any thread, so it talks to no worker."""
+        """The finalizer of a result. It may run in any thread, so it talks to no worker."""
         self.lent.discard(slot)
         if forks != _forks or os.getpid() != self._owner:
-            slot.is_reusable = False  # A forked process may still hold the batch.
+            slot.is_reusable = False  # A forked process may still hold the result.
         elif len(self._returned) >= _SPARES_WHILE_IDLE:
             slot.release()
         self._returned.append(slot)
 
     def collect(self) -> None:
-        """Take back the slots of the batches that the trainer has dropped."""
+        """Take back the slots of the results that the trainer has dropped."""
         while self._returned:
             self.put(self._returned.popleft())
 
     def clear(self) -> None:
-        self.spare.clear()
+        self._spare.clear()
+        self._spare_of.clear()
         self._returned.clear()
+
+    def _remove(self, slot: Slot) -> None:
+        del self._spare[slot]
+        self._spare_bytes -= slot.size
+        self._spare_of[slot.worker].remove(slot)
+        if not self._spare_of[slot.worker]:
+            del self._spare_of[slot.worker]
 
     def _forget(self, slot: Slot) -> None:
         slot.worker.mappings.pop(slot.number, None)

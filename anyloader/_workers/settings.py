@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyloader._core.trees import PLAIN_TYPES
-from anyloader._loader.workers.pickling import PipelinePickler, pickle_digest
+from anyloader._workers.pickling import PipelinePickler, pickle_digest
 
 # The variables of these packages describe the process that they are in, and must stay its own.
 _LEFT_ALONE = {

@@ -1,1 +1,0 @@
-"""Supervised worker processes that write batches into memory shared with the trainer."""
