@@ -50,7 +50,7 @@ def crops(data: al.Dataset) -> list[tuple[Any, ...]]:
     """The bytes, the header and a random crop of each JPEG, a few times over."""
     crop, found = T.RandomResizedCrop(224), []
     for key in range(PASSES * len(data)):
-        file = data.source[key % len(data)]["image"].source.data
+        file = data.source[key % len(data)]["image"]._source.data
         if header := read_header(file):
             found.append((file, header, crop.draw(Rng(key), *header[:2]).crop))
     return found

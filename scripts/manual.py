@@ -40,7 +40,6 @@ INTERNAL = {
     "Loader": "named_epoch as_one_process",
     "Multigrid": "short_sizes",
     "PackedSequences": "schedule",
-    "Pixels": "of is_untouched as_kind normalize settle",
     "SizeConditioning": "shapes",
     "Transform": "children batch_stage undo walk",
 }

@@ -159,10 +159,10 @@ class _ArrayCollector:
         self._rows, self._allocate = collator.rows, collator.allocate
         self._affine, self._planar, self._is_moved = None, False, False
         self._patches: dict[int, Patch] = {}
-        if isinstance(first, Pixels) and (first.planar or not first.flat):
-            self._affine = _unpatched(first)[0].affine if collator.defer else None
-            self._planar = first.planar
-            self._is_moved = collator.channels_last and first.planar and not first.flat
+        if isinstance(first, Pixels) and (first._planar or not first._flat):
+            self._affine = _unpatched(first)[0]._affine if collator.defer else None
+            self._planar = first._planar
+            self._is_moved = collator.channels_last and first._planar and not first._flat
         self._out = self._empty(self._dtype if self._affine is None else np.dtype(np.uint8))
 
     def put(self, row: int, value: Any) -> None:
@@ -173,15 +173,15 @@ class _ArrayCollector:
         if self._affine is not None:
             self._patches.pop(row, None)
             image, patch = _unpatched(value) if lazy else (value, None)
-            if lazy and image.affine is self._affine and image.planar == self._planar:
-                value = image.normalize(None)
+            if lazy and image._affine is self._affine and image._planar == self._planar:
+                value = image._normalize(None)
                 self._patches |= {row: patch} if patch else {}
             else:
                 self._normalize_here(row)
         if lazy and not self._is_moved:
             value.render(self._out[row])
-        elif lazy and value.planar and not value.flat:
-            replace(value, planar=False).render(np.moveaxis(self._out[row], 0, -1))
+        elif lazy and value._planar and not value._flat:
+            replace(value, _planar=False).render(np.moveaxis(self._out[row], 0, -1))
         else:
             self._out[row] = value.render() if lazy else value
 
@@ -206,8 +206,8 @@ class _ArrayCollector:
 
 def _unpatched(image: Pixels) -> tuple[Pixels, Patch | None]:
     """The image under an erased box and that box, if erasing is the last that was done to it."""
-    if isinstance(image.source, Patched) and replace(image, planar=False).is_untouched:
-        return replace(image.source.image, planar=image.planar), image.source.patch
+    if isinstance(image._source, Patched) and replace(image, _planar=False)._is_untouched:
+        return replace(image._source.image, _planar=image._planar), image._source.patch
     return image, None
 
 

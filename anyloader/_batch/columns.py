@@ -90,9 +90,9 @@ class Columns:
             return batch
         if self.files and math.prod(images.size) > MAX_STACKED_PIXELS:
             self.files.is_worth_trying = False
-        if defers and images.affine is not None:
-            table, axis = lookup_table(images.affine), 1 if images.planar else 3
-            batch[name] = Unnormalized(images.normalize(None).render_rows(allocate), table, axis)
+        if defers and images._affine is not None:
+            table, axis = lookup_table(images._affine), 1 if images._planar else 3
+            batch[name] = Unnormalized(images._normalize(None).render_rows(allocate), table, axis)
         else:
             batch[name] = images.render_rows(allocate)
         return batch

@@ -50,16 +50,16 @@ class SmallFiles:
             heartbeat(index)
             sample = load(index, key, own)
             image, sample[name] = sample.get(name), 0
-            if not isinstance(image, Pixels) or not image.is_untouched or own.kinds.declared:
+            if not isinstance(image, Pixels) or not image._is_untouched or own.kinds.declared:
                 return None
-            source = image.source
+            source = image._source
             if not samples:
                 if not ImageBatch.can_hold(np.empty((0, *image.shape), source.dtype)):
                     return None
-                stack, whole = np.empty((len(indices), *image.shape), np.uint8), image.window
+                stack, whole = np.empty((len(indices), *image.shape), np.uint8), image._window
                 form = source.shape, source.dtype, False, sample.keys()
                 self._reader.prefetch(indices[1:])
-            if (source.shape, source.dtype, image.flat, sample.keys()) != form:
+            if (source.shape, source.dtype, image._flat, sample.keys()) != form:
                 return None
             stopwatch.enter(stopwatch.DECODE)
             stack[len(samples)] = source.read(whole)

@@ -197,7 +197,7 @@ class SampleReader:
 
 
 def _through(cache: ImageCache, leaf: object) -> object:
-    if not isinstance(leaf, Pixels) or not leaf.is_untouched:
+    if not isinstance(leaf, Pixels) or not leaf._is_untouched:
         return leaf
-    source = leaf.source.through(cache)
-    return leaf if source is leaf.source else Pixels.of(source, leaf.flat)
+    source = leaf._source.through(cache)
+    return leaf if source is leaf._source else Pixels._of(source, leaf._flat)

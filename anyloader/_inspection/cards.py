@@ -130,7 +130,7 @@ def _visible(
     name: str, kind: Kind | None, pixels: Pixels, steps: Sequence[Transform]
 ) -> np.ndarray:
     """uint8 RGB (T, H, W, 3), with the pipeline's normalisation undone."""
-    values = pixels.source.read(pixels.window)[..., :3]
+    values = pixels._source.read(pixels._window)[..., :3]
     values = values.reshape(-1, *values.shape[-3:])
     if values.shape[-1] == 1 and values.dtype.kind != "f" and kind in ("mask", "masks"):
         return _MASK_COLOURS[values[..., 0].astype(np.uint8)]

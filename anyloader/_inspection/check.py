@@ -113,7 +113,7 @@ class _Findings(BuiltInSource):
                 stored = leaf.with_transforms(()).load(there, key)
                 for value in stored.values():
                     if isinstance(value, Pixels):
-                        self._verify(value.source, stored.get("keyframe"))
+                        self._verify(value._source, stored.get("keyframe"))
                 if self._data._reader.is_transformed:
                     _finish(self._data._reader.load(index, key))
         except Exception as error:
@@ -140,7 +140,7 @@ class _Findings(BuiltInSource):
 def _finish(sample: Sample) -> None:
     """Decode what the transforms left pending, but not a video whose frames none has chosen."""
     for value in sample.values():
-        if not (isinstance(value, Pixels) and value.is_untouched):
+        if not (isinstance(value, Pixels) and value._is_untouched):
             for_user(value)
 
 
@@ -153,12 +153,12 @@ def _facts(sample: Sample) -> Iterator[tuple[tuple[str, str], Any]]:
         )
         kind = f"{value.dtype} array" if is_array else type(value).__name__
         if isinstance(value, Pixels):
-            kind = "video" if len(value.source.shape) == 4 else "image"
+            kind = "video" if len(value._source.shape) == 4 else "image"
         yield (name, "types"), kind
         if is_picture and 2 <= len(value.shape) <= 4:
             pixels = as_pixels(value, name)
-            if len(pixels.source.shape) == 4:
-                yield (name, "frames"), pixels.source.shape[0]
+            if len(pixels._source.shape) == 4:
+                yield (name, "frames"), pixels._source.shape[0]
             yield from zip([(name, "height"), (name, "width")], pixels.size, strict=True)
         elif name in _LABELS and isinstance(value, int | np.integer | str):
             yield (name, "classes"), value if isinstance(value, str) else int(value)

@@ -74,7 +74,7 @@ def decode_by_kind(sample: Sample, kinds: FieldKinds) -> Sample:
         with suppress(KeyError):  # It is declared for a field that a later step makes.
             value, kind = read_field(sample, name), kinds.of(name) or "plain"
             if isinstance(value, Pixels) and kind != "plain":
-                write_field(sample, name, value.as_kind(kind))
+                write_field(sample, name, value._as_kind(kind))
             elif isinstance(value, bytes) and name in kinds.declared and kind in _FILE_KINDS:
                 from anyloader._media.image import EncodedImage
 

@@ -22,18 +22,18 @@ class Derived(PixelSource):
 
     def __init__(self, image: Pixels) -> None:
         self.image = image
-        self.shape: tuple[int, ...] = (*image.source.shape[:-3], *image.size, image.channels)
+        self.shape: tuple[int, ...] = (*image._source.shape[:-3], *image.size, image.channels)
         self.dtype = image.dtype
 
     def read(self, box: Box) -> np.ndarray:
         image = self.image
         if _is_plain(image):
-            top, left, _, _ = image.window
-            return image.source.read(Box(top + box.top, left + box.left, box.height, box.width))
+            top, left, _, _ = image._window
+            return image._source.read(Box(top + box.top, left + box.left, box.height, box.width))
         part = image.crop(box)
-        if part.planar and self.dtype != np.uint8:  # Or they would be transposed twice more.
+        if part._planar and self.dtype != np.uint8:  # Or they would be transposed twice more.
             return np.moveaxis(part.render(), 0, -1)
-        part.planar = part.flat = False
+        part._planar = part._flat = False
         return part.render()
 
     def take(self, frames: list[int], upcoming: list[int]) -> "Derived":
@@ -43,18 +43,18 @@ class Derived(PixelSource):
         return new
 
     def timing(self) -> Timing | None:
-        return self.image.source.timing()
+        return self.image._source.timing()
 
     def times(self) -> np.ndarray | None:
-        return self.image.source.times()
+        return self.image._source.times()
 
     def name(self) -> object:
-        return self.image.source.name()
+        return self.image._source.name()
 
     def pixels(self, affine: np.ndarray | None = None) -> Pixels:
         """This source, laid out like `image`."""
         image = self.image
-        return Pixels(self, None, Box(0, 0, *image.size), False, affine, image.planar, image.flat)
+        return Pixels(self, None, Box(0, 0, *image.size), False, affine, image._planar, image._flat)
 
 
 class _Edited(Derived):
@@ -67,8 +67,8 @@ class _Edited(Derived):
     def read(self, box: Box) -> np.ndarray:
         whole = super().read(Box(0, 0, *self.image.size))
         if _is_plain(self.image):  # Then it is the source's, unless that made it just now.
-            copies = None if isinstance(self.image.source, _Edited) else True
-            whole = np.array(whole, order="K" if self.image.planar else "C", copy=copies)
+            copies = None if isinstance(self.image._source, _Edited) else True
+            whole = np.array(whole, order="K" if self.image._planar else "C", copy=copies)
         return box.cut(self.edit(whole[None])[0] if whole.ndim == 3 else self.edit(whole))
 
 
@@ -146,16 +146,16 @@ class Shared(Derived):
         return Box(box.top - top, box.left - left, box.height, box.width).cut(self._held)
 
     def _reach(self, reader: Pixels) -> Box:
-        while reader.source is not self:
-            if not isinstance(reader.source, Derived):
+        while reader._source is not self:
+            if not isinstance(reader._source, Derived):
                 return self._needed
-            reader = reader.source.image
-        return reader.resized.box if reader.resized else reader.window
+            reader = reader._source.image
+        return reader._resized.box if reader._resized else reader._window
 
 
 def _is_plain(image: Pixels) -> bool:
     """Whether nothing but a crop is pending."""
-    return image.resized is None and not image.flipped and image.affine is None
+    return image._resized is None and not image._flipped and image._affine is None
 
 
 def edited(image: Pixels, edit: Edit) -> Pixels:
@@ -163,4 +163,4 @@ def edited(image: Pixels, edit: Edit) -> Pixels:
 
 
 def upside_down(image: Pixels) -> Pixels:
-    return _UpsideDown(image.normalize(None)).pixels(image.affine)
+    return _UpsideDown(image._normalize(None)).pixels(image._affine)

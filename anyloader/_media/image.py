@@ -98,7 +98,7 @@ class EncodedImage(PixelSource):
         return self._kept is None
 
     def pixels(self) -> Pixels:
-        return Pixels.of(self, self.shape[2] == 1)
+        return Pixels._of(self, self.shape[2] == 1)
 
     def as_kind(self, kind: Kind) -> Pixels | None:
         if (kind in PICTURES and self.is_rgb) or kind == self._kind:
@@ -203,7 +203,7 @@ def open_image(data: bytes, origin: object, **decoding: Unpack[ImageOptions]) ->
         ...     al.open_image(file.read(), file.name).shape
         (40, 70, 3)
     """
-    return Pixels.of(EncodedImage(bytes(data), origin, Decoding.of(decoding)))
+    return Pixels._of(EncodedImage(bytes(data), origin, Decoding.of(decoding)))
 
 
 def open_image_file(
@@ -211,7 +211,7 @@ def open_image_file(
 ) -> Pixels:
     """As `open_image`, for an image that is a file of its own."""
     data = cache.of_file(location) if cache else read_file(location)
-    return Pixels.of(EncodedImage(data, location, decoding, "image", cache is not None))
+    return Pixels._of(EncodedImage(data, location, decoding, "image", cache is not None))
 
 
 def _in_kind(image: Image.Image, kind: Kind) -> np.ndarray:
@@ -255,4 +255,4 @@ def from_pillow(image: Image.Image, kind: Kind | None) -> np.ndarray | Pixels:
     if kind or (image.mode == "RGB" and not image.has_transparency_data):
         return _in_kind(image, kind or "image")
     source = _Undeclared(image)
-    return Pixels.of(source, flat=source.shape[2] == 1)
+    return Pixels._of(source, flat=source.shape[2] == 1)

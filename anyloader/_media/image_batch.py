@@ -31,10 +31,13 @@ class ImageBatch(Pixels):
     def resize(self, height: int, width: int, filter_: str, antialias: bool = True) -> Pixels:
         from anyloader._media.kernels import resize as kernels
 
-        if not np.ndim(self.window.height):
+        if not np.ndim(self._window.height):
             return super().resize(height, width, filter_, antialias)
         stage = stopwatch.enter(stopwatch.RESIZE)
-        frames, boxes = self.source.read(Box(0, 0, *self.source.shape[1:3])), np.array(self.window)
+        frames, boxes = (
+            self._source.read(Box(0, 0, *self._source.shape[1:3])),
+            np.array(self._window),
+        )
         if (radius := FILTER_RADIUS[filter_]) and self.channels == 3:
             resized = kernels.resize_each(frames, boxes, height, width, radius, antialias)
         else:
@@ -43,7 +46,7 @@ class ImageBatch(Pixels):
                 [cut.resize(height, width, filter_, antialias).render() for cut in cuts]
             )
         stopwatch.enter(stage)
-        return ImageBatch.of(Decoded(resized))
+        return ImageBatch._of(Decoded(resized))
 
     def flip(self, chosen: Any = True) -> Pixels:
         """`chosen` may be an array."""
@@ -55,12 +58,12 @@ class ImageBatch(Pixels):
         """(B, H, W, C), or (B, C, H, W) if it is `planar`."""
         from anyloader._media.kernels import resize as kernels
 
-        if not self.planar:
+        if not self._planar:
             return self.render(allocate(self.shape, self.dtype))
-        out = allocate((self.source.shape[0], self.channels, *self.size), self.dtype)
-        if self.affine is not None and self.dtype != np.float32:
-            values = cast(ImageBatch, self.normalize(None)).render_rows(np.empty)
-            return look_up(values, self.affine, 1, out)
+        out = allocate((self._source.shape[0], self.channels, *self.size), self.dtype)
+        if self._affine is not None and self.dtype != np.float32:
+            values = cast(ImageBatch, self._normalize(None)).render_rows(np.empty)
+            return look_up(values, self._affine, 1, out)
         stage = stopwatch.enter(stopwatch.RESIZE)
         frames = self._frames()
         kernels.write_planes(frames, self._factors, out.reshape(-1), False)
@@ -73,6 +76,6 @@ class ImageBatch(Pixels):
         frames = self._frames()
         moves = np.empty((3, len(frames)), np.int64)
         moves[0], moves[1], moves[2] = box.top, box.left, flips
-        new = ImageBatch.of(Decoded(kernels.cut_each(frames, moves, box.height, box.width)))
-        new.affine = self.affine
+        new = ImageBatch._of(Decoded(kernels.cut_each(frames, moves, box.height, box.width)))
+        new._affine = self._affine
         return new

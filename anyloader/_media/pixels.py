@@ -119,17 +119,17 @@ class Pixels:
     """
 
     # The pending work applies in the order of these fields.
-    source: PixelSource
-    resized: _Resize | None
-    window: Box  # Of the resized image if there is one, else of the source.
-    flipped: bool = False
+    _source: PixelSource
+    _resized: _Resize | None
+    _window: Box  # Of the resized image if there is one, else of the source.
+    _flipped: bool = False
     # float32 (2, C): each channel's factor and offset. Or a 16-bit float (C, 256) for each byte.
-    affine: np.ndarray | None = None
-    planar: bool = False
-    flat: bool = False  # Masks (N, H, W) or a grey image (H, W), whose source has one channel.
+    _affine: np.ndarray | None = None
+    _planar: bool = False
+    _flat: bool = False  # Masks (N, H, W) or a grey image (H, W), whose source has one channel.
 
     @classmethod
-    def of(cls, source: PixelSource, flat: bool = False) -> "Pixels":
+    def _of(cls, source: PixelSource, flat: bool = False) -> "Pixels":
         """The whole of `source`. With `flat`, its one channel is no axis of the result."""
         return cls(source, None, Box(0, 0, *source.shape[-3:-1]), False, None, False, flat)
 
@@ -137,49 +137,49 @@ class Pixels:
     def from_array(cls, array: np.ndarray, flat: bool = False) -> "Pixels":
         """An image (H, W) or (H, W, C), or a clip (T, H, W, C). With `flat`, it has no C."""
         flat = flat or array.ndim == 2
-        return cls.of(Decoded(array[..., None] if flat else array), flat)
+        return cls._of(Decoded(array[..., None] if flat else array), flat)
 
     @property
     def size(self) -> tuple[int, int]:
         """Height and width."""
-        return self.window[2:]
+        return self._window[2:]
 
     @property
     def channels(self) -> int:
         """The number of channels."""
-        return self.source.shape[-1]
+        return self._source.shape[-1]
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the array that `render` will give."""
-        whole = self.source.shape
-        if self.planar:
-            return (whole[-1], *whole[:-3], *self.window[2:])
-        frames = (*whole[:-3], *self.window[2:])
-        return frames if self.flat else (*frames, whole[-1])
+        whole = self._source.shape
+        if self._planar:
+            return (whole[-1], *whole[:-3], *self._window[2:])
+        frames = (*whole[:-3], *self._window[2:])
+        return frames if self._flat else (*frames, whole[-1])
 
     @property
     def dtype(self) -> np.dtype:
         """The dtype of the array that `render` will give."""
-        return self.source.dtype if self.affine is None else self.affine.dtype
+        return self._source.dtype if self._affine is None else self._affine.dtype
 
     @property
-    def is_untouched(self) -> bool:
+    def _is_untouched(self) -> bool:
         """Whether no work is pending but decoding."""
-        whole = self.size == self.source.shape[-3:-1] and self.affine is None
-        return whole and not (self.resized or self.flipped or self.planar)
+        whole = self.size == self._source.shape[-3:-1] and self._affine is None
+        return whole and not (self._resized or self._flipped or self._planar)
 
-    def as_kind(self, kind: Kind) -> "Pixels":
+    def _as_kind(self, kind: Kind) -> "Pixels":
         """The same file decoded as a field of this kind is, if no transform has touched it."""
-        other = self.source.as_kind(kind)
-        return other if other and self.is_untouched else self
+        other = self._source.as_kind(kind)
+        return other if other and self._is_untouched else self
 
     def crop(self, box: Box) -> "Pixels":
         """Cut out a `Box` of top, left, height and width, which must lie inside the image."""
-        top, left, _, width = self.window
-        left += width - box.left - box.width if self.flipped else box.left
+        top, left, _, width = self._window
+        left += width - box.left - box.width if self._flipped else box.left
         new = self._copy()
-        new.window = Box(top + box.top, left, box.height, box.width)
+        new._window = Box(top + box.top, left, box.height, box.width)
         return new
 
     def flip(self, chosen: bool = True) -> "Pixels":
@@ -187,19 +187,19 @@ class Pixels:
         if not chosen:
             return self
         new = self._copy()
-        new.flipped = not self.flipped
+        new._flipped = not self._flipped
         return new
 
     def resize(self, height: int, width: int, filter_: str, antialias: bool = True) -> "Pixels":
         """Resize with the filter "nearest", "bilinear" or "bicubic"."""
         if (height, width) == self.size:
             return self
-        if self.resized or self.flipped or self.affine is not None:
-            rendered = self.from_array(self.render(), self.flat)
+        if self._resized or self._flipped or self._affine is not None:
+            rendered = self.from_array(self.render(), self._flat)
             return rendered.resize(height, width, filter_, antialias)
         new = self._copy()
-        new.resized = _Resize(self.window, height, width, FILTER_RADIUS[filter_], antialias)
-        new.window = Box(0, 0, height, width)
+        new._resized = _Resize(self._window, height, width, FILTER_RADIUS[filter_], antialias)
+        new._window = Box(0, 0, height, width)
         return new
 
     def pad(
@@ -208,7 +208,7 @@ class Pixels:
         """Add (left, top, right, bottom) pixels, by one of `np.pad`'s modes."""
         left, top, right, bottom = sides
         height, width = self.size
-        frames = self.source.shape[:-3]
+        frames = self._source.shape[:-3]
         inner = self.render().reshape(*frames, height, width, self.channels)
         if mode == "constant":  # np.pad takes ten times as long on a small image.
             shape = (*frames, top + height + bottom, left + width + right, self.channels)
@@ -217,85 +217,87 @@ class Pixels:
         else:
             widths = [(0, 0)] * len(frames) + [(top, bottom), (left, right), (0, 0)]
             padded = np.pad(inner, widths, mode)  # type: ignore[call-overload]
-        return self.from_array(padded[..., 0] if self.flat else padded, self.flat)
+        return self.from_array(padded[..., 0] if self._flat else padded, self._flat)
 
-    def normalize(self, affine: np.ndarray | None) -> "Pixels":
+    def _normalize(self, affine: np.ndarray | None) -> "Pixels":
         """Map uint8 channel c to value * affine[0, c] + affine[1, c], or to affine[c, value]."""
         new = self._copy()
-        new.affine = affine
+        new._affine = affine
         return new
 
     def channels_first(self) -> "Pixels":
         """Move the channels to the first axis."""
         new = self._copy()
-        new.planar = True
+        new._planar = True
         return new
 
     def take(self, frames: list[int], upcoming: Sequence[int] = ()) -> "Pixels":
         """These frames of a clip. `upcoming` are those that the next samples are likely to take."""
         new = self._copy()
-        new.source = self.source.take(frames, list(upcoming))
+        new._source = self._source.take(frames, list(upcoming))
         return new
 
-    def settle(self) -> "Pixels":
+    def _settle(self) -> "Pixels":
         """Decode, crop, resize and flip now, so that values made from the result share the work."""
         stage = stopwatch.enter(stopwatch.RESIZE)
         frames = self._frames()
         stopwatch.enter(stage)
-        new = Pixels.of(Decoded(frames if len(self.source.shape) == 4 else frames[0]))
-        new.affine, new.planar, new.flat = self.affine, self.planar, self.flat
+        new = Pixels._of(Decoded(frames if len(self._source.shape) == 4 else frames[0]))
+        new._affine, new._planar, new._flat = self._affine, self._planar, self._flat
         return new
 
     def render(self, out: np.ndarray | None = None) -> np.ndarray:
         """Do the pending work, into a new array or the contiguous `out`."""
         from anyloader._media.kernels import resize as kernels
 
-        if self.affine is not None and self.dtype != _FLOAT32:
-            values = self.normalize(None).render()
+        if self._affine is not None and self.dtype != _FLOAT32:
+            values = self._normalize(None).render()
             out = np.empty(self.shape, self.dtype) if out is None else out
-            return look_up(values, self.affine, 0 if self.planar else out.ndim - 1 + self.flat, out)
+            return look_up(
+                values, self._affine, 0 if self._planar else out.ndim - 1 + self._flat, out
+            )
         stage = stopwatch.enter(stopwatch.RESIZE)
         frames = self._frames()  # First, since a source refuses a size that is over its limit.
         if out is None:
             out = np.empty(self.shape, self.dtype)
         if frames.dtype != _UINT8:
-            out[...] = (np.moveaxis(frames, -1, 0) if self.planar else frames).reshape(out.shape)
-        elif self.planar:
+            out[...] = (np.moveaxis(frames, -1, 0) if self._planar else frames).reshape(out.shape)
+        elif self._planar:
             kernels.write_planes(frames, self._factors, out.reshape(-1), True)
-        elif self.affine is None:
+        elif self._affine is None:
             kernels.write_bytes(frames, out.reshape(-1))
         else:
-            kernels.write_floats(frames, self.affine, out.reshape(-1))
+            kernels.write_floats(frames, self._affine, out.reshape(-1))
         stopwatch.enter(stage)
         return out
 
     @property
     def _factors(self) -> np.ndarray:
-        return _IDENTITY if self.affine is None else self.affine
+        return _IDENTITY if self._affine is None else self._affine
 
     def _copy(self) -> "Pixels":
         # Several times faster than dataclasses.replace, and called for each transform.
-        geometry = self.source, self.resized, self.window, self.flipped
-        return type(self)(*geometry, self.affine, self.planar, self.flat)
+        geometry = self._source, self._resized, self._window, self._flipped
+        return type(self)(*geometry, self._affine, self._planar, self._flat)
 
     def _frames(self) -> np.ndarray:
         """The window as (T, H, W, C), resized and flipped."""
         from anyloader._media.kernels import resize as kernels
 
-        if self.resized is None:
-            frames = self._read(self.window)
-            return frames[:, :, ::-1] if self.flipped else frames
-        box, height, width, radius, antialias = self.resized
-        down = _axis(box.height, height, self.window.top, self.window.height, radius)
-        across = _axis(box.width, width, self.window.left, self.window.width, radius)
+        if self._resized is None:
+            frames = self._read(self._window)
+            return frames[:, :, ::-1] if self._flipped else frames
+        box, height, width, radius, antialias = self._resized
+        down = _axis(box.height, height, self._window.top, self._window.height, radius)
+        across = _axis(box.width, width, self._window.left, self._window.width, radius)
         box_read = Box(box.top + down[4], box.left + across[4], down[5], across[5])
-        passes, flip = [(2, across[:5]), (1, down[:5])], self.flipped
+        passes, flip = [(2, across[:5]), (1, down[:5])], self._flipped
         narrowed = None
         if kernels.goes_down_first(box.height, box.width, height, width):
             passes.reverse()
         elif radius:
             stage = stopwatch.enter(stopwatch.DECODE)
-            narrowed = self.source.read_resized(box_read, (across[:5], radius, antialias, flip))
+            narrowed = self._source.read_resized(box_read, (across[:5], radius, antialias, flip))
             stopwatch.enter(stage)
         if narrowed is not None:
             return kernels.resize_down(narrowed[None], down[:5], radius, antialias)
@@ -317,7 +319,7 @@ class Pixels:
 
     def _read(self, box: Box) -> np.ndarray:
         stage = stopwatch.enter(stopwatch.DECODE)
-        pixels = self.source.read(box)
+        pixels = self._source.read(box)
         stopwatch.enter(stage)
         return pixels[None] if pixels.ndim == 3 else pixels
 
@@ -358,7 +360,7 @@ def lookup_table(affine: np.ndarray) -> np.ndarray:
     if affine.dtype != _FLOAT32:
         return affine
     ramp = np.repeat(np.arange(256, dtype=np.uint8)[None, :, None], affine.shape[1], axis=2)
-    return Pixels.from_array(ramp).normalize(affine).channels_first().render()[:, 0]
+    return Pixels.from_array(ramp)._normalize(affine).channels_first().render()[:, 0]
 
 
 def look_up(values: np.ndarray, table: np.ndarray, axis: int, out: np.ndarray) -> np.ndarray:

@@ -22,15 +22,15 @@ class Regridded(PixelSource):
     fill: float
 
     def __post_init__(self) -> None:
-        frames, channels = self.base.source.shape[:-3], self.base.channels
+        frames, channels = self.base._source.shape[:-3], self.base.channels
         self.shape = (*frames, len(self.rows), len(self.columns), channels)
         self.dtype = self.base.dtype.newbyteorder("=")
 
     @classmethod
     def of(cls, pixels: Pixels, fill: float | None) -> "Regridded":
         """`pixels` as they are, ready to be padded with `fill` if that is not None."""
-        source = pixels.source
-        if isinstance(source, cls) and pixels.is_untouched:
+        source = pixels._source
+        if isinstance(source, cls) and pixels._is_untouched:
             if fill is None or fill == source.fill:
                 return source
             if min(source.rows.min(), source.columns.min()) >= 0:
@@ -38,7 +38,7 @@ class Regridded(PixelSource):
         return cls(pixels, np.arange(pixels.size[0]), np.arange(pixels.size[1]), fill or 0)
 
     def showing(self, rows: np.ndarray, columns: np.ndarray) -> Pixels:
-        return Pixels.of(replace(self, rows=rows, columns=columns), self.base.flat)
+        return Pixels._of(replace(self, rows=rows, columns=columns), self.base._flat)
 
     def take(self, frames: list[int], upcoming: list[int]) -> "Regridded":
         return replace(self, base=self.base.take(frames))

@@ -68,7 +68,7 @@ def image_sizes(data: Dataset, field: str | None) -> np.ndarray:
 
 
 def own_file(image: Pixels) -> str | None:
-    name = image.source.name()
+    name = image._source.name()
     return name if isinstance(name, str) and (is_remote(name) or os.path.isfile(name)) else None
 
 

@@ -49,10 +49,10 @@ def _told(kinds: Mapping[str, Kind]) -> dict[str, Kind]:
 def _decoded(value: Any) -> Any:
     if isinstance(value, Record):  # Version 1 stored these as plain dicts.
         return dict(value)
-    if not isinstance(value, Pixels) or isinstance(source := value.source, VideoClip):
+    if not isinstance(value, Pixels) or isinstance(source := value._source, VideoClip):
         return _described(value)
     if isinstance(source, FrameFiles):
-        frames = (Pixels.of(source.open_frame(each)).render() for each in source.numbers.tolist())
+        frames = (Pixels._of(source.open_frame(each)).render() for each in source.numbers.tolist())
         return [*map(fingerprint, frames), str(source.fps)]
     return value.render()
 
@@ -60,8 +60,15 @@ def _decoded(value: Any) -> Any:
 def _described(value: Any) -> Any:
     if not isinstance(value, Pixels):
         return value
-    pending = value.resized, value.window, value.flipped, value.affine, value.planar, value.flat
-    return fingerprint((pending, _stored(value.source) or value.render()))
+    pending = (
+        value._resized,
+        value._window,
+        value._flipped,
+        value._affine,
+        value._planar,
+        value._flat,
+    )
+    return fingerprint((pending, _stored(value._source) or value.render()))
 
 
 def _stored(source: PixelSource) -> tuple[Any, ...] | None:
@@ -70,7 +77,7 @@ def _stored(source: PixelSource) -> tuple[Any, ...] | None:
         return xxh3_128_digest(source.data), source.shape, source.is_rgb, source.choices
     if isinstance(source, FrameFiles):
         numbers = source.numbers.tolist()
-        frames = [_described(Pixels.of(source.open_frame(each))) for each in sorted(set(numbers))]
+        frames = [_described(Pixels._of(source.open_frame(each))) for each in sorted(set(numbers))]
         return numbers, frames, str(source.fps)
     if isinstance(source, VideoClip) and (
         len(source.numbers) == len(source.file) or is_smaller_as_file(source)

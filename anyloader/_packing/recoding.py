@@ -75,9 +75,9 @@ def _is_picture(kind: Kind | None, value: Any) -> bool:
     """Whether it may lose detail. An undeclared image may be a mask, unless it is lossy already."""
     if kind is not None or not isinstance(value, Pixels):
         return kind in PICTURES
-    if isinstance(value.source, EncodedImage):
-        return value.source.data[:2] == b"\xff\xd8"
-    return isinstance(value.source, VideoClip | FrameFiles)
+    if isinstance(value._source, EncodedImage):
+        return value._source.data[:2] == b"\xff\xd8"
+    return isinstance(value._source, VideoClip | FrameFiles)
 
 
 class Recoder:
@@ -95,15 +95,15 @@ class Recoder:
             value = as_pixels(value, name)
         if not isinstance(value, Pixels):
             return value
-        source = value.source if value.is_untouched else None
+        source = value._source if value._is_untouched else None
         if isinstance(source, VideoClip) and (video := self._video(source)):
             return video
         if isinstance(source, FrameFiles):
             numbers = source.numbers.tolist()
-            frames = [Pixels.of(source.open_frame(number)) for number in sorted(set(numbers))]
+            frames = [Pixels._of(source.open_frame(number)) for number in sorted(set(numbers))]
             frames = [self(FieldKinds({name: "image"}), name, frame) for frame in frames]
             return Frames(frames, {"numbers": numbers, "fps": str(source.fps)})
-        if value.planar or value.dtype != np.uint8 or value.channels != 3 or not is_picture:
+        if value._planar or value.dtype != np.uint8 or value.channels != 3 or not is_picture:
             # A file is read back as RGB unless the manifest knows its field's kind.
             is_file = isinstance(source, EncodedImage) and (source.is_rgb or kind in PIXEL_MAPS)
             is_raw = self._recoding.raw and kind is None

@@ -203,9 +203,9 @@ def _is_random(data: Dataset) -> bool:
                 if isinstance(leaf, np.ndarray | np.number | str | int | float)
                 else None
             )
-        source: Any = leaf.source
+        source: Any = leaf._source
         content = getattr(source, "numbers", getattr(source, "array", None))
-        return leaf.resized, leaf.window, leaf.flipped, digest(content)
+        return leaf._resized, leaf._window, leaf._flipped, digest(content)
 
     try:
         with data._reader.keep_globals():

@@ -86,7 +86,7 @@ class CocoDetection(BuiltInSource):
         }
         if self._shapes is not None:
             shapes = [self._shapes[row] for row in range(rows.start, rows.stop)]
-            sample["masks"] = Pixels.of(InstanceMasks(shapes, (height, width), origin), flat=True)
+            sample["masks"] = Pixels._of(InstanceMasks(shapes, (height, width), origin), flat=True)
         if self._has_keypoints:
             sample["keypoints"] = arrays["keypoints"][rows]
         return sample

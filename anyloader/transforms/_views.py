@@ -68,9 +68,9 @@ class Views(Transform):
             inner, value = main if name == first else name, read_field(sample, name)
             remove_field(sample, name)
             if isinstance(value, Pixels):
-                value = value.as_kind(kind)
-                shared[inner] = Shared(value.normalize(None))
-                value = shared[inner].pixels(value.affine)
+                value = value._as_kind(kind)
+                shared[inner] = Shared(value._normalize(None))
+                value = shared[inner].pixels(value._affine)
             given[inner] = value
             kinds = kinds if inner == main else kinds.declare({inner: kind})
         key, made = rng.bits(), {}

@@ -50,7 +50,7 @@ def test_a_cache_changes_no_batch_and_survives_damage(photos, tmp_path, open_):
     data, folder = open_(photos), tmp_path / "cache"
     cached, expected = data.cache(folder).subset(range(13)), run(data)
     assert_same(run(cached), expected)
-    image = cached._reader.load(0, 0)["image"].source.data
+    image = cached._reader.load(0, 0)["image"]._source.data
     assert is_tiled(image) and len(entries(folder)) >= 12
     for number, path in enumerate(entries(folder)):
         content = path.read_bytes()

@@ -84,10 +84,10 @@ def test_masks_and_depth_keep_their_values_whatever_is_chosen(kind):
         expected = np.asarray(image)
         data = encode(image, "PNG", icc_profile=swapped_profile())
         assert np.array_equal(
-            EncodedImage(data, "test", choices).pixels().as_kind(kind).render(), expected
+            EncodedImage(data, "test", choices).pixels()._as_kind(kind).render(), expected
         )
         assert np.array_equal(from_pillow(image, kind), expected)
-        assert np.array_equal(from_pillow(image, None).as_kind(kind).render(), expected)
+        assert np.array_equal(from_pillow(image, None)._as_kind(kind).render(), expected)
 
 
 def tiff_of(values, bits=None, packed=None, compressed=False, order="<", more=()):

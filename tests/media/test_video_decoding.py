@@ -153,7 +153,7 @@ def test_bytes_and_parts_of_files_open_alike(made, tmp_path, is_long, monkeypatc
     (path := tmp_path / "shard.tar").write_bytes(bytes(512) + data + bytes(700))
     check_selections(data, expected)
     check_selections(path, expected, origin="a.mp4 in shard.tar", extent=(512, len(data)))
-    file = al.open_video(path, "a.mp4 in shard.tar", (512, len(data))).source.file
+    file = al.open_video(path, "a.mp4 in shard.tar", (512, len(data)))._source.file
     assert (file.origin, file.read_bytes()) == ("a.mp4 in shard.tar", data)
     assert np.array_equal(list(file.frames()), expected)
 
@@ -276,7 +276,7 @@ def test_limits_are_refused_before_decoding(made, monkeypatch):
 def test_a_small_file_of_very_many_packets_is_not_held_in_memory(made, monkeypatch):
     monkeypatch.setattr(video_decoder, "_MOST_KEPT", 10)
     check_selections(made("open.mp4"), decode_plainly(made("open.mp4")))
-    assert al.open_video(made("open.mp4")).source.file._decoder._kept is None
+    assert al.open_video(made("open.mp4"))._source.file._decoder._kept is None
 
 
 def test_a_file_that_is_written_again_is_read_again(tmp_path):
@@ -310,7 +310,7 @@ def test_a_variable_rate_is_sampled_by_time(made, name):
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
 def test_rounded_times_still_count_as_a_constant_rate(tmp_path, name):
     path = write_video(tmp_path / name, 20, Fraction(30000, 1001))
-    assert al.open_video(path).source.timing()[:2] == (Fraction(30000, 1001), None)
+    assert al.open_video(path)._source.timing()[:2] == (Fraction(30000, 1001), None)
 
 
 def test_memory_threads_and_files_level_off(made, tmp_path, monkeypatch):

@@ -73,7 +73,7 @@ def test_joined_transport_streams_play_one_after_another(tmp_path, starts, is_lo
     ]
     path = joined(tmp_path, "all.ts", parts)
     check_selections(path, np.concatenate(list(map(decode_plainly, parts))))
-    assert np.allclose(al.open_video(path).source.times(), np.arange(60) / 25)
+    assert np.allclose(al.open_video(path)._source.times(), np.arange(60) / 25)
 
 
 def test_a_transport_stream_that_lost_data_is_still_a_bad_sample(tmp_path):
@@ -137,7 +137,7 @@ def test_a_crop_has_the_pixels_of_the_whole_frame(tmp_path, form, options, size,
     monkeypatch.setattr(colors, "_LEAST_SAVING", 1)
     path = write_video(tmp_path / "a.mkv", 2, size=size, setup=setup, **options)
     clip, rng = al.open_video(path), np.random.default_rng(0)
-    whole = np.stack(list(clip.source.file.frames()))
+    whole = np.stack(list(clip._source.file.frames()))
     for step in range(40):
         (top, bottom), (left, right) = (np.sort(rng.choice(n + 1, 2, False)) for n in clip.size)
         box, frame = Box(*map(int, (top, left, bottom - top, right - left))), [step // 2 % 2]

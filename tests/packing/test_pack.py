@@ -66,7 +66,7 @@ def test_a_pack_gives_the_sources_batches_and_state(photos, tmp_path, monkeypatc
     assert_same(run(packed), run(data))
     assert list(packed[0]) == list(data[0]) and packed.classes == data.classes
     assert al.Loader(packed, 5).state_dict() == al.Loader(data, 5).state_dict()
-    images = [packed._reader.load(i, 0)["image"].source.data for i in range(len(packed))]
+    images = [packed._reader.load(i, 0)["image"]._source.data for i in range(len(packed))]
     assert sum(map(is_tiled, images)) >= 14
     assert size(tmp_path) <= 1.05 * size(photos)
 
@@ -288,7 +288,7 @@ def test_a_stretch_of_a_video_stays_a_video(tmp_path):
     for name, options in {"same": {}, "small": {"max_side": 120}}.items():
         video = pack(data, tmp_path / name, **options)._reader.load(0, 0)["video"]
         assert numbers_in(video.render()) == list(range(15, 45))
-        assert np.allclose(np.diff(video.source.times()), 1 / 30)
+        assert np.allclose(np.diff(video._source.times()), 1 / 30)
         assert size(tmp_path / name) < data[0]["video"].nbytes / 5
 
 

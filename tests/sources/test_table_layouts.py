@@ -44,7 +44,7 @@ def assert_photos(data, order=range(4), field="image"):
     assert_same([data[n][field] for n in range(len(data))], [PIXELS[n] for n in order])
     image = data.source[0][field]
     assert isinstance(image, Pixels)
-    assert image.source.data == JPEGS[order[0]]
+    assert image._source.data == JPEGS[order[0]]
 
 
 @pytest.fixture(scope="module")

@@ -265,7 +265,7 @@ def test_erasing_equals_torchvisions_anywhere_in_the_pipeline(before, value):
     pending = T.Compose(before).transform({"image": Pixels.from_array(picture(20, 30))}, Rng(0))
     image = pending["image"]
     found = T.RandomErasing(value=value).apply(image, Patch(Box(3, 4, 5, 6), 0)).render()
-    axis = 0 if image.planar else -1
+    axis = 0 if image._planar else -1
     given = torch.from_numpy(np.moveaxis(image.render(), axis, 0))
     expected = F.erase(given, 3, 4, 5, 6, torch.tensor(value).reshape(-1, 1, 1))
     assert found.dtype == image.dtype and np.array_equal(np.moveaxis(found, axis, 0), expected)

@@ -95,7 +95,7 @@ def test_frames_may_be_chosen_inside_a_view_or_after_an_augmentation():
 
     clip = np.stack([picture(9, 9, seed) for seed in range(4)])
     steps = [T.RandomSolarize(0, 1), T.RandomVerticalFlip(1), T.SelectFrames([3, 1])]
-    found = T.Views({"a": steps, "b": T.SelectFrames([0])})({"video": Pixels.of(Clip(clip))})
+    found = T.Views({"a": steps, "b": T.SelectFrames([0])})({"video": Pixels._of(Clip(clip))})
     assert_same(found, {"a": 255 - clip[[3, 1], ::-1], "b": clip[:1]})
 
 

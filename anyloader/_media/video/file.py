@@ -188,7 +188,7 @@ class VideoClip(PixelSource):
 
 def stretch_of(video: Pixels, start: float, end: float) -> Pixels:
     """The frames of a whole video that are first shown from `start` up to `end` seconds."""
-    clip = cast(VideoClip, video.source)
+    clip = cast(VideoClip, video._source)
     timeline, times = clip.file.timeline, clip.times()
     duration = times[-1] + float(1 / timeline.rate)
     # Annotations often end a little after their video does. Far more means another unit or video.
@@ -198,15 +198,15 @@ def stretch_of(video: Pixels, start: float, end: float) -> Pixels:
     first, stop = np.searchsorted(times, [start - _ROUNDING, end - _ROUNDING]).tolist()
     if first == stop:  # It lies between two frames, so this one is on show.
         first -= stop > 0
-    return Pixels.of(VideoClip(clip.file, clip.numbers[first : max(stop, first + 1)]))
+    return Pixels._of(VideoClip(clip.file, clip.numbers[first : max(stop, first + 1)]))
 
 
 def frames_between(video: Pixels, first: float, last: float) -> Pixels:
     """The frames of a whole video from the number `first` to the number `last`, counted from 0."""
-    clip = cast(VideoClip, video.source)
+    clip = cast(VideoClip, video._source)
     if first >= (count := len(clip.numbers)):
         raise bad_sample(clip.file.origin, f"it has {count} frames, so none from {first:g} on")
-    return Pixels.of(VideoClip(clip.file, clip.numbers[int(first) : int(min(last, count)) + 1]))
+    return Pixels._of(VideoClip(clip.file, clip.numbers[int(first) : int(min(last, count)) + 1]))
 
 
 def check_clip_size(origin: object, frames: int, height: int, width: int) -> None:
@@ -253,4 +253,4 @@ def open_video(
         _recent.key = _recent.file = None
         _recent.file = VideoFile(data, origin, extent, version)
         _recent.key = key
-    return Pixels.of(VideoClip(_recent.file, np.arange(len(_recent.file))))
+    return Pixels._of(VideoClip(_recent.file, np.arange(len(_recent.file))))

@@ -55,4 +55,4 @@ class FrameFiles(PixelSource):
 
 def open_frames(open_frame: OpenFrame, count: int, fps: Fraction) -> Pixels:
     """What a source puts in a sample for `count` frames. Only the first is read now."""
-    return Pixels.of(FrameFiles(open_frame, np.arange(count), open_frame(0).shape[:2], fps))
+    return Pixels._of(FrameFiles(open_frame, np.arange(count), open_frame(0).shape[:2], fps))

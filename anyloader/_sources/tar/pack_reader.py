@@ -134,13 +134,13 @@ def _open(data: Any, extension: str, origin: object) -> Any:
 
 def _clip(frames: list[Any], details: dict[str, Any]) -> Pixels:
     frames = [as_pixels(each, "a frame") for each in frames]
-    if isinstance(video := frames[0].source, VideoClip):
-        return Pixels.of(video.take(details["numbers"], []))
+    if isinstance(video := frames[0]._source, VideoClip):
+        return Pixels._of(video.take(details["numbers"], []))
     images: dict[int, Any] = dict(
-        zip(sorted(set(details["numbers"])), (each.source for each in frames), strict=True)
+        zip(sorted(set(details["numbers"])), (each._source for each in frames), strict=True)
     )
     numbers, fps = np.array(details["numbers"]), Fraction(details["fps"])
-    return Pixels.of(FrameFiles(images.__getitem__, numbers, frames[0].size, fps))
+    return Pixels._of(FrameFiles(images.__getitem__, numbers, frames[0].size, fps))
 
 
 @lru_cache(maxsize=_MAPPED_SHARDS)

@@ -71,7 +71,7 @@ class FrameList(BuiltInSource):
         rows = self._rows[self._starts[index] : self._starts[index + 1]]
 
         def open_frame(number: int) -> Any:
-            return open_image_file(under(self.root, self._paths[rows[number]])).source
+            return open_image_file(under(self.root, self._paths[rows[number]]))._source
 
         return open_frames(open_frame, len(rows), self._fps)
 

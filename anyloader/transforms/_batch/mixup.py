@@ -325,7 +325,7 @@ def _layout(mix: RowMixer, columns: Sample, targets: Targets, name: str, size: A
         pixels = as_map(user, name, first, kind, size)
     else:
         pixels = as_pixels(first, f"{user} on {name!r}")
-    return Layout(pixels.size, not (pixels.planar or pixels.flat))
+    return Layout(pixels.size, not (pixels._planar or pixels._flat))
 
 
 def _check_alike(

@@ -230,9 +230,9 @@ class ImageTransform(Transform):
         if not isinstance(image, Pixels):
             user = type(self).__name__
             image = as_pixels(require_field(sample, name, user), f"{user} on {name!r}")
-        if image.flat:  # A file or a Pillow image whose kind was not known until now.
-            image = image.as_kind(kind)
-        if image.planar and not self.takes_channels_first:
+        if image._flat:  # A file or a Pillow image whose kind was not known until now.
+            image = image._as_kind(kind)
+        if image._planar and not self.takes_channels_first:
             raise PipelineError(
                 f"{self} needs channels last, but {name!r} has the channels-first shape "
                 f"{image.shape}. Put it before ChannelsFirst (or torchvision's ToTensor)."

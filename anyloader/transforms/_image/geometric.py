@@ -55,8 +55,8 @@ class Geometric(ImageTransform):
     def draw(self, rng: Rng, height: int, width: int) -> Geometry: ...
 
     def apply(self, image: Pixels, drawn: Geometry) -> Pixels:
-        if drawn.pad and self.padding_mode == "constant" and len(image.source.shape) == 3:
-            image = Pixels.of(Padded(image, drawn.pad, self.fill), image.flat)
+        if drawn.pad and self.padding_mode == "constant" and len(image._source.shape) == 3:
+            image = Pixels._of(Padded(image, drawn.pad, self.fill), image._flat)
         elif drawn.pad:
             image = image.pad(drawn.pad, self.fill, self.padding_mode)
         if drawn.crop:

@@ -67,7 +67,7 @@ class Normalize(ImageTransform):
         shared, main = kinds.shared(), main_picture(sample, kinds)
         for name in as_names(self.field) or ():
             value = sample.get(name)
-            is_done = isinstance(value, Pixels) and value.affine is not None
+            is_done = isinstance(value, Pixels) and value._affine is not None
             if is_done and name != main and shared.get(name) in PICTURES:
                 raise PipelineError(
                     f"{name!r} would be normalised twice: a Normalize without field= acts on every "
@@ -76,16 +76,16 @@ class Normalize(ImageTransform):
 
     def apply(self, image: Pixels, drawn: None) -> Pixels:
         if image.dtype == np.uint8:
-            return image.normalize(_affine(self.mean, self.std, image.channels, 255, self.dtype))
+            return image._normalize(_affine(self.mean, self.std, image.channels, 255, self.dtype))
         if not is_float(image.dtype):
             raise PipelineError(f"{self} takes uint8 or floats, not {image.dtype}.")
         scale, shift = _affine(self.mean, self.std, image.channels, 1)
         values = image.render().astype(np.float32, copy=False)
-        values = (np.moveaxis(values, 0, -1) if image.planar else values) * scale + shift
+        values = (np.moveaxis(values, 0, -1) if image._planar else values) * scale + shift
         values = values.astype(_as_dtype(str(self.dtype)), copy=False)
         return (
             Pixels.from_array(values).channels_first()
-            if image.planar
+            if image._planar
             else Pixels.from_array(values)
         )
 

@@ -96,15 +96,15 @@ class Patchify(Transform):
         return {n: v for n, v in sample.items() if n not in PATCH_FIELDS} | {self.field: images}
 
     def _cut(self, value: Any, pads: bool = True) -> Sample:
-        image = as_pixels(value, f"Patchify on {self.field!r}").as_kind("image")
-        if image.planar or len(image.source.shape) > 3:
+        image = as_pixels(value, f"Patchify on {self.field!r}")._as_kind("image")
+        if image._planar or len(image._source.shape) > 3:
             raise PipelineError(
                 f"Patchify takes images of (H, W, C), not {image.shape}. Leave out ChannelsFirst."
             )
         side, merge = self.patch_size * self.merge, self.merge
         rows, columns = _grid(*image.size, side, self.max_patches // merge**2, self.upscale)
-        plain = image.normalize(None)
-        if plain.resized or plain.flipped:  # Or the resize would decode it now.
+        plain = image._normalize(None)
+        if plain._resized or plain._flipped:  # Or the resize would decode it now.
             plain = Derived(plain).pixels()
         resized = plain.resize(rows * side, columns * side, self.interpolation)
         count = rows * columns * merge**2
@@ -112,9 +112,9 @@ class Patchify(Transform):
         places = np.moveaxis(np.indices((rows * merge, columns * merge)), 0, -1)
         positions = np.zeros((length, 2), np.int64)
         positions[:count] = _squares(places, 1, merge)[:, 0]
-        patches = _Patches(resized.normalize(image.affine), self.patch_size, merge, length)
+        patches = _Patches(resized._normalize(image._affine), self.patch_size, merge, length)
         mask, grid = (np.arange(length) < count).astype(np.int64), np.array(places.shape[:2])
-        made = _PatchPixels.of(patches, flat=True), positions, mask, grid, np.array(rows * columns)
+        made = _PatchPixels._of(patches, flat=True), positions, mask, grid, np.array(rows * columns)
         return dict(zip(PATCH_FIELDS, made, strict=True))
 
 
@@ -152,15 +152,15 @@ class _Patches(Derived):
 
     def write(self, out: np.ndarray) -> np.ndarray:
         """Rearrange the bytes, and only then make floats of them."""
-        squares = _squares(self.image.normalize(None).render(), self._size, self._merge)
+        squares = _squares(self.image._normalize(None).render(), self._size, self._merge)
         used = out[: len(squares)].reshape(squares.shape)
-        Pixels.from_array(squares).normalize(self.image.affine).render(used)
+        Pixels.from_array(squares)._normalize(self.image._affine).render(used)
         out[len(squares) :] = 0
         return out
 
 
 class _PatchPixels(Pixels):
     def render(self, out: np.ndarray | None = None) -> np.ndarray:
-        if out is not None and self.is_untouched and isinstance(self.source, _Patches):
-            return self.source.write(out)
+        if out is not None and self._is_untouched and isinstance(self._source, _Patches):
+            return self._source.write(out)
         return super().render(out)

@@ -165,7 +165,7 @@ def check_fill(user: object, fill: int, mask: Pixels) -> int:
 def as_map(user: str, name: str, value: Any, kind: Kind, size: Size | None) -> Pixels:
     """A mask, a stack of masks or a depth map as `Pixels`. `size` is that of its picture."""
     if isinstance(value, Pixels):
-        return value.as_kind(kind)
+        return value._as_kind(kind)
     if isinstance(value, list | tuple) and value:
         layers = [each.render() if isinstance(each, Pixels) else each for each in value]
         value = np.array(layers) if len({np.shape(each) for each in layers}) == 1 else value

@@ -26,9 +26,9 @@ from anyloader.transforms._image.targets import annotations_of, as_map
 def _clip(sample: Sample, name: str, user: object) -> Pixels:
     kind = type(user).__name__
     video = as_pixels(require_field(sample, name, kind), f"{kind} on {name!r}")
-    if len(video.source.shape) != 4:
+    if len(video._source.shape) != 4:
         raise PipelineError(f"{kind} needs a clip (T, H, W, C), but {name!r} is {video.shape}.")
-    if not video.source.shape[0]:
+    if not video._source.shape[0]:
         raise bad_sample(f"The field {name!r}", "the clip has no frames")
     return video
 
@@ -64,10 +64,10 @@ class _Choosing(Transform):
         if isinstance(sample.get(self.field), list) and self.times is None:
             return transform_each(self, sample, [self.field], rng)
         video = _clip(sample, self.field, self)
-        count = video.source.shape[0]
+        count = video._source.shape[0]
         frames = self.choose(video, count, sample, rng)
         if self.times is not None:
-            if (times := video.source.times()) is None:
+            if (times := video._source.times()) is None:
                 raise PipelineError(
                     f"{self} cannot give times: {self.field!r} is a plain array, which has no "
                     "frame rate. Leave out times=."
@@ -85,7 +85,7 @@ class _Choosing(Transform):
         for name, kind in annotations_of(user, {self.field: "video"}, sample, kinds, None).items():
             if kind in ("mask", "depth"):
                 layers = as_map(user, name, read_field(sample, name), kind, video.size)
-                if layers.source.shape[:-3] == video.source.shape[:1]:
+                if layers._source.shape[:-3] == video._source.shape[:1]:
                     write_field(sample, name, layers.take(frames))
 
 
@@ -113,7 +113,7 @@ class SelectFrames(_Choosing):
 
     def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
         if outside := [number for number in self.numbers if not -count <= number < count]:
-            origin = video.source.name()
+            origin = video._source.name()
             raise bad_sample(origin, f"it has {count} frames, so none with the number {outside[0]}")
         return [number % count for number in self.numbers]
 
@@ -223,7 +223,7 @@ class SampleClip(_Strided):
         self, video: Pixels, count: int, frames: int, rate: int, shares: list[Fraction]
     ) -> list[int]:
         """The frames of each clip that starts after a share of the spare time."""
-        timing = None if self.fps is None else video.source.timing()
+        timing = None if self.fps is None else video._source.timing()
         span = frames * rate * (timing.fps / as_rate(self.fps or 1) if timing else Fraction(1))
         starts = [max(count - span, Fraction(0)) * share for share in shares]
         positions = (start + offset for start in starts for offset in _offsets(span, frames))
@@ -331,7 +331,7 @@ class Pathways(Transform):
         if self.alpha is None or rng.context.skips_pixels:
             sample[self.field] = [fast]
             return sample
-        fast, count = fast.settle(), fast.source.shape[0]
+        fast, count = fast._settle(), fast._source.shape[0]
         slow = max(count // self.alpha, 1)
         frames = [number * (count - 1) // max(slow - 1, 1) for number in range(slow)]
         sample[self.field] = [fast.take(frames), fast]
