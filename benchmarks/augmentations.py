@@ -84,7 +84,7 @@ def per_batch(name: str, image: np.ndarray, rows: int) -> list[Callable[[], Any]
 
     images = np.repeat(image.transpose(2, 0, 1)[None].astype(np.float32), rows, 0)
     labels, steps = np.arange(rows), count()
-    stage = getattr(T, name)(num_classes=1000).batch_stage()
+    stage = getattr(T, name)(num_classes=1000)._batch_stage()
 
     def ours() -> None:
         at = Cursor(0, next(steps))

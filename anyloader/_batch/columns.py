@@ -104,12 +104,12 @@ def _only_image_field(steps: tuple[Transform, ...]) -> str | None:
     is_uint8 = True
     for step in steps:
         effects = step.effects()
-        if step.columnar and not effects.renames:  # After one, a name may be another field's.
+        if step._columnar and not effects.renames:  # After one, a name may be another field's.
             continue
-        if step.batches_images != "any" and not (step.batches_images and is_uint8):
+        if step._batches_images != "any" and not (step._batches_images and is_uint8):
             return None
         names.update(effects.reads or ["image"])
-        is_uint8 &= not step.makes_floats
+        is_uint8 &= not step._makes_floats
     return names.pop() if len(names) == 1 else None
 
 

@@ -137,7 +137,7 @@ def _choose_way(reader: SampleReader, collate_fn: CollateFn | None, defer_normal
 def _may_look_at_pixels(reader: SampleReader) -> bool:
     """Whether users' code, other than a transform of the images alone, runs on the samples."""
     sources = (each.source.runs_user_code for each in reader.walk())
-    looks = (step.runs_user_code and not step.effects().kinds for step in reader.steps())
+    looks = (step._runs_user_code and not step.effects().kinds for step in reader.steps())
     return any(sources) or any(looks) or reader.obeys("packing")  # Which count tokens by size.
 
 

@@ -36,7 +36,7 @@ def follower_place(steps: Steps, choice: str, field: str | None) -> int | None:
     for at, step in enumerate(steps):
         effects = step.effects()
         reads = effects.reads or ("image",)
-        if choice in effects.follows and not step.children() and field in (None, reads[0]):
+        if choice in effects.follows and not step._children() and field in (None, reads[0]):
             return at
     return None
 
@@ -54,7 +54,7 @@ def gather(
 def stored_name(name: str, steps: Steps) -> str:
     """What the source calls the field that is called `name` after `steps`."""
     for step in reversed(steps):
-        name = step.effects().name_before(name)
+        name = step.effects()._name_before(name)
     return name
 
 
@@ -75,7 +75,7 @@ def stored_column(data: Dataset, name: str) -> Sequence[Any] | np.ndarray | None
 
 
 def is_function(step: Transform) -> bool:
-    return step.runs_user_code and not step.is_users_class
+    return step._runs_user_code and not step._is_users_class
 
 
 def field_values(data: Dataset, name: str) -> np.ndarray:
@@ -116,7 +116,7 @@ def _leaf_values(leaf: Dataset, steps: Steps, name: str, rows: np.ndarray) -> np
     steps = steps[: min(dropped, default=None)]  # An order may use what the batch leaves out.
     # Only the steps up to the last that may change the field have to run.
     names = [stored_name(name, steps[at:]) for at in range(len(steps) + 1)]
-    writers = [at + 1 for at, s in enumerate(steps) if s.effects().may_write(names[at + 1])]
+    writers = [at + 1 for at, s in enumerate(steps) if s.effects()._may_write(names[at + 1])]
     last = max(writers, default=0)
     if not last and (stored := stored_column(leaf, names[0])) is not None:
         return _as_array(stored)[rows]
@@ -172,7 +172,7 @@ def holding_fields(data: Dataset, names: Sequence[str]) -> list[str] | None:
 def _drops(step: Transform, name: str, later: Steps) -> bool:
     """Whether `step` leaves the field out, and nothing later can bring it back."""
     keeps = step.effects().keeps
-    if keeps is None or any(each.effects().may_write(name) for each in later):
+    if keeps is None or any(each.effects()._may_write(name) for each in later):
         return False
     return not any(f"{stored_name(name, later)}.".startswith(f"{kept}.") for kept in keeps)
 

@@ -437,7 +437,7 @@ class Dataset:
         for step in reversed(self._reader.pipeline.transforms):
             effects = step.effects()
             gone = effects.renames.keys() - effects.renames.values()
-            kinds = {effects.name_before(n): kind for n, kind in kinds.items() if n not in gone}
+            kinds = {effects._name_before(n): kind for n, kind in kinds.items() if n not in gone}
         if self._reader.view is not None:
             view = self._reader.view.with_parts(lambda part: part._declared_from_start(kinds))
             return Dataset(view, [self._reader.pipeline], self.defaults)

@@ -124,7 +124,7 @@ class SampleReader:
 
     def steps(self) -> Iterator[Transform]:
         """Every transform of this dataset and of its parts, nested ones included."""
-        return (step for each in self.walk() for step in each.pipeline.walk())
+        return (step for each in self.walk() for step in each.pipeline._walk())
 
     def obeys(self, choice: str) -> bool:
         """Whether a transform follows this part of the `Context`, such as "crop_scale"."""
@@ -143,7 +143,7 @@ class SampleReader:
     def columnar(self) -> bool:
         """Whether batches can be read and transformed whole, with no work for each sample."""
         return all(
-            each.source.columnar and all(step.columnar for step in each.pipeline.transforms)
+            each.source.columnar and all(step._columnar for step in each.pipeline.transforms)
             for each in self.walk()
         )
 
@@ -156,7 +156,7 @@ class SampleReader:
     def runs_user_code(self) -> bool:
         """Whether loading a sample calls a source, function or transform that users wrote."""
         sources = (each.source.runs_user_code for each in self.walk())
-        return any(sources) or any(step.runs_user_code for step in self.steps())
+        return any(sources) or any(step._runs_user_code for step in self.steps())
 
     @cached_property
     def draws(self) -> bool:
@@ -173,10 +173,10 @@ class SampleReader:
                 "MixUp and CutMix mix the rows of a batch whichever dataset they come from, but "
                 "these datasets do not all have the same. Map them over the joined dataset."
             )
-        for step in self.pipeline.walk():
+        for step in self.pipeline._walk():
             if names := step.effects().renames:
                 stages = [stage.renamed(names) for stage in stages]
-            elif (own := step.batch_stage()) is not None:
+            elif (own := step._batch_stage()) is not None:
                 stages.append(own)
         return [stage for number, stage in enumerate(stages) if stage not in stages[:number]]
 

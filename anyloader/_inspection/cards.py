@@ -76,7 +76,7 @@ def make_card(data: Dataset, row: int, sample: Sample) -> Card:
         *LIST_FIELDS
     }
     for step in steps:
-        sample = step.restore(sample) if isinstance(step, Patchify) else sample
+        sample = step._restore(sample) if isinstance(step, Patchify) else sample
     strips, lines = [], []
     fields = {".".join(map(str, path)): value for path, value in leaves(sample)}
     kinds = {name: _kind_of(name, context.kinds) for name in fields}
@@ -100,7 +100,7 @@ def _steps(data: Dataset, index: int) -> Iterator[Transform]:
     """The transforms that one sample goes through."""
     if data._reader.view is not None:
         yield from _steps(*data._reader.view.find(index))
-    yield from data._reader.pipeline.walk()
+    yield from data._reader.pipeline._walk()
 
 
 def _kind_of(name: str, kinds: FieldKinds) -> Kind | None:
@@ -137,11 +137,11 @@ def _visible(
     shown, is_undone = values, False
     for step in reversed(steps):
         # A view's own steps know it as "image", and all views usually end in the same Normalize.
-        if not (is_undone and step.makes_floats):
-            earlier = step.undo(name, kind or "image", shown)
-            is_undone |= step.makes_floats and earlier is not shown
+        if not (is_undone and step._makes_floats):
+            earlier = step._undo(name, kind or "image", shown)
+            is_undone |= step._makes_floats and earlier is not shown
             shown = earlier
-        name = step.effects().name_before(name)
+        name = step.effects()._name_before(name)
     if shown.dtype != np.uint8:
         shown = np.nan_to_num(shown.astype(np.float32), posinf=0, neginf=0)
         if not is_undone and (shown.min() < 0 or shown.max() > 1):  # Code that we cannot see.

@@ -51,7 +51,7 @@ def preview(
     here = {"num_workers": 0, "as_tuple": None, "collate_fn": None, "with_index": True}
     options = override(options, here)
     samples = None
-    if not any(stage.lists_rows for each in data._reader.steps() if (stage := each.batch_stage())):
+    if not any(stage.lists_rows for each in data._reader.steps() if (stage := each._batch_stage())):
         with suppress(CollateError):
             batch = Loader(data, **options).batch_at(step, epoch)
             if not isinstance(batch, Mapping) or "index" not in batch:

@@ -36,9 +36,9 @@ class Bucket(NamedTuple):
 
 
 class Bucketed(BatchInterleave):
-    def __init__(self, setting: Setting, members: Sequence[SubSchedule], only_grows: bool) -> None:
+    def __init__(self, setting: Setting, members: Sequence[SubSchedule], _only_grows: bool) -> None:
         super().__init__(setting, members, [member.name for member in members], SizeProportional())
-        self._only_grows = only_grows
+        self._only_grows = _only_grows
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"order": "buckets", "buckets": ", ".join(self._menu.names)}
@@ -58,14 +58,14 @@ class Buckets(ABC):
 
     within: Order | None = None
     # Whether a sample fits the buckets after its own, but not those before it.
-    only_grows: ClassVar[bool] = False
+    _only_grows: ClassVar[bool] = False
 
     @abstractmethod
-    def sort(self, data: Dataset) -> tuple[list[Bucket], np.ndarray]:
+    def _sort(self, data: Dataset) -> tuple[list[Bucket], np.ndarray]:
         """The buckets, each most like its neighbours, and the number of each sample's."""
 
     def schedule(self, data: Dataset, setting: Setting) -> Bucketed:
-        buckets, numbers = self.sort(data)
+        buckets, numbers = self._sort(data)
         inner = bind(data, setting, self.within)
         if not inner.has_equal_steps:
             raise ValueError(
@@ -95,7 +95,7 @@ class Buckets(ABC):
             members.append(SubSchedule(f"bucket {bucket.name}", schedule, rows, bucket.choices))
         always_shuffled = isinstance(inner, SystematicSampling)
         setting = replace(setting, shuffle=setting.shuffle or always_shuffled)
-        return Bucketed(setting, members, self.only_grows)
+        return Bucketed(setting, members, self._only_grows)
 
     def _merge_small(self, buckets: list[Bucket], counts: np.ndarray, size: int) -> np.ndarray:
         """Where each bucket's samples go, so that none is dropped in every epoch.
@@ -109,7 +109,7 @@ class Buckets(ABC):
                 break
             old, *others = filled[small[0] :]
             new = others[0] if others else filled[-2]
-            if self.only_grows and new < old:
+            if self._only_grows and new < old:
                 old, new = new, old
             targets[targets == old] = new
             counts[new], counts[old] = counts[new] + counts[old], 0
@@ -142,11 +142,11 @@ class LengthBuckets(Buckets):
     sizes: ArrayLike | str | None = None
     field: str | None = None  # The text to measure, if several are tokenized.
     scale_batch: bool = False
-    only_grows = True
+    _only_grows = True
 
-    def sort(self, data: Dataset) -> tuple[list[Bucket], np.ndarray]:
+    def _sort(self, data: Dataset) -> tuple[list[Bucket], np.ndarray]:
         tokenize = cast(Tokenize | None, find_follower(data, "length", self.field))
-        stage = tokenize.batch_stage() if tokenize else None
+        stage = tokenize._batch_stage() if tokenize else None
         declared = stage.widths if stage else None
         if (self.sizes is None and not stage) or not (self.lengths or declared):
             raise ValueError(
@@ -194,7 +194,7 @@ class AspectBuckets(Buckets):
     sizes: ArrayLike | str | None = None
     field: str | None = None
 
-    def sort(self, data: Dataset) -> tuple[list[Bucket], np.ndarray]:
+    def _sort(self, data: Dataset) -> tuple[list[Bucket], np.ndarray]:
         resize = cast(ResizeToBucket | None, find_follower(data, "shape", self.field))
         if not (given := self.shapes or (resize and resize.shapes)):
             raise ValueError("AspectBuckets needs shapes, or a T.ResizeToBucket in the pipeline.")

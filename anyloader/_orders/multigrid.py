@@ -80,7 +80,7 @@ class Multigrid:
                 raise ValueError(f"epoch_factor must be positive, not {self.epoch_factor!r}.")
 
     @property
-    def short_sizes(self) -> list[float]:
+    def _short_sizes(self) -> list[float]:
         """The crops, before rounding, that come before each step of the stage's own."""
         return [self.size * factor for factor in _SHORT_CYCLE] if self.short_cycle else []
 
@@ -90,7 +90,7 @@ class Multigrid:
         if not self.long_cycle:
             return [Stage(self.epochs or 0, 1, self.frames, self.size, 0)]
         shapes = [(round(self.frames * t), round(self.size * s)) for t, s in _LONG_CYCLE]
-        smaller = self.short_sizes
+        smaller = self._short_sizes
         # Each shape gets about as many steps, so its epochs go by its mean batch size.
         weights = [mean(self._multiplier(t, each) for each in (*smaller, s)) for t, s in shapes]
         parts = [
@@ -224,7 +224,7 @@ class _Grid(Plain):
 
     def _phases(self, stage: Stage) -> list[_Phase]:
         order, batching = self.order, self.setting.batching
-        smaller = [] if order.for_statistics else order.short_sizes
+        smaller = [] if order.for_statistics else order._short_sizes
         phases = []
         for size in (*smaller, stage.size):
             rows = batching.size * stage.multiplier * round((stage.size / size) ** 2)

@@ -141,7 +141,7 @@ class PackedSequences:
                 names = ["loss_mask", (isinstance(maker, Chat) and maker.labels) or "labels"]
                 for effects in (step.effects() for step in steps[steps.index(maker) + 1 :]):
                     names = [renamed_field(name, effects.renames) for name in names]
-                    makers[-1] = None if effects.may_write(origin) else makers[-1]
+                    makers[-1] = None if effects._may_write(origin) else makers[-1]
         return Packing(self.length, self.field, frozenset(origins), (), pad, *names), makers
 
     def _size(self, sample: Sample) -> int:

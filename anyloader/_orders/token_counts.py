@@ -107,11 +107,11 @@ def _text_path(name: str, steps: Steps) -> _TextPath:
         effects = step.effects()
         if effects.picks and effects.picks[1] == name:
             name, picks = effects.picks[0], effects
-        elif not effects.may_write(name):
-            name = effects.name_before(name)
+        elif not effects._may_write(name):
+            name = effects._name_before(name)
         elif is_function(step):
             return _TextPath(None, [], None, False)
-        elif step.columnar and effects.reads == effects.writes == (name,):
+        elif step._columnar and effects.reads == effects.writes == (name,):
             edits.insert(0, (step, name))
         else:
             is_exact = False

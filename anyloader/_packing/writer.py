@@ -178,7 +178,7 @@ def _check_source(data: Dataset, folder: Path) -> None:
         raise ValueError("The dataset has no samples to pack.")
     for each in data._reader.walk():
         for step in each.pipeline.transforms:
-            stages = (inner.batch_stage() for inner in step.walk())
+            stages = (inner._batch_stage() for inner in step._walk())
             if step.effects().draws or any(stage and stage.shapes_batch for stage in stages):
                 raise ValueError(_FROZEN.format(step))
         root = isinstance(each.source, ImageFolder) and os.path.realpath(each.source.root)

@@ -18,7 +18,7 @@ class MixingRecord:
 
     def add(self, step: Transform) -> None:
         """Refuse `step` if it cannot follow that mixing, and record any of its own."""
-        if (stage := step.batch_stage()) and stage.mixed_fields():
+        if (stage := step._batch_stage()) and stage.mixed_fields():
             if repr(stage) in self._stages:
                 raise PipelineError(f"{step} is in the pipeline twice. Leave one out.")
             self._stages.add(repr(stage))
@@ -38,4 +38,4 @@ class MixingRecord:
             return all(old in mixed or new not in mixed for old, new in effects.renames.items())
         if effects.reads is None or not mixed.isdisjoint(effects.reads):
             return False
-        return not any(map(effects.may_write, mixed))
+        return not any(map(effects._may_write, mixed))

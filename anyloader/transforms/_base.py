@@ -54,7 +54,7 @@ class Effects:
     is_linear: bool = False
 
     @classmethod
-    def of_all(cls, steps: Iterable["Transform"], draws: bool) -> "Effects":
+    def _of_all(cls, steps: Iterable["Transform"], draws: bool) -> "Effects":
         """Those of a transform that may apply any of `steps`, and that itself `draws` or not."""
         effects = [step.effects() for step in steps]
         moved = [tuple(name for pair in each.renames.items() for name in pair) for each in effects]
@@ -68,13 +68,13 @@ class Effects:
             follows=frozenset().union(*(each.follows for each in effects)),
         )
 
-    def may_write(self, name: str) -> bool:
+    def _may_write(self, name: str) -> bool:
         """Whether the values of this field may be different afterwards."""
         if self.writes is None or implied_kind(name) in self.kinds:
             return True
         return any(f"{name}.".startswith(f"{each}.") for each in self.writes)
 
-    def name_before(self, name: str) -> str:
+    def _name_before(self, name: str) -> str:
         """What the field that is called `name` afterwards was called before."""
         return renamed_field(name, {new: old for old, new in self.renames.items()})
 
@@ -104,21 +104,21 @@ class Transform(ABC):
     """
 
     # Whether `transform` also works on a dict of whole columns, without drawing.
-    columnar: bool = False
+    _columnar: bool = False
     # The small images, "uint8" or "any", that it takes as one `ImageBatch` with a `RowsRng`.
-    batches_images: ClassVar[str | None] = None
+    _batches_images: ClassVar[str | None] = None
     # Whether it turns uint8 images into floats.
-    makes_floats: ClassVar[bool] = False
+    _makes_floats: ClassVar[bool] = False
     # Whether it is, or calls, users' code, around which the global generators are seeded.
-    runs_user_code: ClassVar[bool] = False
+    _runs_user_code: ClassVar[bool] = False
     # Whether users wrote its class.
-    is_users_class: ClassVar[bool] = False
+    _is_users_class: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if not cls.__module__.startswith("anyloader."):  # What its base promised may not hold.
-            cls.is_users_class = cls.runs_user_code = True
-            cls.columnar, cls.batches_images = False, None
+            cls._is_users_class = cls._runs_user_code = True
+            cls._columnar, cls._batches_images = False, None
             if "transform" in vars(cls) and "effects" not in vars(cls):
                 cls.effects = Transform.effects  # type: ignore[method-assign]
 
@@ -137,23 +137,23 @@ class Transform(ABC):
         names = as_names(getattr(self, "field", None))
         return Effects(names, names)
 
-    def children(self) -> tuple["Transform", ...]:
+    def _children(self) -> tuple["Transform", ...]:
         """The transforms that this one contains."""
         return ()
 
-    def batch_stage(self) -> BatchStage | None:
+    def _batch_stage(self) -> BatchStage | None:
         """The part of its work that needs a whole batch, if there is one."""
         return None
 
-    def undo(self, name: str, kind: Kind | None, values: np.ndarray) -> np.ndarray:
+    def _undo(self, name: str, kind: Kind | None, values: np.ndarray) -> np.ndarray:
         """For `preview`: a picture's channels-last values as they looked before this step."""
         return values
 
-    def walk(self) -> Iterator["Transform"]:
+    def _walk(self) -> Iterator["Transform"]:
         """This transform, and then all that it contains."""
         yield self
-        for child in self.children():
-            yield from child.walk()
+        for child in self._children():
+            yield from child._walk()
 
     def __call__(self, value: Any, rng: np.random.Generator | int | None = None) -> Any:
         """Transform one image, clip, string or sample, outside a loader.
@@ -174,16 +174,16 @@ class Transform(ABC):
             key = 0 if self.effects().draws is False else fresh_key()
         name = None if isinstance(value, Mapping) else self._bare_field(value)
         sample = from_user(value if name is None else {name: value})
-        users = any(each.runs_user_code for each in self.walk())
+        users = any(each._runs_user_code for each in self._walk())
         with preserved_globals() if users else nullcontext():
-            if self.is_users_class:
+            if self._is_users_class:
                 seed_globals(key)
             result = for_user(self.transform(sample, Rng(key)))
         return result[name] if result.keys() == {name} else result
 
     def _bare_field(self, value: Any) -> str:
         """The field under which this transform expects a value that came without a dict."""
-        reads = (each.effects().reads for each in self.walk())
+        reads = (each.effects().reads for each in self._walk())
         usual = "text" if isinstance(value, str) else "image"
         return next((names[0] for names in reads if names), usual)
 

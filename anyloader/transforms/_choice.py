@@ -21,7 +21,7 @@ class _Branching(Transform):
         self.branches, self.chances = tuple(branches), tuple(chances)
         self._bounds = list(accumulate(chances))
         self._mixing = self._merged_mixing()
-        self.columnar = self._mixing is not None
+        self._columnar = self._mixing is not None
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         if self._mixing:  # It chooses in its batch stage.
@@ -32,22 +32,22 @@ class _Branching(Transform):
         return self.branches[number].transform(sample, rng)
 
     def effects(self) -> Effects:
-        return Effects.of_all(self.children(), draws=True)
+        return Effects._of_all(self._children(), draws=True)
 
-    def children(self) -> tuple[Transform, ...]:
+    def _children(self) -> tuple[Transform, ...]:
         return () if self._mixing else self.branches
 
-    def batch_stage(self) -> Mixing | None:
+    def _batch_stage(self) -> Mixing | None:
         return self._mixing
 
     def _merged_mixing(self) -> Mixing | None:
         options: list[tuple[float, RowMixer]] = []
         for chance, branch in zip(self.chances, self.branches, strict=True):
             for step in branch.transforms:
-                if isinstance(stage := step.batch_stage(), Mixing):
+                if isinstance(stage := step._batch_stage(), Mixing):
                     options += [(chance * share, mix) for share, mix in stage.options]
         if options and any(
-            len(branch.transforms) > 1 or not isinstance(step.batch_stage(), Mixing)
+            len(branch.transforms) > 1 or not isinstance(step._batch_stage(), Mixing)
             for branch in self.branches
             for step in branch.transforms
         ):

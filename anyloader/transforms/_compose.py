@@ -42,7 +42,7 @@ class Compose(Transform):
         self._salted = []
         for each in self.transforms:
             name = type(each).__name__
-            stage = repr(each)[:60] if each.runs_user_code and not each.is_users_class else name
+            stage = repr(each)[:60] if each._runs_user_code and not each._is_users_class else name
             self._salted.append((each, make_key(name, self._counts[name]), stage))
             self._counts[name] += 1
             self._mixing.add(each)
@@ -53,7 +53,7 @@ class Compose(Transform):
         for each, salt, stage in self._salted:
             before = stopwatch.enter(stage)
             outer = outer or before
-            if each.is_users_class:
+            if each._is_users_class:
                 seed_globals(key ^ salt ^ _FOR_GLOBALS)
             sample = each.transform(sample, rng_type(key ^ salt, context))
         if outer:
@@ -61,9 +61,9 @@ class Compose(Transform):
         return sample
 
     def effects(self) -> Effects:
-        return Effects.of_all(self.transforms, draws=False)
+        return Effects._of_all(self.transforms, draws=False)
 
-    def children(self) -> tuple[Transform, ...]:
+    def _children(self) -> tuple[Transform, ...]:
         return self.transforms
 
     def __repr__(self) -> str:

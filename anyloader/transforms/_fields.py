@@ -14,7 +14,7 @@ from anyloader.transforms._base import Effects, Transform, require_field
 @dataclass(frozen=True)
 class Select(Transform):
     fields: tuple[str, ...]
-    columnar = True
+    _columnar = True
 
     def effects(self) -> Effects:
         return Effects((), (), draws=False, keeps=self.fields, is_linear=True)
@@ -28,7 +28,7 @@ class Select(Transform):
 @dataclass(frozen=True)
 class Rename(Transform):
     names: dict[str, str]
-    columnar = True
+    _columnar = True
 
     def effects(self) -> Effects:
         return Effects((), (), draws=False, renames=self.names, is_linear=True)
@@ -49,7 +49,7 @@ class Rename(Transform):
 @dataclass(frozen=True, repr=False)
 class DeclareKinds(Transform):
     kinds: Mapping[str, Kind]
-    columnar = True
+    _columnar = True
 
     def effects(self) -> Effects:
         return Effects((), (), draws=False, is_linear=True)

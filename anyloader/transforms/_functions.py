@@ -19,7 +19,7 @@ class Function(Transform):
     function: Callable[..., Any]
     field: str | None = None
     takes_rng: bool = False
-    runs_user_code = True
+    _runs_user_code = True
 
     def __post_init__(self) -> None:
         self._adopt_grains()

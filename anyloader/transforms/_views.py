@@ -46,15 +46,15 @@ class Views(Transform):
             for name, steps in views.items()
         }
         self._salts = {name: make_key("view", name) for name in views}
-        for step in self.walk():
-            if step.batch_stage() is not None:
+        for step in self._walk():
+            if step._batch_stage() is not None:
                 raise ValueError(
                     f"{step} works on whole batches, so it cannot be part of a view. Put it "
                     "after Views, with field= naming the view."
                 )
 
     def effects(self) -> Effects:
-        inner, names = Effects.of_all(self.views.values(), draws=False), as_names(self.field) or ()
+        inner, names = Effects._of_all(self.views.values(), draws=False), as_names(self.field) or ()
         kinds = ANNOTATIONS if names else ANNOTATIONS | PICTURES
         return replace(inner, reads=names, writes=(*names, *self.views), kinds=kinds)
 
@@ -104,7 +104,7 @@ class Views(Transform):
                 targets.setdefault(name, "per_box")
         return targets
 
-    def children(self) -> tuple[Transform, ...]:
+    def _children(self) -> tuple[Transform, ...]:
         return tuple(self.views.values())
 
     def __repr__(self) -> str:

@@ -83,7 +83,7 @@ def test_warps_equal_torchvisions(interpolation):
 def test_random_parameters_have_torchvisions_distributions():
     torch.manual_seed(0)
     inputs = [torch.zeros(3, HEIGHT, WIDTH), their_boxes(BOXES)]
-    crops = [T.RandomIoUCrop().draw_beside(al.Rng(n), (HEIGHT, WIDTH), BOXES) for n in range(400)]
+    crops = [T.RandomIoUCrop()._draw_beside(al.Rng(n), (HEIGHT, WIDTH), BOXES) for n in range(400)]
     theirs = [v2.RandomIoUCrop().make_params(inputs) for _ in range(250)]
     expected = [
         [each[key] for key in ("top", "left", "height", "width")] for each in theirs if each

@@ -68,7 +68,7 @@ class _Layout(Transform, BatchStage):
         names = (*self.boxes, *self.per_box)
         return Effects(names, names, draws=False)
 
-    def batch_stage(self) -> BatchStage:
+    def _batch_stage(self) -> BatchStage:
         return self
 
     def renamed(self, names: Mapping[str, str]) -> "_Layout":

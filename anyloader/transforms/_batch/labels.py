@@ -49,7 +49,7 @@ class OneHot(Transform):
     num_classes: int
     label_smoothing: float = 0.0
     field: str = "label"
-    columnar = True
+    _columnar = True
 
     def __post_init__(self) -> None:
         check_integer("num_classes", self.num_classes, 1)
@@ -87,7 +87,7 @@ class Label(Transform, BatchStage):
     field: str
     text: str
     replaces: bool = False
-    columnar = True
+    _columnar = True
     shapes_batch = False
 
     def effects(self) -> Effects:
@@ -96,7 +96,7 @@ class Label(Transform, BatchStage):
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         return sample
 
-    def batch_stage(self) -> "Label":
+    def _batch_stage(self) -> "Label":
         return self
 
     def finish(self, batch: Sample, step: StepView) -> Sample:

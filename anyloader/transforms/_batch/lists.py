@@ -14,7 +14,7 @@ from anyloader.transforms._stages import BatchStage, StepView
 class _Listing(Transform, BatchStage):
     lists_rows = True
 
-    def batch_stage(self) -> BatchStage:
+    def _batch_stage(self) -> BatchStage:
         return self
 
     def finish(self, batch: Sample, step: StepView) -> Sample:

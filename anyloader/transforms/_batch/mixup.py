@@ -62,9 +62,9 @@ class RowMixer(Transform):
     labels_getter: str | None = "default"
     label_smoothing: float = 0.0
     field: Field = None
-    columnar = True
+    _columnar = True
     # The kinds of annotation that it can mix along with their image.
-    mixes: ClassVar[frozenset[str]] = frozenset()
+    _mixes: ClassVar[frozenset[str]] = frozenset()
 
     def __post_init__(self) -> None:
         if not 0 < self.alpha < math.inf:
@@ -76,11 +76,11 @@ class RowMixer(Transform):
             raise TypeError('labels_getter is the name of a field, as in labels_getter="target".')
 
     @abstractmethod
-    def draw(self, rng: Rng, size: tuple[int, ...]) -> Blend:
+    def _draw(self, rng: Rng, size: tuple[int, ...]) -> Blend:
         """The parameters for a batch of images of this height and width."""
 
     @abstractmethod
-    def apply(
+    def _apply(
         self, name: str, images: np.ndarray, partners: Partners, drawn: Blend, layout: Layout
     ) -> None:
         """Mix the contiguous column `name` in place."""
@@ -91,19 +91,19 @@ class RowMixer(Transform):
     def effects(self) -> Effects:
         return Effects((), (), draws=True)
 
-    def batch_stage(self) -> "Mixing":
+    def _batch_stage(self) -> "Mixing":
         return Mixing.of([(1.0, self)])
 
     def __call__(self, value: Any, rng: np.random.Generator | int | None = None) -> Any:
         raise TypeError(f"{type(self).__name__} runs in a loader. Give it to data.map(...).")
 
     @property
-    def label_field(self) -> str | None:
+    def _label_field(self) -> str | None:
         return "label" if self.labels_getter == "default" else self.labels_getter
 
-    def soft_labels(self, batch: Sample, name: str) -> np.ndarray:
+    def _soft_labels(self, batch: Sample, name: str) -> np.ndarray:
         """float32 (rows, classes), from class numbers or from probabilities."""
-        labels, classes = self.column(batch, name), self.num_classes
+        labels, classes = self._column(batch, name), self.num_classes
         if labels.ndim == 2 and classes in (None, labels.shape[1]):
             return labels.astype(np.float32, copy=False)
         if labels.ndim != 1 or labels.dtype.kind not in "iu" or classes is None:
@@ -113,7 +113,7 @@ class RowMixer(Transform):
             )
         return one_hot(labels, classes, self)
 
-    def column(self, batch: Sample, name: str) -> Any:
+    def _column(self, batch: Sample, name: str) -> Any:
         column = require_field(batch, name, type(self).__name__)
         if not isinstance(column, np.ndarray | Unnormalized):
             raise PipelineError(f"{type(self).__name__} needs numbers in the field {name!r}.")
@@ -145,10 +145,10 @@ class MixUp(RowMixer):
         (4, 3)
     """
 
-    def draw(self, rng: Rng, size: tuple[int, ...]) -> Blend:
+    def _draw(self, rng: Rng, size: tuple[int, ...]) -> Blend:
         return Blend(self._share(rng))
 
-    def apply(
+    def _apply(
         self, name: str, images: np.ndarray, partners: Partners, drawn: Blend, layout: Layout
     ) -> None:
         from anyloader._media.kernels.color import mix
@@ -159,7 +159,7 @@ class MixUp(RowMixer):
             )
         if images.itemsize == 2:  # Mixed in float32, and rounded once.
             wide, spare = images.astype(np.float32), partners.spare.astype(np.float32)
-            self.apply(name, wide, partners._replace(spare=spare), drawn, layout)
+            self._apply(name, wide, partners._replace(spare=spare), drawn, layout)
             images[...] = wide
             return
         real = np.float64 if images.dtype == np.float64 else np.float32
@@ -190,9 +190,9 @@ class CutMix(RowMixer):
         (4, 3)
     """
 
-    mixes = PIXEL_MAPS
+    _mixes = PIXEL_MAPS
 
-    def draw(self, rng: Rng, size: tuple[int, ...]) -> Blend:
+    def _draw(self, rng: Rng, size: tuple[int, ...]) -> Blend:
         height, width = size
         reach = math.sqrt(1 - self._share(rng)) / 2
         y, x, down, across = rng.below(height), rng.below(width), reach * height, reach * width
@@ -200,7 +200,7 @@ class CutMix(RowMixer):
         rows, columns = min(y + int(down), height) - top, min(x + int(across), width) - left
         return Blend(1 - rows * columns / (height * width), Box(top, left, rows, columns))
 
-    def apply(
+    def _apply(
         self, name: str, images: np.ndarray, partners: Partners, drawn: Blend, layout: Layout
     ) -> None:
         assert drawn.box is not None
@@ -229,7 +229,7 @@ class Mixing(BatchStage):
         names: list[str | None] = []
         for _, mix in options:
             names += as_names(mix.field) or ("image", "video")
-            names.append(mix.label_field)
+            names.append(mix._label_field)
         return cls(tuple(options), {name: name for name in names if name is not None})
 
     def renamed(self, names: Mapping[str, str]) -> "Mixing":
@@ -243,8 +243,8 @@ class Mixing(BatchStage):
         rng = Rng(make_key("mixing", step.plan.seed, *map(int, step.plan.at), *kinds))
         fields = self._fields(batch)
         for _, mix in self.options:  # Also in steps that are not mixed, so that shapes stay.
-            if (name := mix.label_field) is not None:
-                fields[name] = batch[self.names[name]] = mix.soft_labels(fields, name)
+            if (name := mix._label_field) is not None:
+                fields[name] = batch[self.names[name]] = mix._soft_labels(fields, name)
         left = rng.random()
         for probability, mix in self.options:
             if (left := left - probability) < 0:
@@ -252,7 +252,7 @@ class Mixing(BatchStage):
                 batch = batch | {self.names.get(name, name): new for name, new in mixed.items()}
                 break
         if share := self.options[0][1].label_smoothing:
-            for name in {self.names[mix.label_field] for _, mix in self.options if mix.label_field}:
+            for name in {self.names[mix._label_field] for _, mix in self.options if mix._label_field}:
                 batch[name] = smoothed(batch[name], share)
         return batch
 
@@ -271,7 +271,7 @@ class Mixing(BatchStage):
         targets = targets or named_targets(user, None, row, kinds, moves=True)
         targets |= annotations_of(user, targets, row, kinds, None)
         for name, kind in targets.items():
-            if kind in ANNOTATIONS - mix.mixes:
+            if kind in ANNOTATIONS - mix._mixes:
                 raise PipelineError(
                     f"{user} cannot mix {name!r}, whose kind is {kind}, so it would no longer fit "
                     "its image. Leave it out with select(), or declare "
@@ -294,12 +294,12 @@ class Mixing(BatchStage):
         earlier = places.copy()
         earlier[later] = numbers - len(set_aside)
 
-        mixed = {name: mix.column(ours, name) for name in targets}
+        mixed = {name: mix._column(ours, name) for name in targets}
         size = _layout(mix, mixed, targets, next(iter(mixed)), None).size
         layouts = {name: _layout(mix, mixed, targets, name, size) for name in mixed}
         for name, images in mixed.items():
             _check_alike(mix, name, images, layouts[name].size == size, theirs.get(name, images))
-        drawn = mix.draw(rng, size)
+        drawn = mix._draw(rng, size)
         for name, images in mixed.items():
             spare = [
                 images[at] if at < len(rows) else theirs[name][at - len(rows)] for at in set_aside
@@ -308,17 +308,17 @@ class Mixing(BatchStage):
                 mixed[name] = replace(images, mix=Mix(earlier, np.array(spare), *drawn))
                 continue
             mixed[name] = images = np.ascontiguousarray(images)
-            mix.apply(name, images, Partners(earlier, np.array(spare)), drawn, layouts[name])
-        if (label := mix.label_field) is not None:
+            mix._apply(name, images, Partners(earlier, np.array(spare)), drawn, layouts[name])
+        if (label := mix._label_field) is not None:
             own = ours[label]
-            labels = np.concatenate([own, mix.soft_labels(theirs, label)]) if theirs else own
+            labels = np.concatenate([own, mix._soft_labels(theirs, label)]) if theirs else own
             mixed[label] = own * np.float32(drawn.own) + labels[places] * np.float32(1 - drawn.own)
         return mixed
 
 
 def _layout(mix: RowMixer, columns: Sample, targets: Targets, name: str, size: Any) -> Layout:
     """Only a mixer that pastes boxes has to know where the height and the width are."""
-    if not mix.mixes or columns[name].ndim < 2:
+    if not mix._mixes or columns[name].ndim < 2:
         return Layout()
     user, first, kind = type(mix).__name__, columns[name][0], targets[name]
     if kind in PIXEL_MAPS:

@@ -57,7 +57,7 @@ class _Limits(NamedTuple):
 class Policy(Warping):
     """Applies a list of operations. Annotations get only those that move pixels."""
 
-    def edit(self, frames: np.ndarray, drawn: list[Operation]) -> np.ndarray:
+    def _edit(self, frames: np.ndarray, drawn: list[Operation]) -> np.ndarray:
         from anyloader._media.kernels import color as color_kernels
         from anyloader._media.kernels import filters as filter_kernels
 
@@ -65,7 +65,7 @@ class Policy(Warping):
             if name in _WARPS:
                 if radius is None:
                     radius = 0 if name.startswith("Translate") else self._radius
-                for matrix in self.matrices([Operation(name, amount)], frames.shape[1:3]):
+                for matrix in self._matrices([Operation(name, amount)], frames.shape[1:3]):
                     frames = self._warp(frames, matrix, radius)
             elif name == "SolarizeAdd":
                 frames += (frames < 128).view(np.uint8) * np.uint8(amount)
@@ -80,7 +80,7 @@ class Policy(Warping):
                 getattr(color_kernels, kernel)(frames, amount)
         return frames
 
-    def matrices(self, drawn: list[Operation], size: tuple[int, int]) -> list[Matrix]:
+    def _matrices(self, drawn: list[Operation], size: tuple[int, int]) -> list[Matrix]:
         return [_matrix(name, by, *size) for name, by, _ in drawn if name in _WARPS and by]
 
 

@@ -52,15 +52,15 @@ class ImageTransform(Transform):
     """
 
     field: Field = dataclasses.field(default=None, kw_only=True, repr=False)
-    takes_channels_first: ClassVar[bool] = False
+    _takes_channels_first: ClassVar[bool] = False
     # Whether annotations have to follow. It is true of a class with an `apply_to_` method.
     moves_pixels: ClassVar[bool] = False
     # Whether users wrote it, and did not say if it moves pixels.
     _is_undecided: ClassVar[bool] = False
     # These three are its `Effects`.
-    is_random: ClassVar[bool | None] = True
-    is_linear: ClassVar[bool] = False
-    follows: ClassVar[frozenset[str]] = frozenset()
+    _is_random: ClassVar[bool | None] = True
+    _is_linear: ClassVar[bool] = False
+    _follows: ClassVar[frozenset[str]] = frozenset()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -70,8 +70,8 @@ class ImageTransform(Transform):
         cls._is_undecided = not any(
             "moves_pixels" in vars(base) or base.__module__.startswith("anyloader.") for base in own
         )
-        if cls.is_users_class and "is_random" not in vars(cls):
-            cls.is_random = None
+        if cls._is_users_class and "_is_random" not in vars(cls):
+            cls._is_random = None
 
     def draw(self, rng: Rng, height: int, width: int) -> Any:
         """The parameters for an image of this size, which the other methods get as `drawn`."""
@@ -103,7 +103,7 @@ class ImageTransform(Transform):
         names = names or ()
         writes = (*names, *USUAL_PER_BOX) if self.moves_pixels else names  # Boxes may be dropped.
         return Effects(
-            names, writes, kinds, self.is_random, follows=self.follows, is_linear=self.is_linear
+            names, writes, kinds, self._is_random, follows=self._follows, is_linear=self._is_linear
         )
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
@@ -125,7 +125,7 @@ class ImageTransform(Transform):
             user, as_names(self.field), sample, context.kinds, self.moves_pixels
         )
         if self.field:  # An undeclared mask was recognised beside its image. Later steps know it.
-            self.check_targets(sample, context.kinds)
+            self._check_targets(sample, context.kinds)
             masks = {name: kind for name, kind in targets.items() if kind in ANNOTATIONS}
             context.kinds = context.kinds.declare(masks) if masks else context.kinds
         lead, size = self._lead(sample, targets)
@@ -139,25 +139,25 @@ class ImageTransform(Transform):
                     "apply_to_keypoints. If not, give it the class attribute moves_pixels = False."
                 )
         boxes = next((read_field(sample, n) for n in targets if targets[n] == "boxes"), None)
-        drawn = self.draw_beside(rng, size, boxes)
+        drawn = self._draw_beside(rng, size, boxes)
         for name, kind in targets.items():
             value = self._applied(sample, name, kind, drawn, lead, size)
-            if kind == "keypoints" and self.mirrors(drawn):
-                value = swap_sides(user, value, self.keypoint_sides(context.kinds))
+            if kind == "keypoints" and self._mirrors(drawn):
+                value = swap_sides(user, value, self._keypoint_sides(context.kinds))
             write_field(sample, name, value)
         if boxes is not None and self.moves_pixels:
             drop_emptied(sample, context.kinds, targets, boxes)
         return sample
 
-    def draw_beside(self, rng: Rng, size: Size, boxes: Any) -> Any:
+    def _draw_beside(self, rng: Rng, size: Size, boxes: Any) -> Any:
         """As `draw`, for a transform that chooses by the sample's boxes. They may be None."""
         return self.draw(rng, *size)
 
-    def mirrors(self, drawn: Any) -> bool:
+    def _mirrors(self, drawn: Any) -> bool:
         """Whether this draw turns left into right, so that keypoints have to swap."""
         return False
 
-    def keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
+    def _keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
         """The pairs of keypoints that swap then."""
         return kinds.keypoint_pairs
 
@@ -173,11 +173,11 @@ class ImageTransform(Transform):
             )
         return transform_each(self, sample, lists, rng)
 
-    def acts_on(self, name: str, kind: Kind | None) -> bool:
+    def _acts_on(self, name: str, kind: Kind | None) -> bool:
         """Whether a field of this name and kind is among those that it is pointed at."""
         return name in (as_names(self.field) or ()) if self.field else kind in PICTURES
 
-    def check_targets(self, sample: Sample, kinds: FieldKinds) -> None:
+    def _check_targets(self, sample: Sample, kinds: FieldKinds) -> None:
         """Raise if it cannot be meant for the fields that `field` names."""
 
     def _lead(self, sample: Sample, targets: Targets) -> tuple[str, Size]:
@@ -232,7 +232,7 @@ class ImageTransform(Transform):
             image = as_pixels(require_field(sample, name, user), f"{user} on {name!r}")
         if image._flat:  # A file or a Pillow image whose kind was not known until now.
             image = image._as_kind(kind)
-        if image._planar and not self.takes_channels_first:
+        if image._planar and not self._takes_channels_first:
             raise PipelineError(
                 f"{self} needs channels last, but {name!r} has the channels-first shape "
                 f"{image.shape}. Put it before ChannelsFirst (or torchvision's ToTensor)."

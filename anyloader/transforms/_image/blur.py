@@ -54,7 +54,7 @@ class GaussianBlur(ByteTransform):
     def draw(self, rng: Rng, height: int, width: int) -> float:
         return rng.uniform(*self._sigmas)
 
-    def edit(self, frames: np.ndarray, drawn: float) -> np.ndarray:
+    def _edit(self, frames: np.ndarray, drawn: float) -> np.ndarray:
         from anyloader._media.kernels.filters import gaussian_blur
 
         return gaussian_blur(frames, *self._taps, drawn)

@@ -54,7 +54,7 @@ class ResizeToBucket(Geometric):
     crop: str = "center"
     interpolation: Interpolation = "bilinear"
     antialias: bool | None = True
-    follows = frozenset({"shape"})
+    _follows = frozenset({"shape"})
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shapes", sorted_shapes(self.shapes))

@@ -25,7 +25,7 @@ class ByteTransform(ImageTransform):
     """Changes the values of a uint8 RGB or grey image. An empty draw leaves it as it is."""
 
     @abstractmethod
-    def edit(self, frames: np.ndarray, drawn: Any) -> np.ndarray:
+    def _edit(self, frames: np.ndarray, drawn: Any) -> np.ndarray:
         """The new (T, H, W, C). `frames` is contiguous, and may be changed in place."""
 
     def apply(self, image: Pixels, drawn: Any) -> Pixels:
@@ -34,11 +34,11 @@ class ByteTransform(ImageTransform):
                 f"{type(self).__name__} takes uint8 RGB or grey images, not {image.dtype} of "
                 f"shape {image.shape}. Put it before Normalize, or convert the images first."
             )
-        return edited(image, lambda frames: self.edit(frames, drawn)) if drawn else image
+        return edited(image, lambda frames: self._edit(frames, drawn)) if drawn else image
 
 
 class _Adjusting(ByteTransform):
-    def edit(self, frames: np.ndarray, drawn: Adjustments) -> np.ndarray:
+    def _edit(self, frames: np.ndarray, drawn: Adjustments) -> np.ndarray:
         from anyloader._media.kernels import color as color_kernels
 
         for name, amount in drawn:
@@ -191,13 +191,13 @@ class RandomPhotometricDistort(_Adjusting):
         drawn = [(name, rng.uniform(*bounds)) for name, *bounds in ranges if rng.random() < self.p]
         return drawn + [("channels", rng.below(6))] * (rng.random() < self.p)
 
-    def edit(self, frames: np.ndarray, drawn: Adjustments) -> np.ndarray:
+    def _edit(self, frames: np.ndarray, drawn: Adjustments) -> np.ndarray:
         from anyloader._media.kernels.color import reorder
 
         *changes, (last, number) = drawn
         if last != "channels":
-            return super().edit(frames, drawn)
-        frames = super().edit(frames, changes)
+            return super()._edit(frames, drawn)
+        frames = super()._edit(frames, changes)
         if frames.shape[3] == 3:
             reorder(frames, *list(permutations(range(3)))[int(number)])
         return frames

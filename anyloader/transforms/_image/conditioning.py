@@ -54,7 +54,7 @@ class SizeConditioning(Transform):
         return next(each.shapes for each in self.transforms if isinstance(each, ResizeToBucket))
 
     def effects(self) -> Effects:
-        effects = Effects.of_all(self.transforms, draws=False)
+        effects = Effects._of_all(self.transforms, draws=False)
         return replace(effects, writes=(*(effects.writes or ()), *_FIELDS))
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:

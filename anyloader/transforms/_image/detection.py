@@ -52,7 +52,7 @@ class Pad(Geometric):
     padding_mode: str = "constant"
     _: KW_ONLY
     mask_fill: int | None = None
-    batches_images, is_random = "uint8", False
+    _batches_images, _is_random = "uint8", False
 
     def __post_init__(self) -> None:
         check_padding(self.fill, self.padding_mode)
@@ -84,7 +84,7 @@ class PadToSize(Sized):
     _: KW_ONLY
     mask_fill: int | None = None
     valid: str | None = "pixel_mask"
-    is_random = False
+    _is_random = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -261,7 +261,7 @@ class RandomIoUCrop(Geometric):
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         raise PipelineError(f'{self} chooses by the boxes, and the sample has no field "boxes".')
 
-    def draw_beside(self, rng: Rng, size: tuple[int, int], boxes: Any) -> Geometry:
+    def _draw_beside(self, rng: Rng, size: tuple[int, int], boxes: Any) -> Geometry:
         if boxes is None:
             return self.draw(rng, *size)
         boxes, extent = as_boxes(boxes), np.array(size[::-1])

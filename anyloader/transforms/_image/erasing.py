@@ -48,7 +48,7 @@ class RandomErasing(ImageTransform):
     ratio: Sequence[float] = (0.3, 3.3)
     value: float | Sequence[float] | str = 0
     inplace: bool = False
-    takes_channels_first = True
+    _takes_channels_first = True
 
     def __post_init__(self) -> None:
         check_probability(self.p)

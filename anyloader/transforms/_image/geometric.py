@@ -74,7 +74,7 @@ class Geometric(ImageTransform):
     def apply_to_values(self, values: Pixels, drawn: Geometry) -> Pixels:
         return self._regrid(values, drawn, 0)
 
-    def mirrors(self, drawn: Geometry) -> bool:
+    def _mirrors(self, drawn: Geometry) -> bool:
         return drawn.flip
 
     def apply_to_boxes(self, boxes: Any, drawn: Geometry, size: tuple[int, int]) -> np.ndarray:

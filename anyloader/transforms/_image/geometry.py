@@ -57,7 +57,7 @@ class Resize(Sized):
     antialias: bool | None = True
     _: KW_ONLY
     rounding: str = "floor"
-    batches_images, is_random = "uint8", False
+    _batches_images, _is_random = "uint8", False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,7 +99,7 @@ class CenterCrop(Sized):
     _: KW_ONLY
     rounding: str = "round"
     mask_fill: int | None = None
-    batches_images, is_random = "uint8", False
+    _batches_images, _is_random = "uint8", False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -140,7 +140,7 @@ class RandomCrop(Sized):
     padding_mode: str = "constant"
     _: KW_ONLY
     mask_fill: int | None = None
-    batches_images, follows = "uint8", frozenset({"crop_scale"})
+    _batches_images, _follows = "uint8", frozenset({"crop_scale"})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -192,14 +192,14 @@ class RandomResizedCrop(Sized):
     ratio: Sequence[float] = (3 / 4, 4 / 3)
     interpolation: Interpolation = "bilinear"
     antialias: bool | None = True
-    batches_images, follows = "uint8", frozenset({"crop_scale"})
+    _batches_images, _follows = "uint8", frozenset({"crop_scale"})
 
     def __post_init__(self) -> None:
         _ = self._size
         check_range("scale", self.scale)
         check_range("ratio", self.ratio, 1e-6)
         if len(self._filters) > 1:  # A stack of images is resized with one filter.
-            object.__setattr__(self, "batches_images", None)
+            object.__setattr__(self, "_batches_images", None)
 
     @cached_property
     def _filters(self) -> list[str]:
@@ -279,7 +279,7 @@ class RandomHorizontalFlip(Geometric):
     _: KW_ONLY
     inclusive_boxes: bool = False
     keypoint_pairs: Pairs | None = None
-    batches_images = "uint8"
+    _batches_images = "uint8"
 
     def __post_init__(self) -> None:
         check_probability(self.p)
@@ -287,7 +287,7 @@ class RandomHorizontalFlip(Geometric):
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         return Geometry(None, None, None, rng.random() < self.p)
 
-    def keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
+    def _keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
         return kinds.keypoint_pairs if self.keypoint_pairs is None else self.keypoint_pairs
 
 
@@ -334,8 +334,8 @@ class RandomVerticalFlip(ImageTransform):
             points[..., 1] = size[0] - 1 - points[..., 1]
         return points
 
-    def mirrors(self, drawn: bool) -> bool:
+    def _mirrors(self, drawn: bool) -> bool:
         return drawn
 
-    def keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
+    def _keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
         return kinds.keypoint_pairs if self.keypoint_pairs is None else self.keypoint_pairs

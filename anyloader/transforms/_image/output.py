@@ -49,8 +49,8 @@ class Normalize(ImageTransform):
     std: Sequence[float] | float
     inplace: bool = False
     dtype: object = "float32"
-    takes_channels_first = makes_floats = is_linear = True
-    batches_images, is_random = "uint8", False
+    _takes_channels_first = _makes_floats = _is_linear = True
+    _batches_images, _is_random = "uint8", False
 
     def __post_init__(self) -> None:
         for name in ("mean", "std"):
@@ -63,7 +63,7 @@ class Normalize(ImageTransform):
         check_choice("dtype", name, _DTYPES)
         object.__setattr__(self, "dtype", name)
 
-    def check_targets(self, sample: Sample, kinds: FieldKinds) -> None:
+    def _check_targets(self, sample: Sample, kinds: FieldKinds) -> None:
         shared, main = kinds.shared(), main_picture(sample, kinds)
         for name in as_names(self.field) or ():
             value = sample.get(name)
@@ -89,9 +89,9 @@ class Normalize(ImageTransform):
             else Pixels.from_array(values)
         )
 
-    def undo(self, name: str, kind: Kind | None, values: np.ndarray) -> np.ndarray:
+    def _undo(self, name: str, kind: Kind | None, values: np.ndarray) -> np.ndarray:
         fits = is_float(values.dtype) and np.size(self.mean) in (1, values.shape[-1])
-        if not fits or not self.acts_on(name, kind):
+        if not fits or not self._acts_on(name, kind):
             return values
         return values * np.array(self.std, np.float32) + np.array(self.mean, np.float32)
 
@@ -140,7 +140,7 @@ class ChannelsFirst(ImageTransform):
         ((3, 48, 64), (3, 32, 48, 64))
     """
 
-    batches_images, is_random, is_linear = "any", False, True
+    _batches_images, _is_random, _is_linear = "any", False, True
 
     def apply(self, image: Pixels, drawn: None) -> Pixels:
         return image.channels_first()

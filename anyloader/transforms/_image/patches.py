@@ -81,7 +81,7 @@ class Patchify(Transform):
             sample[name].blank = cut.blank and cut.blank[name]
         return sample
 
-    def restore(self, sample: Sample) -> Sample:
+    def _restore(self, sample: Sample) -> Sample:
         """For `preview`: a finished sample with its patches put together again."""
 
         def whole(patches: np.ndarray, positions: np.ndarray, grid: np.ndarray) -> np.ndarray:

@@ -70,7 +70,7 @@ class ViewCrop(Sized):
         [(32, 48, 48, 3), (32, 48, 48, 3)]
     """
 
-    is_random, follows = False, frozenset({"crop"})
+    _is_random, _follows = False, frozenset({"crop"})
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         if rng.context.crop is None:
@@ -102,10 +102,10 @@ class ReverseChannels(ImageTransform):
         [0, 100, 200]
     """
 
-    is_random = False
+    _is_random = False
 
     def apply(self, image: Pixels, drawn: None) -> Pixels:
         return image if image.channels == 1 else Pixels.from_array(image.render()[..., ::-1])
 
-    def undo(self, name: str, kind: Kind | None, values: np.ndarray) -> np.ndarray:
-        return values[..., ::-1] if self.acts_on(name, kind) else values
+    def _undo(self, name: str, kind: Kind | None, values: np.ndarray) -> np.ndarray:
+        return values[..., ::-1] if self._acts_on(name, kind) else values

@@ -32,10 +32,10 @@ class Warping(ByteTransform):
     mask_fill: int
 
     @abstractmethod
-    def matrices(self, drawn: Any, size: Size) -> list[Matrix]:
+    def _matrices(self, drawn: Any, size: Size) -> list[Matrix]:
         """The warps that a draw makes of an image of this size, in order."""
 
-    def size_after(self, drawn: Any, size: Size) -> Size:
+    def _size_after(self, drawn: Any, size: Size) -> Size:
         return size
 
     def apply_to_mask(self, mask: Pixels, drawn: Any) -> Pixels:
@@ -45,8 +45,8 @@ class Warping(ByteTransform):
         return self._warp_map(values, drawn, 0)
 
     def apply_to_boxes(self, boxes: Any, drawn: Any, size: Size) -> np.ndarray:
-        boxes, (height, width) = as_boxes(boxes), self.size_after(drawn, size)
-        for matrix in self.matrices(drawn, size):
+        boxes, (height, width) = as_boxes(boxes), self._size_after(drawn, size)
+        for matrix in self._matrices(drawn, size):
             x, y = _moved(boxes[:, [0, 2, 0, 2]], boxes[:, [1, 1, 3, 3]], matrix)
             x, y = x.clip(0, width), y.clip(0, height)
             boxes = np.stack([x.min(1), y.min(1), x.max(1), y.max(1)], axis=1)
@@ -54,11 +54,11 @@ class Warping(ByteTransform):
 
     def apply_to_keypoints(self, keypoints: Any, drawn: Any, size: Size) -> np.ndarray:
         points = as_keypoints(keypoints)
-        for matrix in self.matrices(drawn, size):
+        for matrix in self._matrices(drawn, size):
             # A keypoint numbers a pixel, whose centre is half a pixel further.
             x, y = _moved(points[..., 0] + 0.5, points[..., 1] + 0.5, matrix)
             points[..., 0], points[..., 1] = x - 0.5, y - 0.5
-            hide_outside(points, *self.size_after(drawn, size))
+            hide_outside(points, *self._size_after(drawn, size))
         return points
 
     def _warp(self, frames: np.ndarray, matrix: Matrix, radius: int) -> np.ndarray:
@@ -71,7 +71,7 @@ class Warping(ByteTransform):
         return warp(frames, matrix, radius, self._fill)
 
     def _warp_map(self, mask: Pixels, drawn: Any, level: int) -> Pixels:
-        matrices = self.matrices(drawn, mask.size)
+        matrices = self._matrices(drawn, mask.size)
 
         def move(frames: np.ndarray) -> np.ndarray:
             from anyloader._media.kernels.warp import warp
@@ -82,7 +82,7 @@ class Warping(ByteTransform):
                 frames = warp(frames, matrix, 0, fill)
             return frames.view(mask.dtype)
 
-        size = self.size_after(drawn, mask.size)
+        size = self._size_after(drawn, mask.size)
         return _cut_to(edited(_grown_to(mask, size, level), move), size) if matrices else mask
 
     @cached_property
@@ -130,17 +130,17 @@ class Warp(NamedTuple):
 class _OneWarp(Warping):
     center: Sequence[float] | None
 
-    def matrices(self, drawn: Warp, size: Size) -> list[Matrix]:
+    def _matrices(self, drawn: Warp, size: Size) -> list[Matrix]:
         return [drawn.matrix]
 
-    def size_after(self, drawn: Warp, size: Size) -> Size:
+    def _size_after(self, drawn: Warp, size: Size) -> Size:
         return drawn.size
 
     def apply(self, image: Pixels, drawn: Warp) -> Pixels:
         grown = _grown_to(image, drawn.size, self._fill[: image.channels])
         return _cut_to(super().apply(grown, drawn), drawn.size)
 
-    def edit(self, frames: np.ndarray, drawn: Warp) -> np.ndarray:
+    def _edit(self, frames: np.ndarray, drawn: Warp) -> np.ndarray:
         return self._warp(frames, drawn.matrix, self._radius)
 
     def _about_centre(

@@ -70,7 +70,7 @@ class CleanText(Transform):
     to_space: str = ""  # Characters that become a space.
     strip_end: bool = False  # No trailing spaces.
     field: str = "text"
-    columnar = True
+    _columnar = True
 
     def effects(self) -> Effects:
         return Effects((self.field,), (self.field,), draws=False)
@@ -109,21 +109,21 @@ class _OneCaption(Transform):
     _: KW_ONLY
     field: str = "captions"
     into: str = "text"
-    is_random: ClassVar[bool] = True
+    _is_random: ClassVar[bool] = True
 
     def effects(self) -> Effects:
         names = self.field, self.into
-        return Effects(names[:1], names, draws=self.is_random, picks=names)
+        return Effects(names[:1], names, draws=self._is_random, picks=names)
 
     @abstractmethod
-    def draw(self, rng: Rng, count: int) -> int: ...
+    def _draw(self, rng: Rng, count: int) -> int: ...
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         texts, _ = flat_texts(require_field(sample, self.field, type(self).__name__), self.field)
         if not texts:
             raise bad_sample(f"The field {self.field!r}", "there is no caption to choose")
         remove_field(sample, self.field)
-        sample[self.into] = texts[self.draw(rng, len(texts))]
+        sample[self.into] = texts[self._draw(rng, len(texts))]
         return sample
 
 
@@ -140,7 +140,7 @@ class RandomCaption(_OneCaption):
         True
     """
 
-    def draw(self, rng: Rng, count: int) -> int:
+    def _draw(self, rng: Rng, count: int) -> int:
         return rng.below(count)
 
 
@@ -156,9 +156,9 @@ class FirstCaption(_OneCaption):
         {'text': 'A dog.'}
     """
 
-    is_random = False
+    _is_random = False
 
-    def draw(self, rng: Rng, count: int) -> int:
+    def _draw(self, rng: Rng, count: int) -> int:
         return 0
 
 
@@ -215,7 +215,7 @@ class RandomHorizontalFlipWithText(RandomHorizontalFlip):
     """
 
     text: str = dataclasses.field(default="text", kw_only=True)
-    batches_images: ClassVar[Any] = None
+    _batches_images: ClassVar[Any] = None
 
     def effects(self) -> Effects:
         effects = super().effects()

@@ -84,7 +84,7 @@ class Chat(Transform):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokenizer", tokenizer(self.tokenizer))
-        object.__setattr__(self, "runs_user_code", callable(self.image_tokens))
+        object.__setattr__(self, "_runs_user_code", callable(self.image_tokens))
         check_integer("max_length", self.max_length, 1)
         check_choice("padding_side", self.padding_side, ("left", "right"))
         if self.image_tokens is not None and not callable(self.image_tokens):
@@ -93,14 +93,14 @@ class Chat(Transform):
             self.tokenizer.token_id(token)
         if self._template.source:
             compiled(self._template.source)
-        self.batch_stage()
+        self._batch_stage()
 
     def effects(self) -> Effects:
         texts = (*(as_names(self.field) or (*_USUAL_FIELDS, *_PAIR)), "system", "tools")
         names = (*texts, *LIST_FIELDS, *PATCH_FIELDS)
         return Effects(names, names + self._results, draws=False, follows=frozenset({"packing"}))
 
-    def batch_stage(self) -> Narrow | None:
+    def _batch_stage(self) -> Narrow | None:
         if (widths := batch_widths(self.padding, self.max_length)) == ():
             return None
         return Narrow(self._results, "mask", None, widths, self.padding_side == "left")

@@ -76,7 +76,7 @@ class MaskTokens(Transform):
         rng.context.kinds = rng.context.kinds.declare({self.labels: "plain"})
         return add_field(sample, self.labels, np.where(chance < self.p, tokens, self.ignore_index))
 
-    def batch_stage(self) -> "_AsWide":
+    def _batch_stage(self) -> "_AsWide":
         return _AsWide(self.labels, self.field)
 
 

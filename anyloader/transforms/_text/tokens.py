@@ -61,7 +61,7 @@ class Tokenize(Transform):
     mask: str | None = "mask"
     lengths: str | None = None
     reversed_tokens: str | None = None  # Each row backwards, then padded.
-    columnar = True
+    _columnar = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokenizer", tokenizer(self.tokenizer))
@@ -70,7 +70,7 @@ class Tokenize(Transform):
             raise ValueError(f"pad_id must be an integer, not {self.pad_id!r}.")
         if len(set(self._results)) < len(self._results):
             raise ValueError(f"The results need different names, not {self._results}.")
-        self.batch_stage()
+        self._batch_stage()
 
     def effects(self) -> Effects:
         writes = (*self._results, *([] if self.keep_text else [self.field]))
@@ -96,11 +96,11 @@ class Tokenize(Transform):
         """The results for a text, a list of texts or a sample. A sole result comes bare."""
         is_sample = isinstance(value, Mapping)
         result = super().__call__(value if is_sample else {self.field: value})
-        if stage := self.batch_stage():
+        if stage := self._batch_stage():
             result = stage.cut(result, stage.width(result))
         return result if is_sample or len(result) > 1 else result[self.tokens]
 
-    def batch_stage(self) -> "Narrow | None":
+    def _batch_stage(self) -> "Narrow | None":
         if (widths := batch_widths(self.padding, self.max_length)) == ():
             return None
         if not (self.mask or self.lengths):

@@ -53,10 +53,10 @@ class _Choosing(Transform):
         return frozenset()
 
     @abstractmethod
-    def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
+    def _choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
         """The numbers of the frames to keep, out of `count`."""
 
-    def upcoming(self, video: Pixels, count: int, rng: Rng) -> Sequence[int]:
+    def _upcoming(self, video: Pixels, count: int, rng: Rng) -> Sequence[int]:
         """The frames that the next samples will want."""
         return ()
 
@@ -65,7 +65,7 @@ class _Choosing(Transform):
             return transform_each(self, sample, [self.field], rng)
         video = _clip(sample, self.field, self)
         count = video._source.shape[0]
-        frames = self.choose(video, count, sample, rng)
+        frames = self._choose(video, count, sample, rng)
         if self.times is not None:
             if (times := video._source.times()) is None:
                 raise PipelineError(
@@ -73,7 +73,7 @@ class _Choosing(Transform):
                     "frame rate. Leave out times=."
                 )
             sample[self.times] = times[frames]
-        sample[self.field] = video.take(frames, self.upcoming(video, count, rng))
+        sample[self.field] = video.take(frames, self._upcoming(video, count, rng))
         self._choose_in_maps(sample, rng.context.kinds, video, frames)
         return sample
 
@@ -111,7 +111,7 @@ class SelectFrames(_Choosing):
         if not self.numbers:
             raise ValueError("SelectFrames needs at least one frame number.")
 
-    def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
+    def _choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
         if outside := [number for number in self.numbers if not -count <= number < count]:
             origin = video._source.name()
             raise bad_sample(origin, f"it has {count} frames, so none with the number {outside[0]}")
@@ -187,7 +187,7 @@ class SampleClip(_Strided):
     def _follows(self) -> frozenset[str]:
         return frozenset({"view"} if self.position == "view" else ())
 
-    def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
+    def _choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
         frames, rate = self._step_shape(rng)
         if self.position == "random":
             share = Fraction(rng.random())
@@ -197,7 +197,7 @@ class SampleClip(_Strided):
             share = self._share(*self._view(rng))
         return self._frames(video, count, frames, rate, [share])
 
-    def upcoming(self, video: Pixels, count: int, rng: Rng) -> Sequence[int]:
+    def _upcoming(self, video: Pixels, count: int, rng: Rng) -> Sequence[int]:
         if self.position != "view":
             return ()
         view, views = self._view(rng)
@@ -263,7 +263,7 @@ class SampleSegments(_Counted):
     def _is_random(self) -> bool:
         return self.position == "random"
 
-    def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
+    def _choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
         frames = self._step_frames(rng)
         ends = [round(Fraction(number * (count - 1), frames)) for number in range(frames + 1)]
         if self.position == "center":
@@ -293,7 +293,7 @@ class KeyframeClip(_Strided):
     _: KW_ONLY
     keyframe: str = "keyframe"
 
-    def choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
+    def _choose(self, video: Pixels, count: int, sample: Sample, rng: Rng) -> list[int]:
         frames, rate = self._step_shape(rng)
         first = int(require_field(sample, self.keyframe, self)) - frames * rate // 2
         return np.clip(first + rate * np.arange(frames), 0, count - 1).tolist()
