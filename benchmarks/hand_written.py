@@ -46,7 +46,7 @@ def compare(title: str, items: int, contenders: Mapping[str, Callable[[], object
 def tokenizing(path: Path) -> None:
     """Each sentence comes once, in a shuffled order, and no word is remembered at the start."""
     lines = np.random.default_rng(0).permutation(np.array(path.read_text().splitlines(), object))
-    model = al.tokenizer("google-bert/bert-base-uncased").encoder.model
+    model = al.tokenizer("google-bert/bert-base-uncased")._encoder.model
 
     def through(encoder: type[HuggingFace], size: int) -> Callable[[], None]:
         batches = [lines[start : start + size].tolist() for start in range(0, len(lines), size)]

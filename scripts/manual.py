@@ -31,18 +31,6 @@ MODULES = {
 }
 # The names of `anyloader` that come from these packages have pages of their own.
 TOPICS = {"sources": "Sources", "orders": "Orders", "sampler": "Orders", "config": "Configs"}
-# In a class, the methods below a comment that starts like this are not public.
-END_OF_PUBLIC = "# The rest is for"
-# Nor are these, which only other parts of anyloader call.
-INTERNAL = {
-    "Effects": "of_all may_write name_before",
-    "ImageTransform": "draw_beside keypoint_sides acts_on check_targets",
-    "Loader": "named_epoch as_one_process",
-    "Multigrid": "short_sizes",
-    "PackedSequences": "schedule",
-    "SizeConditioning": "shapes",
-    "Transform": "children batch_stage undo walk",
-}
 
 
 def public_names() -> Iterator[tuple[str, griffe.Object]]:
@@ -60,16 +48,12 @@ def public_methods(found: griffe.Object) -> list[griffe.Object]:
     """The methods and properties that a class adds for users, which are those with a docstring."""
     if not found.is_class:
         return []
-    marks = (n for n, line in enumerate(found.lines, found.lineno) if END_OF_PUBLIC in line)
-    end = next(marks, found.endlineno + 1)
     return [
         member
         for name, member in found.members.items()
         if (not name.startswith("_") or name in ("__call__", "__getitem__", "__len__"))
-        and name not in INTERNAL.get(found.name, "").split()
         and not member.is_alias
         and member.docstring
-        and member.lineno < end
     ]
 
 

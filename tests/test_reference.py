@@ -12,6 +12,7 @@ from typing import Unpack, get_args, get_origin
 
 import pytest
 
+from anyloader import Order
 from scripts.manual import public_methods, public_names
 from tests.docs_data import reference
 from tests.helpers import ROOT
@@ -37,6 +38,8 @@ WITH_ARGUMENTS = [
 ]
 # Users never call these two constructors, and the other classes take their base's arguments.
 NOT_OURS_TO_DESCRIBE = ("Dataset", "Pixels", "Order", "Trainer", "TrainerMixin", "Tokenizer")
+# Members of `Loader` that are neither documented nor private yet.
+STILL_TO_HIDE = {"data", "options"}
 
 
 def parameters(value):
@@ -66,6 +69,19 @@ def test_it_describes_each_argument(name):
     assert not named - described(value)
     if "Args:" in value.__doc__ and named == {each.name for each in parameters(value)}:
         assert not described(value) - named - set(dir(value))
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if DEFINED[name].is_class])
+def test_each_member_is_in_the_reference_or_has_an_underscore(name):
+    """The entry may be that of a public base class, or of `Order`, which is a protocol."""
+    value, offered = PUBLIC[name], set()
+    for other, base in PUBLIC.items():
+        if base is Order and "schedule" in dir(value):
+            offered.add("schedule")
+        elif any(base is each for each in value.__mro__):
+            offered |= described(base) | {each.name for each in public_methods(DEFINED[other])}
+    visible = {member for member in DEFINED[name].all_members if not member.startswith("_")}
+    assert not visible - offered - STILL_TO_HIDE
 
 
 @pytest.fixture(scope="module")

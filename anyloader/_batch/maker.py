@@ -25,13 +25,12 @@ from anyloader._core.trees import Allocate, Sample
 from anyloader._dataset.dataset import Dataset
 from anyloader._dataset.reader import SampleReader
 from anyloader._dataset.views import CollateFn, StepPart
-from anyloader._dataset.wrap import Wrapped
+from anyloader._dataset.wrapped import Wrapped
 from anyloader._media.conversion import for_user
 from anyloader._storage.retries import retrying
 from anyloader._workers.work import Heartbeat
 from anyloader.sampler._batching import Rows
 from anyloader.sampler._plan import Plan
-from anyloader.transforms._batch.labels import Label
 from anyloader.transforms._stages import BatchStage, mixing_stages
 
 
@@ -129,7 +128,7 @@ def _choose_way(reader: SampleReader, collate_fn: CollateFn | None, defer_normal
         )
     is_wrapped = all(each.parts or isinstance(each.source, Wrapped) for each in reader.walk())
     steps = (step for each in reader.walk() for step in each.pipeline.transforms)
-    is_untouched = all(isinstance(step, Label) for step in steps)  # As a builder adds.
+    is_untouched = all(step._leaves_samples_alone for step in steps)
     load = _OwnItems(reader) if is_wrapped and is_untouched else reader.load
     return _Way(reader, collate_fn, None, load, False)
 
@@ -189,7 +188,7 @@ class _Making:
         stages = self._stages
         for number, stage in enumerate(stages):
             self._stages = stages[:number]  # What `batch` takes other rows through.
-            outer = stopwatch.enter(type(stage).__name__)
+            outer = stopwatch.enter(stage.name)
             batch = stage.finish(batch, self)
             stopwatch.enter(outer)
         return batch

@@ -67,7 +67,7 @@ class MaskedToken(Transform):
         values = require_field(sample, name, self), sample.get("text_b")
         texts = [" ".join(flat_texts("" if each is None else each, name)[0]) for each in values]
         own = self.tokenizer
-        ids, counts = own.encoder.encode([t.lower() for t in texts] if self.lowercase else texts)
+        ids, counts = own._encoder.encode([t.lower() for t in texts] if self.lowercase else texts)
         first, second = ids[: counts[0]].tolist(), ids[counts[0] :].tolist()
         room = self.length - len(own.start_ids) - len(own.end_ids) * (2 if second else 1)
         first = first[: max(room - len(second), -(-room // 2))]

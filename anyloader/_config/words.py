@@ -75,7 +75,7 @@ class Vocab(Transform):
     def effects(self) -> Effects:
         return Effects((self.field, "tokens"), (self.field, "tokens", "length"), draws=False)
 
-    def children(self) -> tuple[Transform, ...]:
+    def _children(self) -> tuple[Transform, ...]:
         return (self.preprocessor,) if isinstance(self.preprocessor, Transform) else ()
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
@@ -129,7 +129,7 @@ class VqaAnswer(Transform):
         writes = ("answers", "answers_indices", "answers_scores")
         return Effects(("answers", "answer_tokens"), writes, draws=False)
 
-    def children(self) -> tuple[Transform, ...]:
+    def _children(self) -> tuple[Transform, ...]:
         return (self.preprocessor,) if isinstance(self.preprocessor, Transform) else ()
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:

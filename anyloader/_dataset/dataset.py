@@ -23,9 +23,10 @@ from anyloader._dataset.column_scans import field_values
 from anyloader._dataset.defaults import override
 from anyloader._dataset.filtering import Test, passing
 from anyloader._dataset.reader import ReadOptions, SampleReader
-from anyloader._dataset.source import BuiltInSource
+from anyloader._dataset.source import BuiltInSource, Source
 from anyloader._dataset.splitting import split_rows
 from anyloader._dataset.views import Concat, Located, Subset
+from anyloader._dataset.wrapped import Wrapped
 from anyloader._media.conversion import for_user
 from anyloader._media.image_cache import ImageCache
 from anyloader.sampler._permutation import permute
@@ -61,11 +62,13 @@ class Dataset:
 
     def __init__(
         self,
-        source: BuiltInSource,
+        source: Source,
         transforms: Iterable[TransformLike] = (),
         defaults: Mapping[str, Any] | None = None,
         options: ReadOptions | None = None,
     ) -> None:
+        if not isinstance(source, BuiltInSource):
+            source = Wrapped(source, None)
         # `__setattr__` is for users, and would refuse these.
         vars(self).update(source=source, defaults=dict(defaults or {}), _size=len(source))
         vars(self).update(_reader=SampleReader(source, transforms, options or ReadOptions()))

@@ -11,12 +11,9 @@ from anyloader._core.kinds import COORDINATES, PICTURES, PIXEL_MAPS, FieldKinds,
 from anyloader._core.trees import Sample, leaves
 from anyloader._dataset.dataset import Dataset
 from anyloader._media.pixels import Pixels, as_pixels, is_float
-from anyloader.transforms._base import Transform
+from anyloader.transforms._base import TokenFields, Transform
 from anyloader.transforms._image.lists import LIST_FIELDS
-from anyloader.transforms._image.patches import Patchify
 from anyloader.transforms._image.targets import as_map
-from anyloader.transforms._text.chat import Chat
-from anyloader.transforms._text.tokens import Tokenize
 
 MAX_FRAMES_SHOWN = 16
 # A row's pictures are scaled alike, if the longest side among them is outside this range.
@@ -70,13 +67,12 @@ def make_card(data: Dataset, row: int, sample: Sample) -> Card:
     steps = list(_steps(data, index))
     with data._reader.keep_globals():
         data._reader.load(index, 0, context := Context())
-    tokenizers = [step for step in steps if isinstance(step, Tokenize | Chat)]
+    tokenizers = [made for step in steps if (made := step._token_fields())]
     hidden = {"index", "valid", "box_mask"}
-    hidden |= {n for t in tokenizers for n in t.effects().writes or () if n != t.tokens} - {
-        *LIST_FIELDS
-    }
     for step in steps:
-        sample = step._restore(sample) if isinstance(step, Patchify) else sample
+        if made := step._token_fields():
+            hidden |= set(step.effects().writes or ()) - {made.tokens, *LIST_FIELDS}
+        sample = step._restore(sample)
     strips, lines = [], []
     fields = {".".join(map(str, path)): value for path, value in leaves(sample)}
     kinds = {name: _kind_of(name, context.kinds) for name in fields}
@@ -179,7 +175,7 @@ def _as_text(
     name: str,
     value: Any,
     sample: Sample,
-    tokenizers: list[Tokenize | Chat],
+    tokenizers: list[TokenFields],
     classes: Sequence[str] | None,
 ) -> str:
     if not isinstance(value, np.ndarray | np.generic | int):

@@ -31,7 +31,7 @@ class Batches:
     Several threads may share one. Each batch then goes to exactly one of them.
     """
 
-    latest: tuple[Cursor, Step]  # The step that was last handed over.
+    _latest: tuple[Cursor, Step]  # The step that was last handed over.
 
     def __init__(self, loader: "Loader[Any]") -> None:
         self._loader = loader
@@ -53,13 +53,13 @@ class Batches:
         return found[0]
 
     @property
-    def is_over(self) -> bool:
+    def _is_over(self) -> bool:
         """Whether the last batch has been handed over."""
         return self._bound is not None and self._bound[1].is_over(self._bound[0].sampler)
 
-    def latest_indices(self) -> list[int]:
-        """The dataset indices of this process's rows of the `latest` step."""
-        engine, (at, step) = self._loader._bind(), self.latest
+    def _latest_indices(self) -> list[int]:
+        """The dataset indices of this process's rows of the latest step."""
+        engine, (at, step) = self._loader._bind(), self._latest
         return engine.sampler.plan(*at).indices[engine.placement.rows(step.width)].tolist()
 
     def get_state(self) -> State:
@@ -101,7 +101,7 @@ class Batches:
             loader._compare(engine, current, engine.sampler.at_end(following))
         batch = loader._deliver(engine, current, at, step.width, following, self._handed_over)
         loader._progress.advance(current, following)
-        self.latest, self._handed_over = (at, step), time.perf_counter()
+        self._latest, self._handed_over = (at, step), time.perf_counter()
         return (batch,)
 
     def _begin(self, start: Mark | None = None) -> tuple[Engine, Pass]:

@@ -186,7 +186,7 @@ def _turns(schedule: Schedule, epoch: int, join_tail: bool) -> np.ndarray:
         starts = np.cumsum(samples) - samples
     else:
         starts = np.arange(steps) * batching.size
-        for step in range(max(steps - 1, 0) if schedule.has_equal_steps else 0, steps):
+        for step in range(max(steps - 1, 0) if schedule._has_equal_steps else 0, steps):
             starts[step] = schedule.position(epoch, step)
         last = schedule.step(epoch, int(starts[-1])) if steps else None
         end = starts[-1] + last.samples if last else 0
@@ -201,7 +201,7 @@ def _turns(schedule: Schedule, epoch: int, join_tail: bool) -> np.ndarray:
 def _stream(schedule: Schedule, used: int, wanted: int) -> np.ndarray:
     """At least `wanted` turns of a member after its first `used`. It restarts when it runs out."""
     first, skip = schedule.locate(0, used)
-    if schedule.has_equal_steps:
+    if schedule._has_equal_steps:
         once = _turns(schedule, first, False)
         ahead, steps = np.divmod(skip + np.arange(wanted), once.shape[1])
         turns = once[:, steps]

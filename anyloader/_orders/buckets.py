@@ -22,7 +22,7 @@ from anyloader._orders.sub_schedules import SubSchedule, member_seed
 from anyloader._orders.token_counts import token_counts
 from anyloader._orders.weighted import SystematicSampling
 from anyloader.sampler.orders import Plain, Schedule, Setting
-from anyloader.transforms._image.buckets import ResizeToBucket, nearest_shape, sorted_shapes
+from anyloader.transforms._image.buckets import nearest_shape, sorted_shapes
 from anyloader.transforms._text.tokens import Tokenize
 
 # With fewer samples than this, a bucket may have no good one to replace a bad one with.
@@ -36,9 +36,9 @@ class Bucket(NamedTuple):
 
 
 class Bucketed(BatchInterleave):
-    def __init__(self, setting: Setting, members: Sequence[SubSchedule], _only_grows: bool) -> None:
+    def __init__(self, setting: Setting, members: Sequence[SubSchedule], only_grows: bool) -> None:
         super().__init__(setting, members, [member.name for member in members], SizeProportional())
-        self._only_grows = _only_grows
+        self._only_grows = only_grows
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"order": "buckets", "buckets": ", ".join(self._menu.names)}
@@ -67,7 +67,7 @@ class Buckets(ABC):
     def schedule(self, data: Dataset, setting: Setting) -> Bucketed:
         buckets, numbers = self._sort(data)
         inner = bind(data, setting, self.within)
-        if not inner.has_equal_steps:
+        if not inner._has_equal_steps:
             raise ValueError(
                 f"Buckets cannot follow the order {inner.identity()['order']!r}, because its steps "
                 "differ in size. Use one of the two."
@@ -195,13 +195,13 @@ class AspectBuckets(Buckets):
     field: str | None = None
 
     def _sort(self, data: Dataset) -> tuple[list[Bucket], np.ndarray]:
-        resize = cast(ResizeToBucket | None, find_follower(data, "shape", self.field))
-        if not (given := self.shapes or (resize and resize.shapes)):
+        resize = find_follower(data, "shape", self.field)
+        if not (given := self.shapes or (resize and resize._bucket_shapes())):
             raise ValueError("AspectBuckets needs shapes, or a T.ResizeToBucket in the pipeline.")
         shapes = sorted_shapes(given)
         if self.sizes is None:
-            field = self.field or (resize and resize.field) or None
-            sizes = image_sizes(data, field[0] if isinstance(field, tuple) else field)
+            resized = (resize and resize.effects().reads) or (None,)
+            sizes = image_sizes(data, self.field or resized[0])
         else:
             sizes = _given_sizes(data, self.sizes, (2,))
         readable = (sizes > 0).all(1)

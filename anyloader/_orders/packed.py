@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,8 +26,6 @@ from anyloader._storage.retries import retrying
 from anyloader.sampler._permutation import permute
 from anyloader.sampler.orders import Schedule, Setting
 from anyloader.transforms._base import require_field
-from anyloader.transforms._text.chat import Chat
-from anyloader.transforms._text.tokens import Tokenize
 
 _PROBES = 64
 _MEASURED_AT_ONCE = 1 << 19
@@ -82,9 +79,9 @@ class PackedSequences:
     def schedule(self, data: Dataset, setting: Setting) -> Schedule:
         """The rows of `data`, under a loader's `setting`."""
         inner = bind(data, setting, self.within)
-        if not inner.has_equal_steps:
+        if not inner._has_equal_steps:
             raise ValueError(f"Rows cannot be packed in the order {inner.identity()['order']!r}.")
-        packing, makers = self._packing(data)
+        packing, texts = self._packing(data)
         step = StepChoices(packing=packing)
         probes = _probes(data, step)
         packing = packing._replace(per_token=self._per_token(list(probes.values())))
@@ -95,16 +92,15 @@ class PackedSequences:
             sizes = self._given_sizes(data)
             if max_images != _UNLIMITED:
                 images = self._measure(data, step)[1]
-        elif makers and all(isinstance(each, Tokenize) for each in makers) and not lists:
-            sizes = token_counts(data, makers[0].field)[0]  # The longest, of several captions.
+        elif texts and all(texts) and not lists:
+            sizes = token_counts(data, texts[0])[0]  # The longest, of several captions.
         else:
             sizes, images = self._measure(data, step)  # Under other draws than the probes had.
             for row, sample in probes.items():
                 if self._size(sample) != sizes[row]:
                     raise PipelineError(
                         f"The length of {data._reader.describe(row)} depends on random draws, "
-                        "so rows "
-                        "cannot be planned. Pass sizes= with the longest that each can be."
+                        "so rows cannot be planned. Pass sizes= with the longest that each can be."
                     )
         for what, counts, most in (
             (self.field, sizes, self.length),
@@ -113,9 +109,8 @@ class PackedSequences:
             if (longest := int(counts.max())) > most:
                 raise ValueError(
                     f"{data._reader.describe(int(counts.argmax()))} has {longest} {what}, "
-                    "and a row has "
-                    f"room for {most}. Make rows larger, cut samples in the pipeline (as "
-                    "max_length does), or leave such samples out with filter()."
+                    f"and a row has room for {most}. Make rows larger, cut samples in the "
+                    "pipeline (as max_length does), or leave such samples out with filter()."
                 )
         sizes = np.require(sizes, np.int32, ["C", "W"])
         # Enough for a row of samples that are half as long as the shortest tenth.
@@ -128,21 +123,29 @@ class PackedSequences:
         kind = ShuffledRows if setting.shuffle and not is_weighted else PackedRows
         return kind(inner, packing, costs)
 
-    def _packing(self, data: Dataset) -> tuple[Packing, list[Any]]:
-        """How batches are to be packed, and each source's step that makes its tokens, or None."""
-        origins, makers, names, pad = set(), [], ["loss_mask", "labels"], 0
+    def _packing(self, data: Dataset) -> tuple[Packing, list[str | None]]:
+        """How batches are to be packed, and for each source the text that gives its lengths.
+
+        That is the field which its `Tokenize` reads. It is None where a sample's length cannot be
+        found from one text alone.
+        """
+        origins, names, pad = set(), ["loss_mask", "labels"], 0
+        texts: list[str | None] = []
         for steps in _pipelines(data):
             origins.add(origin := stored_name(self.field, steps))
-            made = (s for s in steps if isinstance(s, Tokenize | Chat) and s.tokens == origin)
-            makers.append(maker := next(made, None))
-            if maker is not None:
-                given = maker.pad_id if isinstance(maker, Tokenize) else None
-                pad = maker.tokenizer.pad_id if given is None else given
-                names = ["loss_mask", (isinstance(maker, Chat) and maker.labels) or "labels"]
-                for effects in (step.effects() for step in steps[steps.index(maker) + 1 :]):
+            texts.append(None)
+            for at, maker in enumerate(steps):
+                if (made := maker._token_fields()) is None or made.tokens != origin:
+                    continue
+                pad, names = made.pad_id, ["loss_mask", made.labels or "labels"]
+                own, *later = (step.effects() for step in steps[at:])
+                for effects in later:
                     names = [renamed_field(name, effects.renames) for name in names]
-                    makers[-1] = None if effects._may_write(origin) else makers[-1]
-        return Packing(self.length, self.field, frozenset(origins), (), pad, *names), makers
+                is_final = not any(effects._may_write(origin) for effects in later)
+                if is_final and own.reads and "length" in own.follows:
+                    texts[-1] = own.reads[0]
+                break
+        return Packing(self.length, self.field, frozenset(origins), (), pad, *names), texts
 
     def _size(self, sample: Sample) -> int:
         value = require_field(sample, self.field, "PackedSequences")

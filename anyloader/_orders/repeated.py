@@ -48,7 +48,7 @@ class _Copies(Schedule):
         self._group = rows if rows < 2 * times else 1
 
     @property
-    def has_equal_steps(self) -> bool:
+    def _has_equal_steps(self) -> bool:
         return False  # They are laid out whole, so buckets must not deal their samples anew.
 
     def identity(self) -> dict[str, Any]:

@@ -54,8 +54,8 @@ class ShardLocal:
     run_length: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("lanes", "streams", "run_length"):
-            if (value := getattr(self, name)) is not None or name == "streams":
+        for name, value in list(vars(self).items()):
+            if value is not None or name == "streams":
                 object.__setattr__(self, name, check_integer(name, value, 1))
 
     def schedule(self, data: Dataset, setting: Setting) -> Schedule:

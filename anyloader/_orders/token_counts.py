@@ -81,7 +81,8 @@ def token_counts(data: Dataset, field: str | None) -> tuple[np.ndarray, bool]:
 
         if len(column) <= _TEXTS_AT_ONCE:
             return count(next(chunks())) if len(column) else np.zeros(0, np.int32)
-        if isinstance(tokenize.tokenizer.encoder, NeMo):  # A cache key cannot describe users' code.
+        # A cache key cannot describe users' code.
+        if isinstance(tokenize.tokenizer._encoder, NeMo):
             return np.concatenate([*map(count, chunks())])
         model = fingerprint(tokenize.tokenizer)
         key = digest(edits, tokenize, model, first_only, *map(digest, chunks()))

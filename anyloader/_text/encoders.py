@@ -63,7 +63,7 @@ class Tokenizer:
     """
 
     name: str
-    encoder: Encoder = field(repr=False)
+    _encoder: Encoder = field(repr=False)
     start_ids: tuple[int, ...]
     end_ids: tuple[int, ...]
     pad_id: int
@@ -72,7 +72,7 @@ class Tokenizer:
 
     def __call__(self, text: str | Iterable[str]) -> Any:
         """The ids of a text, start and end tokens included, or a list of them for several."""
-        ids, counts = self.encoder.encode([text] if isinstance(text, str) else list(text))
+        ids, counts = self._encoder.encode([text] if isinstance(text, str) else list(text))
         bounds = pairwise(accumulate(counts, initial=0))
         rows = [[*self.start_ids, *ids[a:b].tolist(), *self.end_ids] for a, b in bounds]
         return rows[0] if isinstance(text, str) else rows
@@ -82,18 +82,18 @@ class Tokenizer:
         row = np.asarray(ids).tolist()
         while row and (row[-1] == self.pad_id or row[-1] < 0):
             row.pop()
-        return self.encoder.decode(row)
+        return self._encoder.decode(row)
 
     def token_id(self, token: str) -> int:
         """The id of one token of the vocabulary, such as "[MASK]". An unknown one is an error."""
-        if (found := self.encoder.find(token)) is None:
+        if (found := self._encoder.find(token)) is None:
             raise ValueError(f"The tokenizer {self.name} has no token {token!r}.")
         return found
 
     @property
     def vocab_size(self) -> int:
         """The number of ids, those of special tokens included."""
-        return self.encoder.size()
+        return self._encoder.size()
 
 
 @dataclass(frozen=True, repr=False)

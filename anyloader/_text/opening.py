@@ -128,14 +128,14 @@ def _open_model(name: str, path: Path, find: Find) -> Tokenizer:
     """The tokenizer of a file, with the ids that the model it belongs to was trained on."""
     found = _from_file(name, path, find)
     if path.name.lower() not in _SENTENCEPIECE_FILES or not isinstance(
-        found.encoder, SentencePiece
+        found._encoder, SentencePiece
     ):
         return found
-    pieces, is_fairseq = found.encoder, path.name.lower() == _FAIRSEQ_FILE
+    pieces, is_fairseq = found._encoder, path.name.lower() == _FAIRSEQ_FILE
     if whole := find("tokenizer.json"):
         other = _from_file(name, whole, find)
         last = pieces.size() - 1
-        is_alike = other.encoder.find(pieces.native.id_to_piece(last)) == last
+        is_alike = other._encoder.find(pieces.native.id_to_piece(last)) == last
         return found if is_alike and not is_fairseq else other
     added = _settings(find).get("added_tokens_decoder") or {}
     moved = (pieces.find(token["content"]) not in (None, int(n)) for n, token in added.items())

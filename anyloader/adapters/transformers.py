@@ -36,6 +36,11 @@ class TrainerMixin(_Base):
     Put it before the subclass: `class Mine(TrainerMixin, Seq2SeqTrainer)`. `Trainer` describes
     what it does. Datasets of any other kind are loaded as the subclass would load them.
 
+    Attributes:
+        compute_loss_func: The Trainer's own. It becomes cross entropy if the dataset turns class
+            numbers into probabilities, as MixUp does, and the model would misread those.
+        gather_function: The Trainer's own. During an evaluation it leaves out filler rows.
+
     Examples:
         >>> from transformers import Seq2SeqTrainer
         >>> class AnyloaderSeq2SeqTrainer(TrainerMixin, Seq2SeqTrainer):

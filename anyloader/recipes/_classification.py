@@ -195,7 +195,7 @@ class _KeepRatio(Sized):
 
     interpolation: Any = "bilinear"
     inside: bool = False
-    is_random = False
+    _is_random = False
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         ratio = (max if self.inside else min)(height / self._size[0], width / self._size[1])

@@ -61,6 +61,10 @@ class Schedule(ABC):
     Args:
         setting: What the loader passed to `schedule`.
 
+    Attributes:
+        endless: Whether the order never ends. Its epochs then only count steps, and a loader
+            refuses `num_epochs`.
+
     Examples:
         >>> class Backwards(al.Schedule):
         ...     def identity(self):
@@ -75,7 +79,6 @@ class Schedule(ABC):
         [4, 3]
     """
 
-    # Whether the order never ends. Its epochs then only count steps, and `num_epochs` is refused.
     endless = False
 
     def __init__(self, setting: Setting) -> None:
@@ -128,7 +131,7 @@ class Schedule(ABC):
         return None
 
     @property
-    def has_equal_steps(self) -> bool:
+    def _has_equal_steps(self) -> bool:
         return type(self).step is Schedule.step
 
 

@@ -1,10 +1,10 @@
 """What a transform is, and what it declares about itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from anyloader._core.randomness import Rng, fresh_key, preserved_globals, seed_g
 from anyloader._core.trees import Sample, read_field
 from anyloader._media.conversion import for_user, from_user
 from anyloader.transforms._stages import BatchStage
+
+if TYPE_CHECKING:
+    from anyloader._text.encoders import Tokenizer
 
 Field = str | tuple[str, ...] | None
 Names = tuple[str, ...] | None
@@ -90,6 +93,16 @@ def as_names(field: Field) -> Names:
     return (field,) if isinstance(field, str) else tuple(field) if field else None
 
 
+class TokenFields(NamedTuple):
+    """What a transform that turns text into tokens declares about its results."""
+
+    tokenizer: "Tokenizer"
+    pad_id: int
+    tokens: str  # The name of the field of ids.
+    mask: str | None  # The name of the field that is 0 on padding, if there is one.
+    labels: str | None = None  # The name of the field of labels, if it makes one.
+
+
 class Transform(ABC):
     """The base class of all transforms. A transform turns one sample into another.
 
@@ -111,6 +124,10 @@ class Transform(ABC):
     _makes_floats: ClassVar[bool] = False
     # Whether it is, or calls, users' code, around which the global generators are seeded.
     _runs_user_code: ClassVar[bool] = False
+    # Whether it turns class numbers into rows of probabilities.
+    _makes_probabilities: bool = False
+    # Whether `transform` does nothing, because all of its work is in its batch stage.
+    _leaves_samples_alone: bool = False
     # Whether users wrote its class.
     _is_users_class: ClassVar[bool] = False
 
@@ -118,7 +135,8 @@ class Transform(ABC):
         super().__init_subclass__(**options)
         if not cls.__module__.startswith("anyloader."):  # What its base promised may not hold.
             cls._is_users_class = cls._runs_user_code = True
-            cls._columnar, cls._batches_images = False, None
+            cls._columnar = cls._leaves_samples_alone = False
+            cls._batches_images = None
             if "transform" in vars(cls) and "effects" not in vars(cls):
                 cls.effects = Transform.effects  # type: ignore[method-assign]
 
@@ -144,6 +162,18 @@ class Transform(ABC):
     def _batch_stage(self) -> BatchStage | None:
         """The part of its work that needs a whole batch, if there is one."""
         return None
+
+    def _token_fields(self) -> TokenFields | None:
+        """Its tokenizer and the names of its results, if it turns text into tokens."""
+        return None
+
+    def _bucket_shapes(self) -> Sequence[Sequence[int]]:
+        """The heights and widths to which it resizes images, if it follows `AspectBuckets`."""
+        return ()
+
+    def _restore(self, sample: Sample) -> Sample:
+        """For `preview`: a finished sample, with any picture that this step cut up made whole."""
+        return sample
 
     def _undo(self, name: str, kind: Kind | None, values: np.ndarray) -> np.ndarray:
         """For `preview`: a picture's channels-last values as they looked before this step."""

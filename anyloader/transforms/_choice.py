@@ -18,37 +18,39 @@ class _Branching(Transform):
     def __init__(self, branches: Sequence[Compose], chances: Sequence[float]) -> None:
         if not any(branch.transforms for branch in branches):
             raise ValueError(f"{type(self).__name__} needs at least one transform.")
-        self.branches, self.chances = tuple(branches), tuple(chances)
+        self._branches, self._chances = tuple(branches), tuple(chances)
         self._bounds = list(accumulate(chances))
         self._mixing = self._merged_mixing()
-        self._columnar = self._mixing is not None
+        if self._mixing:  # Its steps are then no children, so it declares what they would.
+            self._columnar = True
+            self._makes_probabilities = any(m._makes_probabilities for _, m in self._mixing.options)
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         if self._mixing:  # It chooses in its batch stage.
             return sample
         number = bisect_right(self._bounds, rng.random())
-        if number == len(self.branches):
+        if number == len(self._branches):
             return sample
-        return self.branches[number].transform(sample, rng)
+        return self._branches[number].transform(sample, rng)
 
     def effects(self) -> Effects:
         return Effects._of_all(self._children(), draws=True)
 
     def _children(self) -> tuple[Transform, ...]:
-        return () if self._mixing else self.branches
+        return () if self._mixing else self._branches
 
     def _batch_stage(self) -> Mixing | None:
         return self._mixing
 
     def _merged_mixing(self) -> Mixing | None:
         options: list[tuple[float, RowMixer]] = []
-        for chance, branch in zip(self.chances, self.branches, strict=True):
+        for chance, branch in zip(self._chances, self._branches, strict=True):
             for step in branch.transforms:
                 if isinstance(stage := step._batch_stage(), Mixing):
                     options += [(chance * share, mix) for share, mix in stage.options]
         if options and any(
             len(branch.transforms) > 1 or not isinstance(step._batch_stage(), Mixing)
-            for branch in self.branches
+            for branch in self._branches
             for step in branch.transforms
         ):
             raise ValueError(
@@ -77,7 +79,7 @@ class RandomApply(_Branching):
         super().__init__([Compose(_listed(transforms))], [p])
 
     def __repr__(self) -> str:
-        return f"RandomApply({list(self.branches[0].transforms)}, p={self.chances[0]})"
+        return f"RandomApply({list(self._branches[0].transforms)}, p={self._chances[0]})"
 
 
 class RandomChoice(_Branching):
@@ -105,7 +107,7 @@ class RandomChoice(_Branching):
         super().__init__(branches, [weight / total for weight in weights])
 
     def __repr__(self) -> str:
-        return f"RandomChoice({[list(b.transforms) for b in self.branches]}, p={self.chances})"
+        return f"RandomChoice({[list(b.transforms) for b in self._branches]}, p={self._chances})"
 
 
 def _listed(transforms: Iterable[TransformLike]) -> list[TransformLike]:

@@ -50,6 +50,11 @@ class BatchStage(ABC):
     # Whether the batch has lists with one value for each row, in place of stacked arrays.
     lists_rows = False
 
+    @property
+    def name(self) -> str:
+        """What to call it in errors and in `loader.stats`."""
+        return type(self).__name__
+
     @abstractmethod
     def finish(self, batch: Sample, step: StepView) -> Sample:
         """The new batch. Its arrays may be changed in place."""
@@ -57,14 +62,14 @@ class BatchStage(ABC):
     def finish_samples(self, samples: list[Sample]) -> list[Sample]:
         """Its work on the samples of a batch that another library's loader will collate."""
         raise PipelineError(
-            f"{type(self).__name__} works on whole batches, which only anyloader's own loaders "
+            f"{self.name} works on whole batches, which only anyloader's own loaders "
             "make. Load this dataset with anyloader.adapters.torch.DataLoader."
         )
 
     def finish_packed(self, batch: Sample, field: str) -> Sample:
         """Its work on a batch whose rows each hold several samples, packed by `field`."""
         raise PipelineError(
-            f"{type(self).__name__} works on batches with one sample in each row, so it cannot be "
+            f"{self.name} works on batches with one sample in each row, so it cannot be "
             "used with PackedSequences. Leave one of them out."
         )
 

@@ -31,7 +31,7 @@ def test_each_operation_is_timms(name, monkeypatch):
         hparams = {"interpolation": radius + 1, "magnitude_max": 15}
         theirs = auto_augment.AugmentOp(name, 1, magnitude, hparams)(Image.fromarray(IMAGE))
         drawn = operation(name, magnitude / 10, sign, 61, 83)._replace(radius=radius)
-        found = distance(T.TimmRandAugment().edit(IMAGE[None].copy(), [drawn])[0], theirs)
+        found = distance(T.TimmRandAugment()._edit(IMAGE[None].copy(), [drawn])[0], theirs)
         if name == "GaussianBlur":
             assert found.mean() < 1.5
         else:
@@ -90,7 +90,7 @@ def test_a_mask_stays_on_its_object():
 def test_three_augment_is_grey_solarized_or_blurred():
     image, seen = Image.fromarray(IMAGE), Counter()
     for key in range(90):
-        [drawn] = T.ThreeAugment().draw(Rng(key), 61, 83)
+        drawn = T.ThreeAugment().draw(Rng(key), 61, 83)
         found = T.ThreeAugment().transform({"image": IMAGE, "boxes": []}, Rng(key))["image"]
         theirs = {
             "Color": image.convert("L").convert("RGB"),

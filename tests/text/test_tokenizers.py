@@ -51,7 +51,7 @@ def test_remembering_words_changes_no_id(monkeypatch):
     texts = ["".join(rng.choices(pieces, k=rng.randrange(15))) for _ in range(2000)]
     tokenizer = al.tokenizer(path := hub_file(BERT, "tokenizer.json"))
     assert tokenizer(texts) == library_ids(path, texts)
-    assert 0 < len(tokenizer.encoder._words) <= 50
+    assert 0 < len(tokenizer._encoder._words) <= 50
 
 
 def test_an_added_token_may_span_words(monkeypatch):

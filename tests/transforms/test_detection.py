@@ -106,7 +106,7 @@ def test_photometric_distortion_equals_torchvisions_operations():
         for name, amount in (drawn := distort.draw(al.Rng(key), 20, 20)):
             if name != "channels":
                 expected = getattr(F, f"adjust_{name}")(expected, amount)
-        found = distort.edit(image[None].copy(), drawn)[0] if drawn else image
+        found = distort._edit(image[None].copy(), drawn)[0] if drawn else image
         channels = np.moveaxis(np.asarray(expected), -1, 0).tolist()
         orders.add(tuple(channels.index(each) for each in np.moveaxis(found, -1, 0).tolist()))
     assert len(orders) == 6

@@ -65,7 +65,7 @@ def test_draws_are_distributed_as_torchvisions():
     torch.manual_seed(0)
     image, levels = np.empty((3, 60, 90), np.float32), [0.1, 0.3, 0.5, 0.7, 0.9]
     for ours, theirs in ((MIXUP, v2.MixUp(alpha=0.8)), (CUTMIX, v2.CutMix())):
-        found = [ours.draw(Rng(key), image.shape[-2:]).own for key in range(2000)]
+        found = [ours._draw(Rng(key), image.shape[-2:]).own for key in range(2000)]
         params = [theirs.make_params([torch.from_numpy(image)]) for _ in found]
         expected = [each.get("lam_adjusted", each.get("lam")) for each in params]
         assert np.allclose(np.quantile(found, levels), np.quantile(expected, levels), atol=0.05)

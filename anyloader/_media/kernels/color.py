@@ -245,3 +245,14 @@ def reorder(frames: np.ndarray, first: int, second: int, third: int) -> None:
     """Put the three channels in this order."""
     for pixel in frames.reshape(-1, 3):
         pixel[0], pixel[1], pixel[2] = pixel[first], pixel[second], pixel[third]
+
+
+# The kernels that change frames in place by one amount, under the names that transforms draw.
+ADJUSTMENTS = {
+    "brightness": brightness,
+    "contrast": contrast,
+    "saturation": saturation,
+    "hue": hue,
+    "posterize": posterize,
+    "solarize": solarize,
+}

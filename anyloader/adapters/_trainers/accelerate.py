@@ -73,8 +73,8 @@ class AcceleratorLink(Link):
         with internals.as_active_loader(self._gradient_state, position := _Position()):
             loader.end_of_dataloader = False
             for batch in batches:
-                step = batches.latest[1]
-                loader.end_of_dataloader = position.end_of_dataloader = batches.is_over
+                step = batches._latest[1]
+                loader.end_of_dataloader = position.end_of_dataloader = batches._is_over
                 position.remainder = step.samples % step.width
                 position.is_uneven = step.width % ranks > 0
                 yield batch

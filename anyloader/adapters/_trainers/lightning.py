@@ -139,7 +139,7 @@ def _logging(log: Any, batches: "Batches") -> Iterator[Any]:
     """`batches`, with the indices of each left where Lightning's prediction writers look."""
     seen = log.seen_batch_indices = []
     for batch in batches:
-        seen.append(batches.latest_indices())
+        seen.append(batches._latest_indices())
         yield batch
 
 

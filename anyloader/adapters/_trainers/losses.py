@@ -5,19 +5,15 @@ from typing import Any
 import torch
 
 from anyloader._dataset.dataset import Dataset
-from anyloader.transforms._batch.labels import OneHot
-from anyloader.transforms._batch.mixup import Mixing
 
 
 def needs_cross_entropy(model: Any, data: Dataset) -> bool:
     """Whether `data` turns classes into probabilities, for a model whose own loss misreads them."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # Under PEFT.
-    mixings = (stage for stage in data._reader.batch_stages if isinstance(stage, Mixing))
-    mixes_classes = any(m._label_field and m.num_classes for s in mixings for _, m in s.options)
     return (
         type(model).__module__.startswith("transformers.")
         and getattr(model.config, "problem_type", None) in (None, "single_label_classification")
-        and (mixes_classes or any(isinstance(step, OneHot) for step in data._reader.steps()))
+        and any(step._makes_probabilities for step in data._reader.steps())
     )
 
 

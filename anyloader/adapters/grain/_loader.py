@@ -166,6 +166,10 @@ class DatasetIterator(Batches, grain.DatasetIterator):
     Args:
         loader: The loader.
 
+    Attributes:
+        get_state: Returns where the iterator stands, in the form of the loader's `state_dict`.
+        set_state: Moves the iterator to such a state.
+
     Examples:
         >>> batches = iter(DataLoader(al.from_arrays({"x": np.arange(16)}), 8))
         >>> batch = next(batches)

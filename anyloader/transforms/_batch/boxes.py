@@ -1,7 +1,7 @@
 """Batches of boxes. The geometric transforms themselves move a sample's boxes with its image."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class ClipBoxes(Transform):
 
 
 @dataclass(frozen=True)
-class _Layout(Transform, BatchStage):
+class _OnBoxes(Transform):
     """`boxes` names the fields of boxes, and `per_box` others with a row for each, as labels."""
 
     _: KW_ONLY
@@ -60,20 +60,12 @@ class _Layout(Transform, BatchStage):
     per_box: BoxFields = ()
 
     def __post_init__(self) -> None:
-        for name in ("boxes", "per_box"):
-            names = getattr(self, name)
+        for name, names in (("boxes", self.boxes), ("per_box", self.per_box)):
             object.__setattr__(self, name, (names,) if isinstance(names, str) else tuple(names))
 
     def effects(self) -> Effects:
         names = (*self.boxes, *self.per_box)
         return Effects(names, names, draws=False)
-
-    def _batch_stage(self) -> BatchStage:
-        return self
-
-    def renamed(self, names: Mapping[str, str]) -> "_Layout":
-        boxes, per_box = ([names.get(n, n) for n in each] for each in (self.boxes, self.per_box))
-        return replace(self, boxes=boxes, per_box=per_box)
 
     def _arrays(self, sample: Sample) -> tuple[dict[str, np.ndarray], int]:
         """The fields, and the number of boxes."""
@@ -91,7 +83,7 @@ class _Layout(Transform, BatchStage):
 
 
 @dataclass(frozen=True)
-class JoinBoxes(_Layout):
+class JoinBoxes(_OnBoxes):
     """Join the M boxes of a batch into one float32 array (M, 5), as `roi_align` takes them.
 
     The first column is the row of the box's sample in the batch. Rows that are not `valid` give no
@@ -109,6 +101,21 @@ class JoinBoxes(_Layout):
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         return sample | {name: a.view(Ragged) for name, a in self._arrays(sample)[0].items()}
+
+    def _batch_stage(self) -> BatchStage:
+        return _Joining(tuple(self.boxes), tuple(self.per_box))
+
+
+@dataclass(frozen=True)
+class _Joining(BatchStage):
+    """Joins the rows' lists of boxes, and of the fields that go with them, into single arrays."""
+
+    boxes: tuple[str, ...]
+    per_box: tuple[str, ...]
+    name = "JoinBoxes"
+
+    def renamed(self, names: Mapping[str, str]) -> "_Joining":
+        return _Joining(*(tuple(names.get(n, n) for n in f) for f in (self.boxes, self.per_box)))
 
     def finish(self, batch: Sample, step: StepView) -> Sample:
         if step.joined and len(step.rows) < len(step.plan.indices):
@@ -130,7 +137,7 @@ class JoinBoxes(_Layout):
 
 
 @dataclass(frozen=True)
-class PadBoxes(_Layout):
+class PadBoxes(_OnBoxes):
     """Pad a sample's objects with zeros to one number of rows, so that they can be stacked.
 
     Their `labels`, `iscrowd`, `area`, masks and keypoints are padded too, and so is any field whose
@@ -182,8 +189,19 @@ class PadBoxes(_Layout):
         named = (*self.boxes, *self.per_box)
         return Effects(named, (*named, *USUAL_PER_BOX, self.mask), ANNOTATIONS, draws=False)
 
-    def renamed(self, names: Mapping[str, str]) -> "PadBoxes":
-        return replace(self, mask=names.get(self.mask, self.mask))
+    def _batch_stage(self) -> BatchStage:
+        return _EmptyInvalidRows(self.mask)
+
+
+@dataclass(frozen=True)
+class _EmptyInvalidRows(BatchStage):
+    """Clears the field `mask` in the rows that are not `valid`, so that they have no objects."""
+
+    mask: str
+    name = "PadBoxes"
+
+    def renamed(self, names: Mapping[str, str]) -> "_EmptyInvalidRows":
+        return _EmptyInvalidRows(names.get(self.mask, self.mask))
 
     def finish(self, batch: Sample, step: StepView) -> Sample:
         if self.mask in batch and "valid" in batch:

@@ -49,7 +49,7 @@ class OneHot(Transform):
     num_classes: int
     label_smoothing: float = 0.0
     field: str = "label"
-    _columnar = True
+    _columnar = _makes_probabilities = True
 
     def __post_init__(self) -> None:
         check_integer("num_classes", self.num_classes, 1)
@@ -87,7 +87,7 @@ class Label(Transform, BatchStage):
     field: str
     text: str
     replaces: bool = False
-    _columnar = True
+    _columnar = _leaves_samples_alone = True
     shapes_batch = False
 
     def effects(self) -> Effects:

@@ -11,19 +11,29 @@ from anyloader.transforms._image.targets import main_picture
 from anyloader.transforms._stages import BatchStage, StepView
 
 
-class _Listing(Transform, BatchStage):
+@dataclass(frozen=True)
+class _RefuseSharding(BatchStage):
+    """Stops a batch of lists from reaching JAX. `user` is the transform that asked for lists."""
+
+    user: str
     lists_rows = True
 
-    def _batch_stage(self) -> BatchStage:
-        return self
+    @property
+    def name(self) -> str:
+        return self.user
 
     def finish(self, batch: Sample, step: StepView) -> Sample:
         if step.joined:
             raise PipelineError(
-                f"{type(self).__name__} gives lists of arrays of any shape, which JAX cannot "
-                "shard. Give every sample one shape with PadToSize and PadBoxes."
+                f"{self.name} gives lists of arrays of any shape, which JAX cannot shard. Give "
+                "every sample one shape with PadToSize and PadBoxes."
             )
         return batch
+
+
+class _Listing(Transform):
+    def _batch_stage(self) -> BatchStage:
+        return _RefuseSharding(type(self).__name__)
 
 
 @dataclass(frozen=True)

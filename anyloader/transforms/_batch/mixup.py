@@ -74,6 +74,8 @@ class RowMixer(Transform):
             check_integer("num_classes", self.num_classes, 1)
         if not isinstance(self.labels_getter, str | None):
             raise TypeError('labels_getter is the name of a field, as in labels_getter="target".')
+        mixes_classes = self._label_field is not None and self.num_classes is not None
+        object.__setattr__(self, "_makes_probabilities", mixes_classes)
 
     @abstractmethod
     def _draw(self, rng: Rng, size: tuple[int, ...]) -> Blend:
@@ -252,7 +254,9 @@ class Mixing(BatchStage):
                 batch = batch | {self.names.get(name, name): new for name, new in mixed.items()}
                 break
         if share := self.options[0][1].label_smoothing:
-            for name in {self.names[mix._label_field] for _, mix in self.options if mix._label_field}:
+            for name in {
+                self.names[mix._label_field] for _, mix in self.options if mix._label_field
+            }:
                 batch[name] = smoothed(batch[name], share)
         return batch
 

@@ -58,30 +58,39 @@ class Policy(Warping):
     """Applies a list of operations. Annotations get only those that move pixels."""
 
     def _edit(self, frames: np.ndarray, drawn: list[Operation]) -> np.ndarray:
-        from anyloader._media.kernels import color as color_kernels
-        from anyloader._media.kernels import filters as filter_kernels
-
         for name, amount, radius in drawn:
-            if name in _WARPS:
+            if name not in _WARPS:
+                frames = recolor(frames, name, amount)
+            elif amount:
                 if radius is None:
                     radius = 0 if name.startswith("Translate") else self._radius
-                for matrix in self._matrices([Operation(name, amount)], frames.shape[1:3]):
-                    frames = self._warp(frames, matrix, radius)
-            elif name == "SolarizeAdd":
-                frames += (frames < 128).view(np.uint8) * np.uint8(amount)
-            elif name == "GaussianBlur":
-                frames = filter_kernels.gaussian_blur(frames, *_pillows_blur(amount))
-            elif name == "Sharpness":
-                frames = filter_kernels.sharpness(frames, amount)
-            elif name in ("AutoContrast", "Equalize"):
-                getattr(color_kernels, name.lower())(frames)
-            elif name != "Identity":
-                kernel = "saturation" if name == "Color" else name.lower()
-                getattr(color_kernels, kernel)(frames, amount)
+                frames = self._warp(frames, _matrix(name, amount, *frames.shape[1:3]), radius)
         return frames
 
     def _matrices(self, drawn: list[Operation], size: tuple[int, int]) -> list[Matrix]:
         return [_matrix(name, by, *size) for name, by, _ in drawn if name in _WARPS and by]
+
+
+def recolor(frames: np.ndarray, name: str, amount: float) -> np.ndarray:
+    """Apply an operation that moves no pixel. `frames` may be changed in place."""
+    from anyloader._media.kernels import color, filters
+
+    match name:
+        case "GaussianBlur":
+            return filters.gaussian_blur(frames, *_pillows_blur(amount))
+        case "Sharpness":
+            return filters.sharpness(frames, amount)
+        case "SolarizeAdd":
+            frames += (frames < 128).view(np.uint8) * np.uint8(amount)
+        case "AutoContrast":
+            color.autocontrast(frames)
+        case "Equalize":
+            color.equalize(frames)
+        case "Color":
+            color.saturation(frames, amount)
+        case "Brightness" | "Contrast" | "Posterize" | "Solarize":
+            color.ADJUSTMENTS[name.lower()](frames, amount)
+    return frames
 
 
 def _pillows_blur(sigma: float) -> tuple[int, int, float]:

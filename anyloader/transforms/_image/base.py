@@ -43,6 +43,10 @@ class ImageTransform(Transform):
             (or "video") and any other field that is declared to be of its kind. Whenever that
             image moves, the sample's masks, depth, boxes and keypoints move too.
 
+    Attributes:
+        moves_pixels: Whether masks, boxes and keypoints have to follow the image. It becomes true
+            in a class that defines one of the `apply_to_` methods.
+
     Examples:
         >>> class Invert(T.ImageTransform):
         ...     def apply(self, image, drawn):
@@ -53,7 +57,6 @@ class ImageTransform(Transform):
 
     field: Field = dataclasses.field(default=None, kw_only=True, repr=False)
     _takes_channels_first: ClassVar[bool] = False
-    # Whether annotations have to follow. It is true of a class with an `apply_to_` method.
     moves_pixels: ClassVar[bool] = False
     # Whether users wrote it, and did not say if it moves pixels.
     _is_undecided: ClassVar[bool] = False

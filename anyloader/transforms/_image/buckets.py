@@ -59,10 +59,13 @@ class ResizeToBucket(Geometric):
     def __post_init__(self) -> None:
         object.__setattr__(self, "shapes", sorted_shapes(self.shapes))
         check_choice("crop", self.crop, ("center", "random"))
-        _ = self._filter
+        super().__post_init__()
 
     def effects(self) -> Effects:
         return replace(super().effects(), draws=self.crop == "random")
+
+    def _bucket_shapes(self) -> Sequence[Sequence[int]]:
+        return self.shapes
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         shapes: Any = self.shapes

@@ -17,7 +17,7 @@ from anyloader._media.pixels import Pixels
 from anyloader.transforms._image.base import ImageTransform
 
 Spread = float | Sequence[float] | None
-# Operations in order: the name of a kernel of `color_kernels`, and its amount.
+# Operations in order: the name of a kernel in `kernels.color.ADJUSTMENTS`, and its amount.
 Adjustments = list[tuple[str, float]]
 
 
@@ -39,10 +39,10 @@ class ByteTransform(ImageTransform):
 
 class _Adjusting(ByteTransform):
     def _edit(self, frames: np.ndarray, drawn: Adjustments) -> np.ndarray:
-        from anyloader._media.kernels import color as color_kernels
+        from anyloader._media.kernels import color
 
         for name, amount in drawn:
-            getattr(color_kernels, name)(frames, amount)
+            color.ADJUSTMENTS[name](frames, amount)
         return frames
 
 
@@ -77,9 +77,11 @@ class ColorJitter(_Adjusting):
     @cached_property
     def _ranges(self) -> list[tuple[str, float, float]]:
         ranges = []
-        for name in ("brightness", "contrast", "saturation", "hue"):
+        given = self.brightness, self.contrast, self.saturation, self.hue
+        for name, spread in zip(
+            ("brightness", "contrast", "saturation", "hue"), given, strict=True
+        ):
             neutral, least, most = (0, -0.5, 0.5) if name == "hue" else (1, 0, 1e6)
-            spread = getattr(self, name)
             bounds = np.asarray(0 if spread is None else spread, np.float64).tolist()
             if isinstance(bounds, float):
                 bounds = [

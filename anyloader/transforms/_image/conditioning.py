@@ -11,7 +11,6 @@ from anyloader._core.trees import Sample
 from anyloader._media.pixels import as_pixels
 from anyloader.transforms._base import Effects, Transform, require_field
 from anyloader.transforms._batch.labels import add_field
-from anyloader.transforms._image.buckets import ResizeToBucket
 from anyloader.transforms._image.geometric import Geometric, move_points
 
 _FIELDS = ("original_size", "crop_top_left", "target_size")
@@ -33,8 +32,6 @@ class SizeConditioning(Transform):
         ([48, 64], [0, 4])
     """
 
-    field = None
-
     def __init__(self, transforms: Sequence[Geometric]) -> None:
         if not isinstance(transforms, Sequence) or not all(
             isinstance(each, Geometric) and each.field in (None, "image") for each in transforms
@@ -48,10 +45,8 @@ class SizeConditioning(Transform):
     def __repr__(self) -> str:
         return f"SizeConditioning({list(self.transforms)})"
 
-    @property
-    def shapes(self) -> Sequence[Sequence[int]]:
-        """Those of its `ResizeToBucket`, in whose place `AspectBuckets` finds this transform."""
-        return next(each.shapes for each in self.transforms if isinstance(each, ResizeToBucket))
+    def _bucket_shapes(self) -> Sequence[Sequence[int]]:
+        return [shape for each in self.transforms for shape in each._bucket_shapes()]
 
     def effects(self) -> Effects:
         effects = Effects._of_all(self.transforms, draws=False)

@@ -21,8 +21,6 @@ from anyloader.transforms._image.geometric import (
     Sized,
     as_sides,
     as_size,
-    check_padding,
-    filter_name,
 )
 from anyloader.transforms._image.targets import main_picture
 
@@ -55,7 +53,7 @@ class Pad(Geometric):
     _batches_images, _is_random = "uint8", False
 
     def __post_init__(self) -> None:
-        check_padding(self.fill, self.padding_mode)
+        super().__post_init__()
         as_sides(self.padding)
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
@@ -85,10 +83,6 @@ class PadToSize(Sized):
     mask_fill: int | None = None
     valid: str | None = "pixel_mask"
     _is_random = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_padding(self.fill)
 
     def effects(self) -> Effects:
         effects = super().effects()
@@ -138,7 +132,7 @@ class ScaleJitter(Geometric):
     def __post_init__(self) -> None:
         as_size(self.target_size)
         check_range("scale_range", self.scale_range, 1e-6)
-        filter_name(self.interpolation)
+        super().__post_init__()
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         columns, rows = as_size(self.target_size)
@@ -172,7 +166,7 @@ class RandomShortestSize(Geometric):
         object.__setattr__(self, "min_size", tuple(check_integer("min_size", n, 1) for n in sizes))
         if self.max_size is not None:
             check_integer("max_size", self.max_size, 1)
-        filter_name(self.interpolation)
+        super().__post_init__()
 
     def effects(self) -> Effects:
         return replace(super().effects(), draws=np.size(self.min_size) > 1)
@@ -212,7 +206,7 @@ class RandomZoomOut(Geometric):
     mask_fill: int | None = None
 
     def __post_init__(self) -> None:
-        check_padding(self.fill)
+        super().__post_init__()
         check_range("side_range", self.side_range, 1)
         check_probability(self.p)
 

@@ -10,10 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from anyloader._core.errors import (
-    check_choice,
-    check_integer,
-)
+from anyloader._core.errors import check_choice, check_integer
 from anyloader._core.randomness import Rng
 from anyloader._media.derived import Padded
 from anyloader._media.pixels import FILTER_RADIUS, Box, Pixels
@@ -41,8 +38,8 @@ class Geometry(NamedTuple):
     filter_: str | None = None  # For the resize, if the draw chose one.
 
 
-class Geometric(ImageTransform):
-    """Moves pixels. A subclass draws a `Geometry`, and may have these as fields."""
+class Style(NamedTuple):
+    """How a `Geometry` is carried out. A `Geometric` may have any of these as its arguments."""
 
     interpolation: Interpolation = "bilinear"
     antialias: bool | None = True
@@ -51,25 +48,35 @@ class Geometric(ImageTransform):
     padding_mode: str = "constant"
     inclusive_boxes: bool = False
 
+
+class Geometric(ImageTransform):
+    """Moves pixels. A subclass draws a `Geometry`, and this class applies it to each field."""
+
+    def __post_init__(self) -> None:
+        check_padding(self._style.fill, self._style.padding_mode)
+        _ = self._filter  # Refuse a bad one now, and not in a worker.
+
     @abstractmethod
     def draw(self, rng: Rng, height: int, width: int) -> Geometry: ...
 
     def apply(self, image: Pixels, drawn: Geometry) -> Pixels:
-        if drawn.pad and self.padding_mode == "constant" and len(image._source.shape) == 3:
-            image = Pixels._of(Padded(image, drawn.pad, self.fill), image._flat)
+        style = self._style
+        if drawn.pad and style.padding_mode == "constant" and len(image._source.shape) == 3:
+            image = Pixels._of(Padded(image, drawn.pad, style.fill), image._flat)
         elif drawn.pad:
-            image = image.pad(drawn.pad, self.fill, self.padding_mode)
+            image = image.pad(drawn.pad, style.fill, style.padding_mode)
         if drawn.crop:
             image = image.crop(drawn.crop)
         if drawn.size:
-            image = image.resize(
-                *drawn.size, drawn.filter_ or self._filter, self.antialias is not False
-            )
+            filter_ = drawn.filter_ or self._filter
+            image = image.resize(*drawn.size, filter_, style.antialias is not False)
         return image.flip(drawn.flip)
 
     def apply_to_mask(self, mask: Pixels, drawn: Geometry) -> Pixels:
-        usual = self.fill if isinstance(self.fill, int) else 0
-        return self._regrid(mask, drawn, usual if self.mask_fill is None else self.mask_fill)
+        fill, mask_fill = self._style.fill, self._style.mask_fill
+        if mask_fill is None:
+            mask_fill = fill if isinstance(fill, int) else 0
+        return self._regrid(mask, drawn, mask_fill)
 
     def apply_to_values(self, values: Pixels, drawn: Geometry) -> Pixels:
         return self._regrid(values, drawn, 0)
@@ -81,7 +88,7 @@ class Geometric(ImageTransform):
         corners = as_boxes(boxes).reshape(-1, 2, 2)  # Box, corner, (x, y).
         width, _ = move_points(corners, drawn, size, clips=True)
         if drawn.flip:
-            corners[..., 0] = width - self.inclusive_boxes - corners[:, ::-1, 0]
+            corners[..., 0] = width - self._style.inclusive_boxes - corners[:, ::-1, 0]
         return corners.reshape(-1, 4)
 
     def apply_to_keypoints(
@@ -99,11 +106,13 @@ class Geometric(ImageTransform):
         grid = Regridded.of(values, check_fill(self, fill, values) if drawn.pad else None)
         axes = [grid.rows, grid.columns]
         for axis, places in enumerate(axes):
-            if drawn.pad and self.padding_mode == "constant":
+            if drawn.pad and self._style.padding_mode == "constant":
                 before, after = (np.full(count, -1) for count in drawn.pad[1 - axis :: 2])
                 places = np.concatenate([before, places, after])
             elif drawn.pad:
-                places = np.pad(places, drawn.pad[1 - axis :: 2], cast(Any, self.padding_mode))
+                places = np.pad(
+                    places, drawn.pad[1 - axis :: 2], cast(Any, self._style.padding_mode)
+                )
             if drawn.crop:
                 places = places[drawn.crop[axis] : drawn.crop[axis] + drawn.crop[axis + 2]]
             if drawn.size:  # The pixel under each new one's centre.
@@ -113,8 +122,12 @@ class Geometric(ImageTransform):
         return grid.showing(axes[0], axes[1][::-1] if drawn.flip else axes[1])
 
     @cached_property
+    def _style(self) -> Style:
+        return Style(**{name: value for name, value in vars(self).items() if name in Style._fields})
+
+    @cached_property
     def _filter(self) -> str:
-        return filter_name(self.interpolation)
+        return filter_name(self._style.interpolation)
 
 
 def move_points(xy: np.ndarray, drawn: Geometry, size: tuple[int, int], clips: bool) -> np.ndarray:
@@ -186,7 +199,8 @@ class Sized(Geometric):
     size: Size
 
     def __post_init__(self) -> None:
-        _ = self._size, self._filter  # Refuse bad arguments now, not in a worker.
+        super().__post_init__()
+        _ = self._size
 
     @cached_property
     def _size(self) -> tuple[int, int]:

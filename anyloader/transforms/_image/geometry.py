@@ -8,11 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from anyloader._core.errors import (
-    check_choice,
-    check_probability,
-    check_range,
-)
+from anyloader._core.errors import check_choice, check_probability, check_range
 from anyloader._core.kinds import FieldKinds, Pairs
 from anyloader._core.randomness import Rng
 from anyloader._media.derived import upside_down
@@ -28,7 +24,6 @@ from anyloader.transforms._image.geometric import (
     Size,
     Sized,
     as_sides,
-    check_padding,
     filter_names,
     short_side_to,
 )
@@ -144,7 +139,6 @@ class RandomCrop(Sized):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_padding(self.fill, self.padding_mode)
         _ = self._sides
 
     @cached_property
@@ -258,7 +252,20 @@ class RandomResizedCropAndInterpolation(RandomResizedCrop):
 
 
 @dataclass(frozen=True)
-class RandomHorizontalFlip(Geometric):
+class _Flip(ImageTransform):
+    p: float = 0.5
+    _: KW_ONLY
+    keypoint_pairs: Pairs | None = None
+
+    def __post_init__(self) -> None:
+        check_probability(self.p)
+
+    def _keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
+        return kinds.keypoint_pairs if self.keypoint_pairs is None else self.keypoint_pairs
+
+
+@dataclass(frozen=True)
+class RandomHorizontalFlip(_Flip, Geometric):
     """Mirror some images left to right, with their masks, boxes and keypoints.
 
     A box's x becomes width - x. A keypoint's becomes width - 1 - x, as in torchvision.
@@ -275,24 +282,16 @@ class RandomHorizontalFlip(Geometric):
         [[60.0, 0.0, 64.0, 4.0]]
     """
 
-    p: float = 0.5
     _: KW_ONLY
     inclusive_boxes: bool = False
-    keypoint_pairs: Pairs | None = None
     _batches_images = "uint8"
-
-    def __post_init__(self) -> None:
-        check_probability(self.p)
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         return Geometry(None, None, None, rng.random() < self.p)
 
-    def _keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
-        return kinds.keypoint_pairs if self.keypoint_pairs is None else self.keypoint_pairs
-
 
 @dataclass(frozen=True)
-class RandomVerticalFlip(ImageTransform):
+class RandomVerticalFlip(_Flip):
     """Mirror some images top to bottom, with their masks, boxes and keypoints.
 
     Args:
@@ -305,13 +304,6 @@ class RandomVerticalFlip(ImageTransform):
         >>> T.RandomVerticalFlip(p=1)({"image": image, "boxes": [[0, 0, 4, 4]]})["boxes"].tolist()
         [[0.0, 44.0, 4.0, 48.0]]
     """
-
-    p: float = 0.5
-    _: KW_ONLY
-    keypoint_pairs: Pairs | None = None
-
-    def __post_init__(self) -> None:
-        check_probability(self.p)
 
     def draw(self, rng: Rng, height: int, width: int) -> bool:
         return rng.random() < self.p
@@ -336,6 +328,3 @@ class RandomVerticalFlip(ImageTransform):
 
     def _mirrors(self, drawn: bool) -> bool:
         return drawn
-
-    def _keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
-        return kinds.keypoint_pairs if self.keypoint_pairs is None else self.keypoint_pairs

@@ -53,9 +53,8 @@ class Normalize(ImageTransform):
     _batches_images, _is_random = "uint8", False
 
     def __post_init__(self) -> None:
-        for name in ("mean", "std"):
-            values = np.asarray(getattr(self, name), np.float64).ravel().tolist()
-            object.__setattr__(self, name, tuple(values))
+        for name, given in (("mean", self.mean), ("std", self.std)):
+            object.__setattr__(self, name, tuple(np.asarray(given, np.float64).ravel().tolist()))
         if not np.all(self.std):
             raise ValueError(f"std must have no zero, but is {self.std}.")
         # A scalar type has a name, and a dtype of NumPy or torch prints as one.

@@ -82,8 +82,6 @@ class Patchify(Transform):
         return sample
 
     def _restore(self, sample: Sample) -> Sample:
-        """For `preview`: a finished sample with its patches put together again."""
-
         def whole(patches: np.ndarray, positions: np.ndarray, grid: np.ndarray) -> np.ndarray:
             (rows, columns), side = grid.tolist(), self.patch_size
             order = np.lexsort(positions[: rows * columns].T[::-1])

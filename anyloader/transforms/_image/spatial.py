@@ -14,7 +14,6 @@ from anyloader.transforms._image.geometric import (
     Geometry,
     Interpolation,
     Sized,
-    filter_name,
     short_side_to,
 )
 
@@ -44,7 +43,7 @@ class RandomShortSide(Geometric):
 
     def __post_init__(self) -> None:
         check_integer("max_size", self.max_size, check_integer("min_size", self.min_size, 1))
-        filter_name(self.interpolation)
+        super().__post_init__()
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
         # A multigrid step with a smaller crop lowers only the minimum.

@@ -7,10 +7,13 @@ from functools import cached_property
 from statistics import NormalDist
 from typing import Any
 
+import numpy as np
+
 from anyloader._core.errors import check_choice, check_integer, check_probability
 from anyloader._core.randomness import Rng
 from anyloader._core.registry import check_keys
-from anyloader.transforms._image.auto_augment import Operation, Policy
+from anyloader.transforms._image.auto_augment import Operation, Policy, recolor
+from anyloader.transforms._image.color import ByteTransform
 from anyloader.transforms._image.geometric import Interpolation, filter_names
 from anyloader.transforms._image.warps import Fill, warp_radius
 
@@ -168,7 +171,7 @@ def rand_augment_transform(
 
 
 @dataclass(frozen=True)
-class ThreeAugment(Policy):
+class ThreeAugment(ByteTransform):
     """DeiT III's 3-Augment: make an image grey, solarize it or blur it, chosen at random.
 
     It takes uint8 RGB or grey images. It solarizes from the level 128 up, and blurs with a sigma
@@ -182,8 +185,9 @@ class ThreeAugment(Policy):
         (48, 64, 3)
     """
 
-    moves_pixels, mask_fill = False, 0
-
-    def draw(self, rng: Rng, height: int, width: int) -> list[Operation]:
+    def draw(self, rng: Rng, height: int, width: int) -> Operation:
         blur = Operation("GaussianBlur", rng.uniform(0.1, 2))
-        return [(Operation("Color", 0), Operation("Solarize", 128), blur)[rng.below(3)]]
+        return (Operation("Color", 0), Operation("Solarize", 128), blur)[rng.below(3)]
+
+    def _edit(self, frames: np.ndarray, drawn: Operation) -> np.ndarray:
+        return recolor(frames, drawn.name, drawn.amount)

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import accumulate
 from operator import itemgetter
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from anyloader._core.trees import IGNORED, Sample, Several, read_field, remove_f
 from anyloader._text.encoders import HuggingFace
 from anyloader._text.opening import tokenizer
 from anyloader._text.templates import Template, as_messages, compiled, place_pictures
-from anyloader.transforms._base import Effects, Transform, as_names, require_field
+from anyloader.transforms._base import Effects, TokenFields, Transform, as_names, require_field
 from anyloader.transforms._image.lists import LIST_FIELDS, as_several
 from anyloader.transforms._image.patches import PATCH_FIELDS
 from anyloader.transforms._text.tokens import Narrow, Padding, batch_widths
@@ -79,8 +79,6 @@ class Chat(Transform):
     image_tokens: int | Callable[[tuple[int, ...]], int] | None = None
     field: str | tuple[str, str] | None = None
     labels: str | None = None
-    tokens: ClassVar[str] = "tokens"
-    mask: ClassVar[str] = "mask"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokenizer", tokenizer(self.tokenizer))
@@ -100,6 +98,9 @@ class Chat(Transform):
         names = (*texts, *LIST_FIELDS, *PATCH_FIELDS)
         return Effects(names, names + self._results, draws=False, follows=frozenset({"packing"}))
 
+    def _token_fields(self) -> TokenFields:
+        return TokenFields(self.tokenizer, self.tokenizer.pad_id, "tokens", "mask", self.labels)
+
     def _batch_stage(self) -> Narrow | None:
         if (widths := batch_widths(self.padding, self.max_length)) == ():
             return None
@@ -112,7 +113,7 @@ class Chat(Transform):
         if not (answers.any() or self.add_generation_prompt):
             problem = f"it has no answer to learn in its first {self.max_length} tokens"
             raise bad_sample("The conversation", problem)
-        width = len(ids) if rng.context.packs(self.tokens) else self.max_length
+        width = len(ids) if rng.context.packs("tokens") else self.max_length
         own = slice(width - len(ids), None) if self.padding_side == "left" else slice(len(ids))
         made = (ids, self.tokenizer.pad_id), (1, 0), (answers, 0)
         labels = np.where(answers, ids, IGNORED), IGNORED
@@ -138,7 +139,7 @@ class Chat(Transform):
         return Template(self.template or self.tokenizer.chat_template or "", tokens)
 
     def _is_token(self, text: str) -> bool:
-        return self.tokenizer.encoder.find(text) is not None
+        return self.tokenizer._encoder.find(text) is not None
 
     def _picture_tokens(self, sample: Sample) -> dict[str, list[int]]:
         """For "image" and "video", how many tokens each has. Their fields become lists."""
@@ -229,7 +230,7 @@ class Chat(Transform):
                     "tokenizer_config.json beside it, or write the token itself in template=."
                 )
             is_written = token is not None and (name in source or token in source)
-            if is_written and found.encoder.find(token) not in found.encoder.encode([token]).ids:
+            if is_written and found._encoder.find(token) not in found._encoder.encode([token]).ids:
                 return f"spells {token!r} out as plain text. Give the model's tokenizer.json."
         return None
 
@@ -247,7 +248,7 @@ class Chat(Transform):
 
     def _encode(self, pieces: list[str]) -> _Encoded:
         """The ids of the whole text, and for each whether any of it lies in an answer."""
-        encoder, text = self.tokenizer.encoder, "".join(pieces)
+        encoder, text = self.tokenizer._encoder, "".join(pieces)
         if isinstance(encoder, HuggingFace) and (found := encoder.encode_with_spans(text)):
             ids, ends = np.array(found[0], np.int64), enumerate(accumulate(map(len, pieces)))
             edges = [

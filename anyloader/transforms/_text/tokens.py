@@ -12,7 +12,7 @@ from anyloader._core.kinds import Kind
 from anyloader._core.randomness import Rng
 from anyloader._core.trees import Sample, remove_field
 from anyloader._text.opening import tokenizer
-from anyloader.transforms._base import Effects, Transform, require_field
+from anyloader.transforms._base import Effects, TokenFields, Transform, require_field
 from anyloader.transforms._stages import BatchStage, StepView
 from anyloader.transforms._text.captions import flat_texts
 
@@ -100,6 +100,9 @@ class Tokenize(Transform):
             result = stage.cut(result, stage.width(result))
         return result if is_sample or len(result) > 1 else result[self.tokens]
 
+    def _token_fields(self) -> TokenFields:
+        return TokenFields(self.tokenizer, self._pad_id, self.tokens, self.mask)
+
     def _batch_stage(self) -> "Narrow | None":
         if (widths := batch_widths(self.padding, self.max_length)) == ():
             return None
@@ -107,6 +110,10 @@ class Tokenize(Transform):
             raise ValueError(f"padding={self.padding!r} needs a mask or lengths among the results.")
         padded = tuple(filter(None, (self.tokens, self.mask, self.reversed_tokens)))
         return Narrow(padded, self.mask, self.lengths, widths)
+
+    @cached_property
+    def _pad_id(self) -> int:
+        return int(self.tokenizer.pad_id if self.pad_id is None else self.pad_id)
 
     @cached_property
     def _start(self) -> np.ndarray:
@@ -127,12 +134,11 @@ class Tokenize(Transform):
     def _encode(self, texts: list[str], is_packed: bool) -> dict[str, np.ndarray]:
         from anyloader._text.kernels import lay_out
 
-        ids, counts = self.tokenizer.encoder.encode(texts)
-        pad = self.tokenizer.pad_id if self.pad_id is None else self.pad_id
+        ids, counts = self.tokenizer._encoder.encode(texts)
         width, backwards = int(self.max_length), bool(self.reversed_tokens)
         if is_packed:
             width = min(width, len(self._start) + len(ids) + len(self._end))
-        made = lay_out(ids, counts, self._start, self._end, int(pad), width, backwards)
+        made = lay_out(ids, counts, self._start, self._end, self._pad_id, width, backwards)
         names = (self.tokens, self.mask, self.lengths, self.reversed_tokens)
         return {name: array for name, array in zip(names, made, strict=True) if name}
 
