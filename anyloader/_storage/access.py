@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from anyloader._core.errors import bad_sample
-from anyloader._storage import local, remote
-from anyloader._storage.files import is_settled
+from anyloader._storage import local, remote, whole_files
 from anyloader._storage.locations import (
     Locations,
     Range,
@@ -46,7 +45,7 @@ def exists(location: str) -> bool:
 
 def stamp(location: str) -> Stamp:
     """Numbers that change when the file or folder does: first its date in ns, last its size."""
-    return remote.stamp(resolve(location)) if is_remote(location) else local.stamp(location)
+    return whole_files.stamp(resolve(location)) if is_remote(location) else local.stamp(location)
 
 
 def stamps(locations: Sequence[str]) -> list[Stamp]:
@@ -68,18 +67,7 @@ def open_file(location: str, version: Stamp | None = None) -> BinaryIO:
 
 def read_file(location: str) -> bytes:
     """The bytes of a sample's own file. A missing or oversized one is a bad sample."""
-    if not is_remote(location):
-        return local.read_file(location)
-    location = resolve(location)
-    try:
-        version = remote.stamp(location)
-    except FileNotFoundError:
-        raise bad_sample(location, "there is no such file") from None
-    local.check_size(location, version.size)
-    file = remote.RemoteFile(location, version)
-    if not is_settled(version.date):  # No later read could use its blocks.
-        return retrying(file.download, 0, version.size)
-    return file.read(0, version.size)
+    return whole_files.read(resolve(location)) if is_remote(location) else local.read_file(location)
 
 
 def read_range(location: str, offset: int, size: int, version: object) -> bytes:
@@ -113,3 +101,20 @@ def prefetch_ranges(ranges: Iterable[Range], total_bytes: int) -> None:
     """
     with suppress(OSError, ValueError):
         remote.prefetch([each for each in ranges if is_remote(each[0])], total_bytes)
+
+
+def prefetch_files(
+    locations: Iterable[str], total_files: int, later: bool = False, only_stamps: bool = False
+) -> None:
+    """Start on the remote ones of the files that `read_file` is about to be asked for.
+
+    This never raises: the read will.
+
+    Args:
+        locations: One for each read, in order, as `resolve` and `join` give them.
+        total_files: How many such files the dataset has, which decides whether they are cached.
+        later: Whether they are for a later batch, which announces them again when it starts.
+        only_stamps: Whether only `stamp` will be asked for.
+    """
+    with suppress(OSError, ValueError):
+        whole_files.prefetch([*filter(is_remote, locations)], total_files, later, only_stamps)

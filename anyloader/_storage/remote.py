@@ -3,26 +3,25 @@
 import io
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from anyloader._core.digest import digest
 from anyloader._core.errors import PipelineError
-from anyloader._storage.disk_cache import disk_cache
+from anyloader._storage.ahead import Wanted, downloads
+from anyloader._storage.disk_cache import DiskCache, disk_cache
 from anyloader._storage.locations import Range, Stamp, bare, parent
 from anyloader._storage.retries import AccessError, attempt, changed, retrying, with_retries
 from anyloader._storage.schemes import store_of
-from anyloader._storage.stores import WholeFileOnly
+from anyloader._storage.stores import Accepts, Store, WholeFileOnly, check_length, wait
 from anyloader._storage.threads import Threads
 
 BLOCK = 1 << 21  # Half of this costs a tenth more CPU, and twice wastes more at a run's ends.
 # Data that fills no more than this share of the cache is all kept, however it is read.
 _FITS = 0.8
-# The most that ranges may take in memory while they wait to be read.
-_WAITING_BYTES = 256 << 20
 # A range this close after the one before shows that a file is being read through.
 _NEAR = 1 << 16
 _BLOCKS_AHEAD = 4
@@ -30,10 +29,18 @@ _BLOCKS_AHEAD = 4
 _WORTH_LISTING = 256
 
 _threads = Threads(32)
-_waiting: dict[tuple[str, int, int], Future[bytes]] = {}
 _queued: set[str] = set()  # Blocks that this process has set out to download.
-os.register_at_fork(after_in_child=_waiting.clear)
 os.register_at_fork(after_in_child=_queued.clear)
+
+
+class Sharing:
+    """Whether others read from the blocks that this process downloads.
+
+    The loader sets `reads_alone` where its workers lie on several machines. Each machine would
+    otherwise download every block, and use only a part of each.
+    """
+
+    reads_alone = False
 
 
 def find(location: str, suffixes: tuple[str, ...]) -> list[str]:
@@ -44,7 +51,7 @@ def find(location: str, suffixes: tuple[str, ...]) -> list[str]:
 
 
 def stamp(location: str) -> Stamp:
-    return with_retries(location, lambda: store_of(location).stamp(location))
+    return with_retries(location, lambda: wait(store_of(location).stamp(location)))
 
 
 def stamps(locations: Sequence[str]) -> list[Stamp]:
@@ -84,8 +91,8 @@ class RemoteFile:
     def read(self, offset: int, size: int) -> bytes:
         """A range, or as much of it as lies inside the file."""
         size = max(min(size, self.size - offset), 0)
-        if waiting := _waiting.pop((self.name, offset, size), None):
-            return _collect(waiting, self.download, offset, size)
+        if (key := (self.name, offset, size)) in downloads:
+            return downloads.take(key) or retrying(self.download, offset, size)
         if (data := self._cached(offset, size)) is not None:
             return data
         if not disk_cache().takes_more:
@@ -114,17 +121,21 @@ class RemoteFile:
 
         def request() -> bytes:
             try:
-                data = store_of(self.location).read(self.location, offset, size, self.stamp)
+                return wait(self.request(store_of(self.location), offset, size))
             except WholeFileOnly:
-                data = self._download_whole(offset, size)
-            if len(data) != size:
-                raise ConnectionError(f"{len(data):,} of {size:,} bytes came")
-            return data
+                return self._download_whole(offset, size)
 
         try:
             return attempt(self.location, request) if size else b""
         except FileNotFoundError:
             raise changed(self.location) from None
+
+    async def request(
+        self, store: Store, offset: int, size: int, accepts: Accepts | None = None
+    ) -> bytes:
+        """The request behind `download`. Its size is known, so it need not ask `accepts`."""
+        check_length(data := await store.read(self.location, offset, size, self.stamp), size)
+        return data
 
     def _download_whole(self, offset: int, size: int) -> bytes:
         """Keep all of the file as it passes, and return the range."""
@@ -171,18 +182,23 @@ def file_at(location: str, version: object) -> RemoteFile:
     return RemoteFile(location, version if isinstance(version, Stamp) else stamp(location))
 
 
+def fits(cache: DiskCache, total_bytes: int) -> bool:
+    """Whether the cache has room for all of a dataset."""
+    return total_bytes <= _FITS * (cache.limit or 0)
+
+
 def prefetch(ranges: Sequence[Range], total_bytes: int) -> None:
     """Download whole blocks where the rest of them will be of use, and else the bare ranges."""
     cache = disk_cache()
     keeps = cache.takes_more
-    fits = total_bytes <= _FITS * (cache.limit or 0)
+    keeps_all = fits(cache, total_bytes) and not Sharing.reads_alone
     follows = [False, *map(_is_near, ranges, ranges[1:]), False]
     scattered, seen = [], set()
     for place, (location, offset, size, version) in enumerate(ranges):
         if not isinstance(version, Stamp):  # Asking for one could wait out a whole outage.
             continue
         file = file_at(location, version)
-        in_blocks = keeps and (fits or follows[place] or follows[place + 1])
+        in_blocks = keeps and (keeps_all or follows[place] or follows[place + 1])
         for number in _blocks(offset, min(size, file.size - offset)):
             if (name := file.block_name(number)) in seen or name in _queued:
                 continue
@@ -192,9 +208,10 @@ def prefetch(ranges: Sequence[Range], total_bytes: int) -> None:
                 _queued.add(name)
                 _threads.submit(_keep, file, number)
             else:
-                scattered.append((file, offset, size))
+                fetch = partial(file.request, store_of(location), offset, size)
+                scattered.append(Wanted((file.name, offset, size), size, fetch))
                 break
-    _download_ranges(scattered)
+    downloads.announce(scattered)
 
 
 def _is_near(before: Range, after: Range) -> bool:
@@ -209,21 +226,6 @@ def _keep(file: RemoteFile, number: int) -> None:
             file.block(number)
     finally:
         _queued.discard(name)
-
-
-def _download_ranges(ranges: Iterable[tuple[RemoteFile, int, int]]) -> None:
-    room = _WAITING_BYTES
-    for file, offset, size in ranges:
-        if (room := room - size) < 0:
-            break
-        key = file.name, offset, size
-        started = _waiting.pop(key, None)
-        _waiting[key] = started or _threads.submit(file.download, offset, size)
-    excess = sum(size for _, _, size in list(_waiting)) - _WAITING_BYTES
-    for key in list(_waiting) if excess > 0 else ():  # The oldest were never read.
-        if excess > 0 and (abandoned := _waiting.pop(key, None)):
-            abandoned.cancel()
-            excess -= key[2]
 
 
 class Reader(io.RawIOBase):

@@ -9,8 +9,10 @@ import math
 import random
 import re
 import ssl
+import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from anyloader._core.errors import PipelineError, is_passing
@@ -26,6 +28,12 @@ _URL = re.compile(r"\w+://\S+")
 _NO_CREDENTIALS = re.compile("Credential|ExpiredToken|InvalidToken|TokenRefresh")
 _jitter = random.Random()  # Not the global one, which users' transforms draw from.
 
+
+class _Thread(threading.local):
+    retries = True
+
+
+_thread = _Thread()
 logger = logging.getLogger("anyloader")
 
 
@@ -51,7 +59,8 @@ def retrying(read: Callable[..., _T], *arguments: Any) -> _T:
         try:
             return read(*arguments)
         except Exception as error:
-            if not is_passing(error) or _GAVE_UP in vars(error).get("__notes__", ()):
+            gave_up = _GAVE_UP in vars(error).get("__notes__", ())
+            if gave_up or not is_passing(error) or not _thread.retries:
                 raise
             deadline = min(deadline, time.monotonic() + RETRY_SECONDS)
             if (pause := next(pauses, None)) is None or (left := deadline - time.monotonic()) < 0:
@@ -60,6 +69,16 @@ def retrying(read: Callable[..., _T], *arguments: Any) -> _T:
             if pause >= 1:
                 logger.warning("%s Trying again.", error)
         time.sleep(min(pause * _jitter.uniform(0.75, 1.25), left))
+
+
+@contextmanager
+def without_retries() -> Iterator[None]:
+    """A block for work that runs ahead, in which this thread's reads make only one attempt."""
+    before, _thread.retries = _thread.retries, False
+    try:
+        yield
+    finally:
+        _thread.retries = before
 
 
 def attempt(location: str, request: Callable[..., _T], *arguments: Any) -> _T:

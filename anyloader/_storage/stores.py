@@ -1,30 +1,62 @@
-"""Single requests to object stores, through fsspec. Callers add the retries and the cache."""
+"""Single requests to object stores, through fsspec. Callers add the retries and the cache.
 
+The requests for one file are coroutines on fsspec's thread, so that many can be under way at once.
+"""
+
+import asyncio
 import errno
 import glob
 import inspect
 import re
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, closing
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from anyloader._core.errors import PipelineError, needs_extra
 from anyloader._core.randomness import make_key
 from anyloader._storage.files import is_settled
 from anyloader._storage.locations import Stamp, resolve
 from anyloader._storage.retries import changed
+from anyloader._storage.threads import Threads
 
+CONNECTIONS = 96  # The most requests that one process makes at a time to read ahead.
+# Asked with a file's size before its bytes are fetched, it says whether they are wanted.
+Accepts = Callable[[int], bool]
+
+_T = TypeVar("_T")
 _VERSIONS = ("generation", "ETag", "etag", "blob_id", "md5Hash")
 _DATES = ("LastModified", "mtime", "last_modified", "created")
 _TRUSTED_SECONDS = 30
 # Where these are said to be encoded with gzip, the encoded bytes are the file.
 GZIP_FILES = (".gz", ".tgz")
 
+_blocking_calls = Threads(32)  # For filesystems that have no coroutines.
+
 
 class WholeFileOnly(PipelineError):
     """The server ignores requests for a range."""
+
+
+class Download(NamedTuple):
+    """A whole file. `data` is None if its size was not accepted."""
+
+    stamp: Stamp
+    data: bytes | None
+
+
+def event_loop() -> asyncio.AbstractEventLoop:
+    """The loop that runs on fsspec's own thread."""
+    from fsspec.asyn import get_loop
+
+    return get_loop()
+
+
+def wait(request: Coroutine[Any, Any, _T]) -> _T:
+    """Run a coroutine on that loop, and return its result."""
+    return asyncio.run_coroutine_threadsafe(request, event_loop()).result()
 
 
 def make_stamp(date: datetime | float | None, tag: object, size: int) -> Stamp:
@@ -33,6 +65,11 @@ def make_stamp(date: datetime | float | None, tag: object, size: int) -> Stamp:
     if not tag and not (date and is_settled(date_ns)):  # Nothing would show the next change.
         date_ns = time.time_ns()
     return Stamp(date_ns, make_key(str(tag or date).removeprefix("W/").strip('"')) >> 1, size)
+
+
+def check_length(data: bytes, size: int) -> None:
+    if len(data) != size:
+        raise ConnectionError(f"{len(data):,} of {size:,} bytes came")
 
 
 def _stored_compressed(location: str) -> PipelineError:
@@ -74,8 +111,8 @@ class Store:
         visible = (name for name in names if "/." not in name.removeprefix(spelled))
         return [resolve(f"{location.partition('://')[0]}://{name.lstrip('/')}") for name in visible]
 
-    def stamp(self, location: str) -> Stamp:
-        return self._stamp(self.fs.info(location))
+    async def stamp(self, location: str) -> Stamp:
+        return self._stamp(await self._info(location))
 
     def listing(self, folder: str) -> dict[str, Stamp]:
         """The stamps of a folder's files by their names, where one request gives many."""
@@ -83,29 +120,42 @@ class Store:
         plain = (e for e in infos if e["type"] == "file" and not e.get("contentEncoding"))
         return {each["name"].rpartition("/")[2]: self._stamp(each) for each in plain}
 
-    def read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
+    async def read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
         """A range of the version that `stamp` stands for."""
-        if self.fs.async_impl:
-            data = self.fs.cat_file(location, start=offset, end=offset + size)
-        else:  # Its `cat_file` would read ahead, and throw that away.
-            with self.fs.open(location, "rb", cache_type="none") as file:
-                file.seek(offset)
-                data = file.read(size)
+        data = await self._range(location, offset, size)
         # The answer does not say which version it is from, so ask now and then.
         if self._checked.get((location, stamp), 0) < time.monotonic():
-            if self.stamp(location)[1:] != stamp[1:]:
+            if (await self.stamp(location))[1:] != stamp[1:]:
                 raise changed(location)
             self._checked[location, stamp] = time.monotonic() + _TRUSTED_SECONDS
         return data
 
+    async def download(self, location: str, accepts: Accepts) -> Download:
+        """A whole file, in whichever version it has now."""
+        if not accepts((stamp := await self.stamp(location)).size):
+            return Download(stamp, None)
+        # One byte more is asked for, which shows if the file has grown in the meantime.
+        data = await self._range(location, 0, stamp.size + 1) if stamp.size else b""
+        check_length(data, stamp.size)
+        return Download(stamp, data)
+
     def upload(self, path: str, location: str) -> None:
         self.fs.put_file(path, str(location))
 
-    def wait(self, function: Callable[..., Coroutine[Any, Any, Any]], *arguments: Any) -> Any:
-        """Run a coroutine on fsspec's own thread."""
-        from fsspec.asyn import sync
+    async def _info(self, location: str) -> dict[str, Any]:
+        if self.fs.async_impl:
+            return await self.fs._info(location)
+        return await asyncio.wrap_future(_blocking_calls.submit(self.fs.info, location))
 
-        return sync(self.fs.loop, function, *arguments)
+    async def _range(self, location: str, offset: int, size: int) -> bytes:
+        def read() -> bytes:  # `cat_file` would read ahead, and throw that away.
+            with self.fs.open(location, "rb", cache_type="none") as file:
+                file.seek(offset)
+                return file.read(size)
+
+        if self.fs.async_impl:
+            return await self.fs._cat_file(location, start=offset, end=offset + size)
+        return await asyncio.wrap_future(_blocking_calls.submit(read))
 
     def _stamp(self, info: dict[str, Any]) -> Stamp:
         date, version = (next(filter(None, map(info.get, n)), None) for n in (_DATES, _VERSIONS))
@@ -130,40 +180,46 @@ class GoogleCloud(Store):
 
         self.fs._request = request
 
-    def stamp(self, location: str) -> Stamp:
-        if (info := self.fs.info(location)).get("contentEncoding") == "gzip":
+    async def stamp(self, location: str) -> Stamp:
+        if (info := await self._info(location)).get("contentEncoding") == "gzip":
             raise _stored_compressed(location)
         return self._stamp(info)
 
 
 class S3(Store):
+    """Reads go through the S3 client, whose answer names its version. s3fs gives only the bytes."""
+
     def __init__(self, scheme: str) -> None:
-        super().__init__(scheme, config_kwargs={"retries": {"total_max_attempts": 1}})
+        options = {"retries": {"total_max_attempts": 1}, "max_pool_connections": CONNECTIONS}
+        super().__init__(scheme, config_kwargs=options)
         self.fs.retries = 1
 
-    def stamp(self, location: str) -> Stamp:
+    async def stamp(self, location: str) -> Stamp:
         try:
-            return super().stamp(location)
+            return await super().stamp(location)
         except OSError as error:
             if error.errno == errno.EINVAL:  # Status 400. Only a GET is told why, as for a token.
-                self.read(location, 0, 1, Stamp(0, 0, 0))
+                await self.read(location, 0, 1, Stamp(0, 0, 0))
             raise
 
-    def read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
-        return self.wait(self._read, location, offset, size, stamp)
+    async def read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
+        async with self._get(location, Range=f"bytes={offset}-{offset + size - 1}") as (sent, body):
+            if sent.version != stamp.version:
+                raise changed(location)
+            return await body.read()
 
-    async def _read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
-        """Through the client, whose answer names its version. s3fs gives only the bytes."""
+    async def download(self, location: str, accepts: Accepts) -> Download:
+        async with self._get(location) as (stamp, body):
+            return Download(stamp, await body.read() if accepts(stamp.size) else None)
+
+    @asynccontextmanager
+    async def _get(self, location: str, **options: str) -> AsyncIterator[tuple[Stamp, Any]]:
+        """The stamp of what is sent, and the stream of its bytes."""
         bucket, key, _ = self.fs.split_path(location)
         await self.fs.set_session()
         client = await self.fs.get_s3(bucket)
-        wanted = f"bytes={offset}-{offset + size - 1}"
-        answer = await client.get_object(Bucket=bucket, Key=key, Range=wanted, **self.fs.req_kw)
-        try:
-            if make_stamp(answer["LastModified"], answer["ETag"], 0).version != stamp.version:
-                raise changed(location)
+        answer = await client.get_object(Bucket=bucket, Key=key, **options, **self.fs.req_kw)
+        with closing(body := answer["Body"]):
             if answer.get("ContentEncoding") == "gzip" and not location.endswith(GZIP_FILES):
                 raise _stored_compressed(location)
-            return await answer["Body"].read()
-        finally:
-            answer["Body"].close()
+            yield make_stamp(answer["LastModified"], answer["ETag"], answer["ContentLength"]), body

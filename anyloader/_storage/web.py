@@ -19,7 +19,15 @@ from yarl import URL
 from anyloader._core.errors import PipelineError
 from anyloader._storage.locations import Stamp, bare, join, parent, reveal
 from anyloader._storage.retries import changed
-from anyloader._storage.stores import GZIP_FILES, Store, WholeFileOnly, make_stamp
+from anyloader._storage.stores import (
+    GZIP_FILES,
+    Accepts,
+    Download,
+    Store,
+    WholeFileOnly,
+    make_stamp,
+    wait,
+)
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=20, sock_read=30)
 _BUFFER_BYTES = 1 << 21  # With less, aiohttp keeps pausing the socket.
@@ -40,7 +48,7 @@ class Web(Store):
         """A folder is a page of links, and only the last part of a URL may be a glob."""
         name = bare(location).rpartition("/")[2]
         folder = parent(location) if "*" in name else location
-        if (page := self.wait(self._page, folder)) is None:
+        if (page := wait(self._page(folder))) is None:
             return [] if "*" in name else [location]
         base = bare(folder).rstrip("/") + "/"
         links = {urljoin(base, html.unescape(link)) for link in _LINK.findall(page)}
@@ -53,25 +61,17 @@ class Web(Store):
             )
         ]
 
-    def stamp(self, location: str) -> Stamp:
-        return self.wait(self._probe, location)
-
     def listing(self, folder: str) -> dict[str, Stamp]:
         return {}
 
-    def read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
-        if location in self._without_ranges:
-            raise WholeFileOnly
-        return self.wait(self._read, location, offset, size, stamp)
-
     def stream(self, location: str, piece: int, stamp: Stamp) -> Generator[bytes, None, None]:
         """A whole file in pieces, from a server that has no ranges, or only of encoded bytes."""
-        response = self.wait(self._get, location)
+        response = wait(self._get(location))
         try:
             _check_version(location, response, stamp)
             for start in range(0, stamp.size, piece):
-                yield self.wait(response.content.readexactly, min(piece, stamp.size - start))
-            if self.wait(response.content.read, 1):
+                yield wait(response.content.readexactly(min(piece, stamp.size - start)))
+            if wait(response.content.read(1)):
                 raise changed(location)
         finally:
             self.fs.loop.call_soon_threadsafe(response.release)
@@ -95,8 +95,8 @@ class Web(Store):
             response.raise_for_status()
         return response
 
-    async def _probe(self, location: str) -> Stamp:
-        """With a GET, since a signed URL allows no HEAD."""
+    async def stamp(self, location: str) -> Stamp:
+        """This asks with a GET, since a signed URL allows no HEAD."""
         async with await self._get(location, 0, 1) as response:
             if response.status == 416:
                 return Stamp(0, 0, 0)
@@ -107,7 +107,23 @@ class Web(Store):
         async with await self._get(location) as response:
             return _declared(response, sum([len(e) async for e in response.content.iter_any()]))
 
-    async def _read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
+    async def download(self, location: str, accepts: Accepts) -> Download:
+        async with await self._get(location) as response:
+            if (size := _told_size(location, response)) is not None:
+                data = await response.read() if accepts(size) else None
+                return Download(_declared(response, size), data)
+            pieces = bytearray()
+            async for piece in response.content.iter_any():
+                if not accepts(len(pieces) + len(piece)):
+                    break
+                pieces += piece
+            else:
+                return Download(_declared(response, len(pieces)), bytes(pieces))
+        return Download(await self.stamp(location), None)
+
+    async def read(self, location: str, offset: int, size: int, stamp: Stamp) -> bytes:
+        if location in self._without_ranges:
+            raise WholeFileOnly
         async with await self._get(location, offset, size) as response:
             if response.status == 416:  # The file has shrunk, or the range was of encoded bytes.
                 raise WholeFileOnly

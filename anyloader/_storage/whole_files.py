@@ -1,0 +1,98 @@
+"""Remote files that each hold one image or video: read ahead, and fetched with one request each.
+
+Nothing is known about such a file until it is asked for. So the disk cache keeps it under its URL,
+together with its stamp, and a later read asks the store only whether that stamp still holds.
+"""
+
+import struct
+from collections.abc import Sequence
+from functools import partial
+
+from anyloader._core.digest import digest
+from anyloader._core.errors import bad_sample
+from anyloader._storage import remote
+from anyloader._storage.ahead import Wanted, downloads
+from anyloader._storage.disk_cache import DiskCache, disk_cache
+from anyloader._storage.files import is_settled
+from anyloader._storage.local import check_size
+from anyloader._storage.locations import Stamp
+from anyloader._storage.retries import retrying, with_retries
+from anyloader._storage.schemes import store_of
+from anyloader._storage.stores import Accepts, Download, Store, wait
+
+WHOLE_BYTES = 1 << 24  # A larger file is read in blocks, and only its stamp is fetched ahead.
+_STAMP = struct.Struct("<3q")
+
+
+def prefetch(locations: Sequence[str], total_files: int, later: bool, only_stamps: bool) -> None:
+    """Start on files that `read` or `stamp` will be asked for. See `prefetch_files`."""
+    cache, stores, wanted = disk_cache(), dict[str, Store](), []
+    for location in locations:
+        if (scheme := location[: location.index(":")]) not in stores:
+            stores[scheme] = store_of(location)
+        fetch = partial(_fetch, stores[scheme], cache, location, total_files)
+        if only_stamps:
+            wanted.append(Wanted(location, 0, partial(_fetch_stamp, stores[scheme], location)))
+        else:
+            wanted.append(Wanted(location, None, fetch))
+    downloads.announce(wanted, later)
+
+
+def stamp(location: str) -> Stamp:
+    """A file's stamp, which needs no request if the file was read ahead."""
+    found = downloads.take(location, keep=lambda download: download.data is not None)
+    return found.stamp if found else remote.stamp(location)
+
+
+def read(location: str) -> bytes:
+    """The bytes of a file. A missing or oversized one is a bad sample."""
+
+    def request() -> Download:
+        return wait(_fetch(store_of(location), disk_cache(), location, 1, lambda size: True))
+
+    try:
+        version, data = downloads.take(location) or with_retries(location, request)
+    except FileNotFoundError:
+        raise bad_sample(location, "there is no such file") from None
+    if data is not None:
+        return data
+    check_size(location, version.size)
+    file = remote.RemoteFile(location, version)
+    if not is_settled(version.date):  # No later read could use its blocks.
+        return retrying(file.download, 0, version.size)
+    return file.read(0, version.size)
+
+
+async def _fetch_stamp(store: Store, location: str, accepts: Accepts) -> Download:
+    return Download(await store.stamp(location), None)
+
+
+async def _fetch(
+    store: Store, cache: DiskCache, location: str, total_files: int, has_room: Accepts
+) -> Download:
+    """One attempt at a file, which comes from the disk cache if it has not changed."""
+
+    def accepts(size: int) -> bool:
+        return size <= WHOLE_BYTES and has_room(size)
+
+    key = digest(str(location))
+    name = f"files/{key[:2]}/{key[2:]}"
+    if cache.has(name):
+        version = await store.stamp(location)
+        if not accepts(version.size):
+            return Download(version, None)
+        if (kept := cache.read(name)) and kept.endswith(_STAMP.pack(*version)):
+            return Download(version, kept[: -_STAMP.size])
+    version, data = found = await store.download(location, accepts)
+    if data is not None and is_settled(version.date) and _fits(cache, total_files, len(data)):
+        cache.write(name, data + _STAMP.pack(*version))
+    return found
+
+
+def _fits(cache: DiskCache, total_files: int, size: int) -> bool:
+    """Whether the dataset would fit in the cache if all its files had this size.
+
+    Of a larger dataset, only the smaller files are kept. Keeping all would evict each one before
+    the next epoch could use it.
+    """
+    return remote.fits(cache, total_files * size)
