@@ -46,6 +46,7 @@ class SmallFiles:
     ) -> Sample | None:
         load, name, own = self._reader.load, self._name, Context(context.step)
         samples: list[Sample] = []
+        self._reader.prefetch(indices)
         for index, key in zip(indices, keys, strict=True):
             heartbeat(index)
             sample = load(index, key, own)
@@ -58,7 +59,6 @@ class SmallFiles:
                     return None
                 stack, whole = np.empty((len(indices), *image.shape), np.uint8), image._window
                 form = source.shape, source.dtype, False, sample.keys()
-                self._reader.prefetch(indices[1:])
             if (source.shape, source.dtype, image._flat, sample.keys()) != form:
                 return None
             stopwatch.enter(stopwatch.DECODE)

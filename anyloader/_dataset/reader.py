@@ -15,6 +15,7 @@ from anyloader._core.errors import PipelineError
 from anyloader._core.kinds import FieldKinds, Kind
 from anyloader._core.randomness import Rng, preserved_globals, seed_globals
 from anyloader._core.trees import Allocate, Sample, map_leaves
+from anyloader._dataset import prefetching
 from anyloader._dataset.source import BuiltInSource
 from anyloader._dataset.views import View
 from anyloader._media.conversion import decode_by_kind
@@ -48,6 +49,11 @@ class SampleReader:
         self.parts: list[SampleReader] = [each._reader for each in datasets]
         self.pipeline: Compose = Compose(transforms, earlier=[p.pipeline for p in self.parts])
         self._kinds = FieldKinds({**source.kinds, **options.kinds}, {}, source.keypoint_pairs)
+        self.is_remote: bool = source.is_remote or any(each.is_remote for each in self.parts)
+        # Whether a source that is not in a store has a `prefetch`, as a user's may.
+        self.prefetches_itself: bool = any(each.prefetches_itself for each in self.parts) or (
+            source.prefetches and not source.is_remote
+        )
 
     def __len__(self) -> int:
         """The length that the source had when the dataset was made."""
@@ -91,13 +97,7 @@ class SampleReader:
 
     def prefetch(self, indices: Iterable[int]) -> None:
         """Tell sources on slow storage which samples are about to be loaded, in that order."""
-        if not self._prefetches:
-            return
-        wanted: dict[int, tuple[BuiltInSource, list[int]]] = {}
-        for leaf, there in map(self.origin, indices):
-            wanted.setdefault(id(leaf.source), (leaf.source, []))[1].append(there)
-        for source, upcoming in wanted.values():
-            source.prefetch(upcoming)
+        prefetching.now(self, indices)
 
     def keep_globals(self) -> AbstractContextManager[None]:
         """A block after which the global generators, which `load` may seed, are as before."""
@@ -179,10 +179,6 @@ class SampleReader:
             elif (own := step._batch_stage()) is not None:
                 stages.append(own)
         return [stage for number, stage in enumerate(stages) if stage not in stages[:number]]
-
-    @cached_property
-    def _prefetches(self) -> bool:
-        return any(each.source.prefetches for each in self.walk())
 
     def _read(self, index: int) -> Sample:
         stage = stopwatch.enter(stopwatch.READ)

@@ -87,6 +87,8 @@ class BuiltInSource(Source):
     runs_user_code: bool = False
     # Whether it holds the size and date of every file with fields in it, and so can key a column.
     is_stamped: bool = False
+    # Whether samples come from a store. `prefetch` and `own_files` are then asked batches ahead.
+    is_remote: bool = False
 
     @property
     def columnar(self) -> bool:
@@ -97,6 +99,10 @@ class BuiltInSource(Source):
     def prefetches(self) -> bool:
         """Whether `prefetch` does anything."""
         return type(self).prefetch is not Source.prefetch
+
+    def own_files(self, indices: Sequence[int]) -> list[str]:
+        """The files that these samples name by path, once for each time that one is opened."""
+        return []
 
     def read_columns(self, indices: np.ndarray, allocate: Allocate) -> Sample:
         """As `read_batch`. A source that can write into memory from `allocate` saves a copy."""

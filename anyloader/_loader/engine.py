@@ -16,6 +16,7 @@ from anyloader._dataset.order import bind
 from anyloader._loader.locks import Lock
 from anyloader._loader.options import Options
 from anyloader._loader.progress import Pass
+from anyloader._loader.read_ahead import Foresight, ReadAhead, StepRows, reads_ahead
 from anyloader._loader.work import BatchWork
 from anyloader._orders.weighted import Weighted
 from anyloader._workers.handle import SlotMemory
@@ -25,7 +26,7 @@ from anyloader._workers.options import RayWorkers, count_of
 from anyloader._workers.pool import Pool, Window
 from anyloader._workers.resources import default_workers
 from anyloader._workers.snapshot import Unsendable
-from anyloader.sampler._batching import Batching, Placement, Ranks, Rows
+from anyloader.sampler._batching import Batching, Placement, Ranks
 from anyloader.sampler._plan import Cursor, Sampler
 from anyloader.sampler.orders import Setting
 
@@ -97,6 +98,8 @@ class Engine:
             options.with_index,
             channels_last,
         )
+        self._foresight = Foresight(self.sampler, placement.rows)
+        self._read_ahead = ReadAhead(self.sampler, data._reader)
         self.pool: Pool | None = None
         self.ahead: Sent | None = None
         self.has_started, self._weights = False, self._weights_now()
@@ -108,10 +111,12 @@ class Engine:
         data = {"dataset": self.data._reader.identity, "samples": len(self.data)}
         return {**data, "seed": self.options.seed, **self.sampler.schedule.identity()}
 
-    def locate(self, cursor: Cursor) -> tuple[Cursor, tuple[Cursor, Rows], Cursor]:
+    def locate(self, cursor: Cursor) -> tuple[Cursor, object, Cursor]:
         """Where the next step starts, the workers' task for it, and the cursor after it."""
         at, step = self.sampler.seek(cursor)
-        return at, (at, self.placement.rows(step.width)), self.sampler.after(at, step)
+        upcoming = self._upcoming(at, self.pool.running if self.pool else 1)
+        task = StepRows(at, self.placement.rows(step.width)), upcoming
+        return at, task, self.sampler.after(at, step)
 
     def serve(self, current: Pass, epoch: int) -> None:
         """Get ready to give `current` a batch of `epoch`.
@@ -131,11 +136,11 @@ class Engine:
         self._open_pool()
         current.checked = epoch, self._copies
 
-    def build_here(self, at: Cursor) -> MadeBatch:
-        """The step at `at`, made in this process."""
+    def build_here(self, at: Cursor, upcoming: tuple[StepRows, ...] = ()) -> MadeBatch:
+        """The step at `at`, made in this process, which will make `upcoming` next."""
         plan = self.sampler.plan(*at)
         rows = self.placement.rows(len(plan.indices))
-        self.sampler.schedule.read_ahead(*at, rows)
+        self._read_ahead.before(StepRows(at, rows), upcoming, is_alone=False)
         runs_user_code = self.data._reader.runs_user_code or self.options.collate_fn is not None
         with _global_generators if runs_user_code else nullcontext():
             return self.maker.build(plan, rows, aligned_empty)
@@ -145,7 +150,7 @@ class Engine:
         self.has_started = True
         self._open_pool()
         if not self.pool:
-            return self.build_here(at), None
+            return self.build_here(at, self._upcoming(at, 1)), None
         result = self.pool.get(at, self.locate)
         return result.value, result.memory
 
@@ -157,6 +162,9 @@ class Engine:
         if self.pool:
             self.pool.close()
         self.pool, self.ahead, self.has_started = None, None, False
+
+    def _upcoming(self, at: Cursor, workers: int) -> tuple[StepRows, ...]:
+        return self._foresight.after(at, workers) if reads_ahead(self.data._reader) else ()
 
     def _weights_now(self) -> str | None:
         order = self.options.order

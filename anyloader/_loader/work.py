@@ -2,27 +2,37 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from anyloader._batch.maker import BatchMaker, MadeBatch
 from anyloader._dataset.order import Order
+from anyloader._loader.read_ahead import ReadAhead, StepRows, reads_ahead
 from anyloader._workers.work import Turn, Work
-from anyloader.sampler._batching import Rows
-from anyloader.sampler._plan import Cursor, Sampler
+from anyloader.sampler._plan import Sampler
 
 
 @dataclass(frozen=True)
 class BatchWork(Work):
-    """A task is the position of a step and some of its rows, and the result is their batch."""
+    """A task is some rows of a step, and the worker's next steps. The result is their batch."""
 
     sampler: Sampler
     maker: BatchMaker
     order: Order | None
     worker_init_fn: Callable[[int], object] | None
 
-    def run(self, task: tuple[Cursor, Rows], turn: Turn) -> MadeBatch:
-        at, rows = task
-        self.sampler.schedule.read_ahead(*at, rows)
-        return self.maker.build(self.sampler.plan(*at), rows, turn.allocate, turn.heartbeat)
+    @property
+    def goes_in_turn(self) -> bool:
+        return reads_ahead(self.maker.data._reader)
+
+    def run(self, task: tuple[StepRows, tuple[StepRows, ...]], turn: Turn) -> MadeBatch:
+        step, upcoming = task
+        self._read_ahead.before(step, upcoming, is_alone=turn.is_remote)
+        plan = self.sampler.plan(*step.at)
+        return self.maker.build(plan, step.rows, turn.allocate, turn.heartbeat)
+
+    @cached_property
+    def _read_ahead(self) -> ReadAhead:
+        return ReadAhead(self.sampler, self.maker.data._reader)
 
     def describe(self, index: int) -> str:
         return self.maker.data._reader.describe(index)

@@ -25,6 +25,10 @@ class ImageCache:
         self.max_bytes = None if max_bytes is None else check_integer("max_bytes", max_bytes)
         self._entries = DiskCache(self.folder, self.max_bytes, evicts=False)
 
+    def has_file(self, location: str) -> bool:
+        """Whether it has a copy of this file, in some version."""
+        return self._entries.has(_name(os.fsencode(location)))
+
     def of_file(self, location: str) -> bytes:
         """An image with the same pixels as the file, which on a hit is not read."""
         try:

@@ -13,6 +13,7 @@ import numpy as np
 
 from anyloader._core.errors import check_integer
 from anyloader._core.randomness import hash_at, make_key
+from anyloader._dataset import prefetching
 from anyloader._dataset.dataset import Dataset
 from anyloader.sampler._batching import Rows
 from anyloader.sampler._permutation import permute
@@ -129,7 +130,7 @@ class _ShardLocalSchedule(Schedule):
             turns = np.arange(its_number * self.piece, (its_number + 1) * self.piece)
             places = (self.starts[streams, None] + turns)[turns < self.lengths[streams, None]]
             key = make_key("shard-local", self.setting.seed, its_epoch)
-            self.data._reader.prefetch(self._samples(key, places).tolist())
+            prefetching.on_this_host(self.data._reader, self._samples(key, places).tolist())
 
     def _positions(self, key: int, start: int, stop: int) -> np.ndarray:
         """The positions of a step in the order of its rows: by lane, and shuffled in each."""

@@ -16,8 +16,8 @@ from anyloader._dataset.source import BuiltInSource
 from anyloader._media.decoding import Decoding, ImageOptions
 from anyloader._media.image_cache import ImageCache
 from anyloader._sources.coco_files import read_captions
-from anyloader._sources.image_paths import as_root, open_image_at
-from anyloader._storage import expand
+from anyloader._sources.image_paths import as_root, image_urls, open_image_at
+from anyloader._storage import expand, is_remote
 from anyloader._storage.index import DependOn, Index, Strings, cached_index
 
 _FIELDS = ("image", "image_id", "captions")
@@ -28,6 +28,7 @@ class CocoCaptions(BuiltInSource):
         self, annotations: str, image_root: str, splits: list[str], decoding: Decoding
     ) -> None:
         self.annotations, self.image_root, self.decoding = annotations, image_root, decoding
+        self.is_remote = is_remote(image_root)
         index = cached_index("coco2", (annotations, splits), partial(_scan, annotations, splits))
         self._files, self._captions = Strings(index, "files"), Strings(index, "captions")
         self._ids = index.arrays["ids"] if "ids" in index.arrays else Strings(index, "ids")
@@ -51,6 +52,10 @@ class CocoCaptions(BuiltInSource):
             sample["image"] = open_image_at(self.image_root, path, origin, self.decoding, cache)
         image_id = self._ids[index] if isinstance(self._ids, Strings) else int(self._ids[index])
         return sample | {"image_id": image_id, "captions": self._texts(index)}
+
+    def own_files(self, indices: Sequence[int]) -> list[str]:
+        paths = (self._files[index] for index in indices if self._with_images)
+        return image_urls(self.image_root, paths)
 
     def narrow(self, fields: Sequence[str]) -> "CocoCaptions":
         narrowed = copy.copy(self)

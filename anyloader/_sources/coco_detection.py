@@ -21,8 +21,8 @@ from anyloader._media.image_cache import ImageCache
 from anyloader._media.instance_masks import InstanceMasks
 from anyloader._media.pixels import Pixels
 from anyloader._sources.coco_files import Entry, entries, read_object
-from anyloader._sources.image_paths import as_root, open_image_at
-from anyloader._storage import expand
+from anyloader._sources.image_paths import as_root, image_urls, open_image_at
+from anyloader._storage import expand, is_remote
 from anyloader._storage.index import DependOn, Index, Strings, cached_index
 
 # No image is this large, and the time that a polygon takes grows with its coordinates.
@@ -41,6 +41,7 @@ class CocoDetection(BuiltInSource):
         decoding: Decoding,
     ) -> None:
         self.annotations, self.image_root, self.decoding = annotations, image_root, decoding
+        self.is_remote = is_remote(image_root)
         scan = partial(_scan, annotations, *asked)
         index = cached_index("coco-objects1", (annotations, asked), scan)
         self._arrays, notes = index.arrays, index.notes
@@ -90,6 +91,10 @@ class CocoDetection(BuiltInSource):
         if self._has_keypoints:
             sample["keypoints"] = arrays["keypoints"][rows]
         return sample
+
+    def own_files(self, indices: Sequence[int]) -> list[str]:
+        paths = (self._files[index] for index in indices if self._with_images)
+        return image_urls(self.image_root, paths)
 
     def narrow(self, fields: Sequence[str]) -> "CocoDetection":
         narrowed = copy.copy(self)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
 
@@ -40,26 +41,48 @@ def open_image_at(
 
     On a disk, the path may lack its ending, or be in another Unicode form than the file's name.
     """
-    is_remote = storage.is_remote(root)
-    if storage.is_remote(path):
-        # The data does not get to choose which hosts are contacted.
-        if not is_remote or not path.startswith(prefix := f"{root.rstrip('/')}/"):
-            raise bad_sample(origin, "its image is a URL that is not under image_root")
-        path = path.removeprefix(prefix)
-    numbered = "#" in path and _NUMBERED.fullmatch(path)
-    if numbered and (is_remote or not os.path.exists(os.path.join(root, path))):
-        path = numbered[1]
-    if "\\" in path and (is_remote or not os.path.exists(os.path.join(root, path))):
-        path = path.replace("\\", "/")  # Written on Windows.
-    location = storage.join(root, path)
-    if not is_remote and not (path.isascii() and path.lower().endswith(IMAGE_EXTENSIONS)):
-        location = _find(root, path, origin)
+    if storage.is_remote(root):
+        location = image_url(root, path)
+    else:
+        location = None if storage.is_remote(path) else _on_disk(root, path, origin)
+    if location is None:
+        raise bad_sample(origin, "its image is a URL that is not under image_root")
     try:
         if kind == "image":
             return open_image_file(location, decoding, cache)
         return EncodedImage(storage.read_file(location), location, decoding, kind).pixels()
     except BadSampleError as error:
         raise BadSampleError(f"{origin}: {error}{_hint(root, path, location)}") from None
+
+
+def image_url(root: str, path: str) -> str | None:
+    """The URL that `path` stands for under a remote `root`, or None if it points elsewhere."""
+    if storage.is_remote(path):
+        # The data does not get to choose which hosts are contacted.
+        if not path.startswith(prefix := f"{root.rstrip('/')}/"):
+            return None
+        path = path.removeprefix(prefix)
+    return storage.join(root, _plain(path, lambda _: False))
+
+
+def image_urls(root: str, paths: Iterable[str]) -> list[str]:
+    """The files that `open_image_at` would download for these paths."""
+    urls = (image_url(root, path) for path in paths) if storage.is_remote(root) else ()
+    return [url for url in urls if url]
+
+
+def _on_disk(root: str, path: str, origin: object) -> str:
+    path = _plain(path, lambda name: os.path.exists(os.path.join(root, name)))
+    if path.isascii() and path.lower().endswith(IMAGE_EXTENSIONS):
+        return os.path.join(root, path)
+    return _find(root, path, origin)
+
+
+def _plain(path: str, exists: Callable[[str], bool]) -> str:
+    """A path without a caption's number or Windows's backslashes, unless its file has them."""
+    if "#" in path and (numbered := _NUMBERED.fullmatch(path)) and not exists(path):
+        path = numbered[1]
+    return path.replace("\\", "/") if "\\" in path and not exists(path) else path
 
 
 def _find(root: str, path: str, origin: object) -> str:
@@ -83,6 +106,8 @@ def _find(root: str, path: str, origin: object) -> str:
 
 
 def _hint(root: str, path: str, location: str) -> str:
+    """What may be wrong with the arguments, if the image could not be opened."""
+    path = _plain(path, lambda _: False)
     if storage.is_remote(root):
         is_id = not path.lower().endswith(IMAGE_EXTENSIONS)
         return ' If the table holds ids, pass their ending, as with image_suffix=".jpg".' * is_id

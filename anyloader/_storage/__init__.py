@@ -18,14 +18,18 @@ from anyloader._storage.access import (
 )
 from anyloader._storage.local import MAX_RECORD_BYTES
 from anyloader._storage.locations import Locations, Range, Stamp, is_remote, join, parent, resolve
+from anyloader._storage.remote import block_policy
+from anyloader._storage.whole_files import forget as forget_files
 
 __all__ = [
     "MAX_RECORD_BYTES",
     "Locations",
     "Range",
     "Stamp",
+    "block_policy",
     "exists",
     "expand",
+    "forget_files",
     "is_remote",
     "join",
     "open_file",

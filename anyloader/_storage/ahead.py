@@ -92,29 +92,25 @@ class Downloads:
             self._drop(list(islice(self._entries.values(), excess)))
         event_loop().call_soon_threadsafe(self._start_more)
 
-    def take(self, key: Hashable, keep: Callable[[Any], bool] | None = None) -> Any:
-        """Wait for a download and return its result. None means that the caller must fetch it.
-
-        It counts as one of the reads that were announced, unless `keep(result)` is true.
-        """
+    def take(self, key: Hashable) -> Any:
+        """Wait for a download and return its result. None means that the caller must fetch it."""
         if (entry := self._entries.get(key)) is None or not entry.due:
             return None
         if entry.task is None:
             self._hurry(entry)
         result = entry.result.result()
-        if result is None or not (keep and keep(result)):
-            with self._lock:
-                entry.due -= 1
-                if result is None or entry.due + entry.later <= 0:
-                    self._drop([entry])
+        with self._lock:
+            entry.due -= 1
+            if result is None or entry.due + entry.later <= 0:
+                self._drop([entry])
         if self._lacks_room:
             event_loop().call_soon_threadsafe(self._start_more)
         return result
 
-    def forget_later(self) -> None:
-        """Drop what was announced only for later batches."""
+    def forget(self, is_stale: Callable[[Hashable], bool]) -> None:
+        """Drop the downloads with such keys."""
         with self._lock:
-            self._drop([each for each in self._entries.values() if not each.due])
+            self._drop([entry for key, entry in self._entries.items() if is_stale(key)])
 
     def _hurry(self, entry: _Entry) -> None:
         with self._lock:

@@ -59,6 +59,10 @@ class Strings:
         start, stop = self.ends[number : number + 2].tolist()
         return str(self.data[start:stop].data, errors="surrogatepass")
 
+    def holds(self, text: str) -> bool:
+        """Whether the strings, joined together, contain `text`."""
+        return re.search(re.escape(text.encode()), self.data.data) is not None
+
     def __iter__(self) -> Iterator[str]:
         return map(self.__getitem__, range(len(self)))
 

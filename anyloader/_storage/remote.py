@@ -2,11 +2,13 @@
 
 import io
 import os
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
+from itertools import pairwise, repeat
 from typing import Any
 
 from anyloader._core.digest import digest
@@ -24,6 +26,7 @@ BLOCK = 1 << 21  # Half of this costs a tenth more CPU, and twice wastes more at
 _FITS = 0.8
 # A range this close after the one before shows that a file is being read through.
 _NEAR = 1 << 16
+_RUN_RANGES = 4  # Fewer such neighbours may be chance.
 _BLOCKS_AHEAD = 4
 # From this many files of one folder on, listing it is faster than asking about each.
 _WORTH_LISTING = 256
@@ -31,16 +34,6 @@ _WORTH_LISTING = 256
 _threads = Threads(32)
 _queued: set[str] = set()  # Blocks that this process has set out to download.
 os.register_at_fork(after_in_child=_queued.clear)
-
-
-class Sharing:
-    """Whether others read from the blocks that this process downloads.
-
-    The loader sets `reads_alone` where its workers lie on several machines. Each machine would
-    otherwise download every block, and use only a part of each.
-    """
-
-    reads_alone = False
 
 
 def find(location: str, suffixes: tuple[str, ...]) -> list[str]:
@@ -182,6 +175,33 @@ def file_at(location: str, version: object) -> RemoteFile:
     return RemoteFile(location, version if isinstance(version, Stamp) else stamp(location))
 
 
+class BlockPolicy(threading.local):
+    """What the loader has said about who will read the ranges that this thread announces."""
+
+    is_alone = is_first_epoch = is_for_host = False
+
+    def plan(self, is_alone: bool, is_first_epoch: bool) -> None:
+        """Say whether this is a worker whose neighbours may use the caches of other machines.
+
+        Every machine would download every block, and use only a part of each. So such a worker
+        fetches just its own samples. From the second epoch on it does cache a dataset that fits,
+        since more epochs are then likely to follow.
+        """
+        self.is_alone, self.is_first_epoch = is_alone, is_first_epoch
+
+    @contextmanager
+    def for_host(self) -> Iterator[None]:
+        """Any worker of this host may read what is announced here, so only the disk can keep it."""
+        self.is_for_host = True
+        try:
+            yield
+        finally:
+            self.is_for_host = False
+
+
+block_policy = BlockPolicy()
+
+
 def fits(cache: DiskCache, total_bytes: int) -> bool:
     """Whether the cache has room for all of a dataset."""
     return total_bytes <= _FITS * (cache.limit or 0)
@@ -189,16 +209,17 @@ def fits(cache: DiskCache, total_bytes: int) -> bool:
 
 def prefetch(ranges: Sequence[Range], total_bytes: int) -> None:
     """Download whole blocks where the rest of them will be of use, and else the bare ranges."""
-    cache = disk_cache()
+    cache, policy = disk_cache(), block_policy
     keeps = cache.takes_more
-    keeps_all = fits(cache, total_bytes) and not Sharing.reads_alone
-    follows = [False, *map(_is_near, ranges, ranges[1:]), False]
+    if policy.is_for_host and (policy.is_alone or not keeps):
+        return
+    keeps_all = fits(cache, total_bytes) and not (policy.is_alone and policy.is_first_epoch)
     scattered, seen = [], set()
-    for place, (location, offset, size, version) in enumerate(ranges):
+    for (location, offset, size, version), is_in_run in zip(ranges, _in_runs(ranges), strict=True):
         if not isinstance(version, Stamp):  # Asking for one could wait out a whole outage.
             continue
         file = file_at(location, version)
-        in_blocks = keeps and (keeps_all or follows[place] or follows[place + 1])
+        in_blocks = keeps and (keeps_all or is_in_run)
         for number in _blocks(offset, min(size, file.size - offset)):
             if (name := file.block_name(number)) in seen or name in _queued:
                 continue
@@ -211,7 +232,17 @@ def prefetch(ranges: Sequence[Range], total_bytes: int) -> None:
                 fetch = partial(file.request, store_of(location), offset, size)
                 scattered.append(Wanted((file.name, offset, size), size, fetch))
                 break
-    downloads.announce(scattered)
+    if not policy.is_for_host:
+        downloads.announce(scattered)
+
+
+def _in_runs(ranges: Sequence[Range]) -> Iterator[bool]:
+    """For each range, whether it is one of so many neighbours that whole blocks cost less."""
+    cuts = [n for n in range(1, len(ranges)) if not _is_near(ranges[n - 1], ranges[n])]
+    for start, stop in pairwise([0, *cuts, len(ranges)]):
+        size = sum(each[2] for each in ranges[start:stop])
+        is_run = stop - start >= _RUN_RANGES or (block_policy.is_for_host and 2 * size >= BLOCK)
+        yield from repeat(is_run, stop - start)
 
 
 def _is_near(before: Range, after: Range) -> bool:

@@ -5,6 +5,7 @@ together with its stamp, and a later read asks the store only whether that stamp
 """
 
 import struct
+import threading
 from collections.abc import Sequence
 from functools import partial
 
@@ -24,6 +25,20 @@ WHOLE_BYTES = 1 << 24  # A larger file is read in blocks, and only its stamp is 
 _STAMP = struct.Struct("<3q")
 
 
+class _Stamped(threading.local):
+    """The file that `stamp` last took from the downloads. Its bytes are usually asked for next."""
+
+    location: str | None = None
+    download: Download | None = None
+
+    def pop(self, location: str) -> Download | None:
+        download, self.download = self.download, None
+        return download if location == self.location else None
+
+
+_stamped = _Stamped()
+
+
 def prefetch(locations: Sequence[str], total_files: int, later: bool, only_stamps: bool) -> None:
     """Start on files that `read` or `stamp` will be asked for. See `prefetch_files`."""
     cache, stores, wanted = disk_cache(), dict[str, Store](), []
@@ -38,9 +53,16 @@ def prefetch(locations: Sequence[str], total_files: int, later: bool, only_stamp
     downloads.announce(wanted, later)
 
 
+def forget() -> None:
+    """Drop the files that were read ahead and never used, since they may have changed by now."""
+    downloads.forget(lambda key: isinstance(key, str))
+    _stamped.download = None
+
+
 def stamp(location: str) -> Stamp:
     """A file's stamp, which needs no request if the file was read ahead."""
-    found = downloads.take(location, keep=lambda download: download.data is not None)
+    _stamped.location = location
+    _stamped.download = found = downloads.take(location)
     return found.stamp if found else remote.stamp(location)
 
 
@@ -51,7 +73,8 @@ def read(location: str) -> bytes:
         return wait(_fetch(store_of(location), disk_cache(), location, 1, lambda size: True))
 
     try:
-        version, data = downloads.take(location) or with_retries(location, request)
+        ahead = _stamped.pop(location) or downloads.take(location)
+        version, data = ahead or with_retries(location, request)
     except FileNotFoundError:
         raise bad_sample(location, "there is no such file") from None
     if data is not None:

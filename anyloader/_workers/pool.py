@@ -224,6 +224,9 @@ class Pool:
 
     def _choose(self) -> Worker:
         """The worker for the next task: one with the fewest, and if possible with a warm slot."""
+        if self._work.goes_in_turn:
+            ready = [each for each in self.workers if each in self._roster]
+            return ready[self._issued % len(ready)]
         return self._roster.idlest(self._slots.warmest())
 
     def _issue(self, worker: Worker, cursor: Any, locate: Locate, allowance: int | None) -> bool:

@@ -15,6 +15,9 @@ class Roster:
     def __len__(self) -> int:
         return len(self._loads)
 
+    def __contains__(self, worker: Worker) -> bool:
+        return worker in self._loads
+
     def update(self, worker: Worker) -> None:
         """Add a worker, or note that its queue has changed."""
         self.remove(worker)

@@ -29,6 +29,11 @@ class Work(ABC):
     on nothing but its task.
     """
 
+    @property
+    def goes_in_turn(self) -> bool:
+        """Whether workers take tasks in a fixed rotation, so that they can prepare their next."""
+        return False
+
     @abstractmethod
     def run(self, task: Any, turn: Turn) -> Any:
         """The result of one task."""

@@ -1,11 +1,13 @@
 """Shards and Parquet from servers on loopback, against an undisturbed run on local files."""
 
+import asyncio
 import errno
 import json
 import logging
 import os
 import pickle
 import random
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +19,9 @@ from anyloader import _storage as storage
 from anyloader._core.errors import PipelineError
 from anyloader._orders.shard_local import ShardLocal
 from anyloader._storage import disk_cache, remote, retries
+from anyloader._storage.ahead import downloads
 from anyloader._storage.locations import reveal
+from anyloader._storage.stores import wait
 from tests.helpers import assert_same, augmented
 from tests.servers import KEYS, serve, serve_s3
 from tests.sources.test_shard_index import run_index
@@ -60,8 +64,9 @@ def server(shards):
 
 def settle():
     """Wait for the downloads that run ahead."""
-    while remote._queued:
-        remote._threads.submit(int).result()
+    wait(asyncio.sleep(0))
+    while remote._queued or downloads._running:
+        time.sleep(0.001)
 
 
 def epoch(shards, **options):

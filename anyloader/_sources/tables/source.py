@@ -18,7 +18,7 @@ from anyloader._media.image import EncodedImage
 from anyloader._media.image_cache import ImageCache
 from anyloader._media.pixels import Pixels
 from anyloader._media.video.file import open_video
-from anyloader._sources.image_paths import open_image_at
+from anyloader._sources.image_paths import image_urls, open_image_at
 from anyloader._sources.pieces import Pieces, join
 from anyloader._sources.tables.columns import BYTES, FILE, ColumnType, Kinds
 from anyloader._storage import is_remote, parent
@@ -78,7 +78,8 @@ class Table(BuiltInSource):
         self._parts, self._pieces = parts, Pieces(map(len, parts))
         self._found, self._columns, self._files = found, columns, files
         self._image_root, self._image_suffix, self._decoding = image_root, image_suffix, decoding
-        self._is_remote = any(is_remote(each) for part in parts for each in part.locations)
+        places = [image_root or "", *(each for part in parts for each in part.locations)]
+        self.is_remote = any(map(is_remote, places))
         self.classes = parts[0].classes
 
     def __len__(self) -> int:
@@ -164,13 +165,29 @@ class Table(BuiltInSource):
 
     @property
     def prefetches(self) -> bool:
-        return self._is_remote
+        return self.is_remote
 
     def prefetch(self, indices: Iterable[int]) -> None:
         names = [column.name for column in self._columns.values()]
-        found = [self._pieces.find(index) for index in indices] if self._is_remote else []
-        for number in {number for number, _ in found}:
-            self._parts[number].prefetch((row for at, row in found if at == number), names)
+        for part, rows in self._by_part(indices if self.is_remote else ()):
+            part.prefetch(rows, names)
+
+    def own_files(self, indices: Sequence[int]) -> list[str]:
+        fields = [
+            name
+            for name, column in self._columns.items()
+            if name in self._files  # Cells that hold the files themselves are not read twice.
+            and (self._image_root or not self._found[column.name].keys() & {BYTES, FILE})
+        ]
+        columns, found = [self._columns[name] for name in fields], list[str]()
+        for part, rows in self._by_part(indices if fields else ()):
+            cells = zip(rows, *part.read(np.array(rows), columns), strict=True)
+            for row, *values in cells:
+                root = self._image_root or parent(part.location(row))
+                for field, column, value in zip(fields, columns, values, strict=True):
+                    cell = column.one(value.item() if isinstance(value, np.generic) else value)
+                    found += image_urls(root, self._paths_in(field, cell))
+        return found
 
     def locate(self, index: int) -> str:
         number, row = self._pieces.find(index)
@@ -178,6 +195,17 @@ class Table(BuiltInSource):
 
     def identity(self) -> str:
         return f"table:{digest([part.digest for part in self._parts])}"
+
+    def _by_part(self, indices: Iterable[int]) -> Iterable[tuple[Part, list[int]]]:
+        rows: dict[int, list[int]] = {}
+        for number, row in map(self._pieces.find, indices):
+            rows.setdefault(number, []).append(row)
+        return [(self._parts[number], each) for number, each in rows.items()]
+
+    def _paths_in(self, field: str, cell: Any) -> list[str]:
+        suffix = self._image_suffix if field == "image" else ""
+        cells = map(_content, cell if type(cell) is list else [cell])
+        return [each + suffix for each in cells if each and isinstance(each, str)]
 
     def _require(self, name: str) -> str:
         check_known(name, self._columns, self._parts)
@@ -194,9 +222,7 @@ class Table(BuiltInSource):
         self, field: str, cell: Any, part: Part, row: int, cache: ImageCache | None
     ) -> Pixels:
         origin, kind = Origin(part.locate, row), self._files[field]
-        if isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:
-            cell = cell.get("bytes") or cell.get("path")
-        if not cell:
+        if not (cell := _content(cell)):
             raise BadSampleError(
                 f"{origin}: expected an image or its path in {field!r}, and found {cell!r}. "
                 + text_only_remedy(field)
@@ -216,6 +242,13 @@ class Table(BuiltInSource):
             )
         path = cell + self._image_suffix if field == "image" else cell
         return open_image_at(root, path, origin, self._decoding, cache, kind)
+
+
+def _content(cell: Any) -> Any:
+    """A cell as it is, or the bytes or the path in it if it has Hugging Face's form."""
+    if isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:
+        return cell.get("bytes") or cell.get("path")
+    return cell
 
 
 def text_only_remedy(field: str) -> str:

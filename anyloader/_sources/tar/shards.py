@@ -64,7 +64,7 @@ class TarShards:
         self._samples = found.arrays["samples"].view(SAMPLE)
         self._members = found.arrays["members"].view(MEMBER)
         self._keys = Strings(found, "keys")
-        self._remote = any(map(storage.is_remote, self.locations))
+        self.is_remote = any(map(storage.is_remote, self.locations))
         self.starts: list[int] = found.arrays["starts"].tolist()  # Of each shard, then the end.
         self.layouts = [Layout(tuple(names), *rest) for names, *rest in found.notes["layouts"]]
         self.digest: str = found.notes["digest"]  # Of keys and sizes, and not of locations.
@@ -73,6 +73,10 @@ class TarShards:
         unnamed = zip(self.locations, Strings(found, "unnamed"), strict=True)
         self.unnamed = next((f"{at}, member {name!r}" for at, name in unnamed if name), None)
         self.nbytes = sum(each.size for each in self._stamps)
+
+    @property
+    def prefetches(self) -> bool:
+        return self.is_remote
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -121,7 +125,7 @@ class TarShards:
 
     def prefetch(self, indices: Iterable[int], wanted: frozenset[str] | None = None) -> None:
         """Start downloading what `members` will read for these samples."""
-        if not self._remote:
+        if not self.is_remote:
             return
         ranges: list[storage.Range] = []
         for index in indices:

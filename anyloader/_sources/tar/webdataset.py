@@ -65,6 +65,7 @@ class WebDataset(BuiltInSource):
         decoding: Decoding,
     ) -> None:
         self.tars, self.decoding, self.nbytes = tars, decoding, tars.nbytes
+        self.is_remote = tars.is_remote
         self._decoders, self.runs_user_code = decoders, bool(decoders)
         if not len(tars):
             raise ValueError(
@@ -151,6 +152,10 @@ class WebDataset(BuiltInSource):
         narrowed = copy.copy(self)
         narrowed._choose(fields)
         return narrowed
+
+    @property
+    def prefetches(self) -> bool:
+        return self.is_remote
 
     def prefetch(self, indices: Iterable[int]) -> None:
         self.tars.prefetch(indices, self._wanted)

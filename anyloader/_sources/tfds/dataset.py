@@ -56,6 +56,7 @@ class Tfds(BuiltInSource):
         numbers = {location: number for number, location in enumerate(counts)}
         self._shards = [numbers[each.location] for each in self._stretches]
         self._records = _open_shards(kind, counts)
+        self.is_remote = storage.is_remote(folder)
         taken = [(each.location.removeprefix(folder), each.records) for each in self._stretches]
         self._digest = digest(named, sorted(sizes.items()), taken)
         self.classes, self.kinds = _class_names(folder), _kinds(self._leaves)

@@ -66,6 +66,7 @@ class ExampleFiles(BuiltInSource):
         found = list(given)
         self._locations = [found[number] for number in index.arrays["files"].tolist()]
         counts, versions = index.arrays["counts"].tolist(), [stamps[e] for e in self._locations]
+        self.is_remote = any(map(storage.is_remote, self._locations))
         self._records: records.Records
         if index.notes["format"] == "tfrecord":
             self._records = records.TfRecords(self._locations, counts, versions, index.arrays["at"])

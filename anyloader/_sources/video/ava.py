@@ -60,7 +60,7 @@ class Ava(BuiltInSource):
         self._lists = [FrameList(each, root, _FPS) for each in query.frame_lists]
         self._videos = [(frames, n) for frames in self._lists for n in range(len(frames))]
         self.video_names = [frames.names[number] for frames, number in self._videos]
-        self._query = query
+        self._query, self.is_remote = query, any(each.is_remote for each in self._lists)
         index = cached_index("ava2", query, partial(_scan, query, self.video_names))
         self._keys, self._starts = index.arrays["keys"], index.arrays["starts"]
         self._boxes, self._actions = index.arrays["boxes"], index.arrays["actions"]
@@ -87,6 +87,10 @@ class Ava(BuiltInSource):
             "label": actions.astype(np.float32),
             "metadata": np.tile(self._keys[index], (len(boxes), 1)),
         }
+
+    def own_files(self, indices: Sequence[int]) -> list[str]:
+        videos = (self._videos[self._keys[index, 0]] for index in indices)
+        return [file for frames, place in videos for file in frames.own_files([place])]
 
     def locate(self, index: int) -> str:
         number, second = self._keys[index].tolist()

@@ -3,7 +3,7 @@
 import json
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ from anyloader._sources.video.lines import (
     root_for,
     under,
 )
-from anyloader._storage import open_file, resolve
+from anyloader._storage import is_remote, open_file, prefetch_files, resolve
 from anyloader._storage.index import DependOn, Index, Strings, cached_index
 
 # Nearly every line, matched at once: the video's name, the frame's path and its labels.
@@ -48,6 +48,7 @@ class FrameList(BuiltInSource):
         self.root, self._fps = root_for(location, root), as_rate(fps)
         index = cached_index("framelist1", location, partial(_scan, location))
         self.names, self._paths = Strings(index, "names"), Strings(index, "paths")
+        self.is_remote = is_remote(self.root) or (len(self) > 0 and is_remote(self._paths[0]))
         self._rows, self._starts = index.arrays["rows"], index.arrays["starts"]
         self._labels, self._label_starts = index.arrays["labels"], index.arrays["label_starts"]
         self._digest, self._num_classes = index.notes["digest"], num_classes
@@ -71,9 +72,19 @@ class FrameList(BuiltInSource):
         rows = self._rows[self._starts[index] : self._starts[index + 1]]
 
         def open_frame(number: int) -> Any:
-            return open_image_file(under(self.root, self._paths[rows[number]]))._source
+            return open_image_file(self._location(rows[number]))._source
 
-        return open_frames(open_frame, len(rows), self._fps)
+        def prefetch(numbers: Iterable[int]) -> None:
+            prefetch_files((self._location(rows[number]) for number in numbers), len(self._rows))
+
+        return open_frames(open_frame, len(rows), self._fps, prefetch if self.is_remote else None)
+
+    def own_files(self, indices: Sequence[int]) -> list[str]:
+        """Each video's first frame, which gives its size. Transforms choose the others."""
+        return [self._location(self._rows[self._starts[index]]) for index in indices]
+
+    def _location(self, row: int) -> str:
+        return under(self.root, self._paths[row])
 
     def locate(self, index: int) -> str:
         return f"video {self.names[index]!r} of {self.location}"
@@ -170,7 +181,7 @@ class SomethingSomething(BuiltInSource):
     def __init__(
         self, annotations: str, labels: str, frames: FrameList, skip_missing: bool
     ) -> None:
-        self.location, self._frames = annotations, frames
+        self.location, self._frames, self.is_remote = annotations, frames, frames.is_remote
         numbers = _class_numbers(labels)
         by_number = {number: name for name, number in numbers.items()}
         self.classes = [by_number.get(number, "") for number in range(max(by_number) + 1)]
@@ -198,6 +209,9 @@ class SomethingSomething(BuiltInSource):
 
     def __getitem__(self, index: int) -> Sample:
         return {"video": self._frames.video(self._videos[index]), "label": self.labels[index]}
+
+    def own_files(self, indices: Sequence[int]) -> list[str]:
+        return self._frames.own_files([self._videos[index] for index in indices])
 
     def locate(self, index: int) -> str:
         return self._frames.locate(self._videos[index])

@@ -67,6 +67,7 @@ class VideoList(BuiltInSource):
     ) -> None:
         self._file, self.root, self._others = file, root, others
         self.paths, self._stretches = Strings(file.index, "paths"), file.index.arrays["stretches"]
+        self.is_remote = is_remote(root) or self.paths.holds("://")
         self._in_frames = file.roles is not None and file.roles.per_second is None
         stretches = (self._stretches, self._in_frames) if len(self._stretches) else ()
         self._digest = digest(file.index.notes["digest"], labels, *stretches)
@@ -107,6 +108,9 @@ class VideoList(BuiltInSource):
             row = self._others[index]
             sample |= {field: row[name] for field, name in self._fields.items()}
         return sample
+
+    def own_files(self, indices: Sequence[int]) -> list[str]:
+        return [self.path(index) for index in indices]
 
     def path(self, index: int) -> str:
         """The location of a row's video."""
