@@ -19,9 +19,10 @@ from anyloader._dataset.dataset import Dataset
 from anyloader._dataset.wrap import wrap
 from anyloader._loader.loader import Loader
 from anyloader._sources.coco import coco_captions
+from anyloader._sources.file_names import endings
 from anyloader._sources.folder import image_folder
 from anyloader._sources.lmdb import lmdb
-from anyloader._sources.tables.options import FORMATS, endings
+from anyloader._sources.tables.options import FORMATS
 from anyloader._sources.tables.table import table
 from anyloader._sources.tar.pack_manifest import MANIFEST
 from anyloader._sources.tar.webdataset import webdataset

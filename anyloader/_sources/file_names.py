@@ -1,6 +1,9 @@
 """What a file's name says about it."""
 
+import os
 import unicodedata
+
+from anyloader._storage.locations import bare
 
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
@@ -11,6 +14,22 @@ VIDEO_EXTENSIONS = (
     *(".flv", ".wmv", ".asf", ".ogv", ".3gp", ".3g2", ".mxf", ".gif", ".y4m", ".ivf"),
     *(".h264", ".h265", ".hevc"),
 )
+CODECS = {
+    **dict.fromkeys((".gz", ".gzip"), "gzip"),
+    **dict.fromkeys((".zst", ".zstd"), "zstd"),
+    ".bz2": "bz2",
+    ".xz": "xz",
+    ".lz4": "lz4",
+}
+# Tables that are packed in these ways cannot be read, and must not be passed over either.
+OTHER_PACKING = (".zip", ".7z", ".rar", ".snappy", ".deflate", ".lzo", ".br", ".z")
+
+
+def endings(location: str) -> tuple[str, str]:
+    """The endings for a file's format and its compression, as (".csv", ".gz") or (".csv", "")."""
+    stem, last = os.path.splitext(bare(location).lower())
+    is_packed = last in CODECS or last in OTHER_PACKING
+    return (os.path.splitext(stem)[1], last) if is_packed else (last, "")
 
 
 def is_hidden(name: str) -> bool:

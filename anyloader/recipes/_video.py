@@ -14,7 +14,7 @@ from anyloader._orders.multigrid import Multigrid
 from anyloader._sources.video import ava as video_ava
 from anyloader._sources.video import frame_list as video_frame_list
 from anyloader._sources.video.ava import Files
-from anyloader._sources.video.lines import Location
+from anyloader._sources.video.paths import Location
 from anyloader._sources.video.video_list import video_list
 from anyloader._sources.video.views import video_views
 from anyloader._storage import exists, join, resolve

@@ -15,7 +15,8 @@ import anyloader as al
 from anyloader import _storage as storage
 from anyloader import transforms as T
 from anyloader._cli import main
-from anyloader._sources.tables import parquet, windows
+from anyloader._sources import windows
+from anyloader._sources.tables import parquet
 from tests.fuzzing import with_one_odd_value
 from tests.helpers import assert_same, encode, indices, picture
 from tests.servers import serve

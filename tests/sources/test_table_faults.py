@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import anyloader as al
-from anyloader._sources.tables import parquet, parquet_runs, reading, text_files, windows
+from anyloader._sources import windows
+from anyloader._sources.tables import parquet, parquet_runs, reading, text_files
 from anyloader._storage import index
 from tests.helpers import run_script
 from tests.sources.test_table_layouts import write_arrow

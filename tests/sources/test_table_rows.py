@@ -40,6 +40,13 @@ def column(data, name):
         "apple,red\npear,green\n",
         "cat\ndog\nrose\n",
         "apple,NA\npear,1\nplum,2\n",
+        "1001,question\n1002,answer\n",
+        "text,1\nspeech,0\n",
+        "img_001,picture\nimg_002,drawing\n",
+        "Name,true\nada lovelace,false\n",
+        "A dog runs home,photo\nBirds sing at dawn,sketch\n",
+        "a.jpg,image\nb.wav,sound\n",
+        "apple,image\npear,text\n",
         "Lima,Peru\nOslo,Norway\nLa Paz,Bolivia\n",
     ],
 )
@@ -63,6 +70,11 @@ def test_a_first_line_that_looks_like_a_row_is_not_taken_for_a_header(tmp_path, 
         "What is your age?,Where do you live?\n31,Lima\n",
         "Image Name,Finding Labels\na,Mass\n",
         "Sepal.Length,x1\n5.1,2\n",
+        "name,2019,2020\nChad,1,2\n",
+        "name,0,1\nAda,0.5,0.25\n",
+        "name,colour\napple,red\n",
+        "name,Place of birth\nAda,Rio de Janeiro\n",
+        "question,answer\nname,title\n",
         "en,de\nA dog runs.,Ein Hund läuft.\n",
         "sentence1,sentence2\nSome text,More of that\n",
     ],
@@ -77,6 +89,8 @@ def test_no_row_is_taken_for_a_title_and_no_title_for_a_header(tmp_path):
     assert column(al.table(write(tmp_path / "t.tsv", "\n".join(["en", *cells]))), "en") == cells
     cells = ["A dog", "id;x"]
     assert column(al.table(write(tmp_path / "t.csv", "\n".join(["en", *cells]))), "en") == cells
+    cells = ["A dog", "text|image", "black|white"]
+    assert column(al.table(write(tmp_path / "t.csv", "\n".join(["id", *cells]))), "id") == cells
     path = write(tmp_path / "t.csv", "Export\ncaption\nA dog\n")
     with pytest.raises(ValueError, match=r"line 1: this could be a title.*skip_lines"):
         al.table(path)
@@ -146,8 +160,24 @@ def test_spark_s_empty_parts_have_no_rows_and_a_missing_one_is_refused(tmp_path)
     (tmp_path / "_SUCCESS").touch()
     assert column(al.table(tmp_path), "id") == [7]
     (tmp_path / ".part-00004-ab-c000.csv.crc").touch()
-    with pytest.raises(FileNotFoundError, match="part-00004-ab-c000, but lacks"):
+    with pytest.raises(FileNotFoundError, match=r"part-00004-ab-c000\.csv, but lacks"):
         al.table(tmp_path)
+
+
+@pytest.mark.parametrize("missing", [0, 2])
+def test_a_gap_among_spark_s_parts_is_refused_unless_it_is_meant(tmp_path, missing):
+    files = [write(tmp_path / f"part-0000{n}-5e1f-c000.csv", f"id\n{n}") for n in range(4)]
+    assert column(al.table(tmp_path), "id") == [0, 1, 2, 3]
+    files.pop(missing).unlink()
+    for given in (tmp_path, tmp_path / "*.csv"):
+        with pytest.raises(FileNotFoundError, match=f"lacks part-0000{missing}.*as a list"):
+            al.table(given)
+    assert len(al.table(files)) == 3
+    assert column(al.table(tmp_path / "part-0000[13]*"), "id") == [1, 3]
+    (tmp_path / "year=2020").mkdir()
+    for file in files:
+        file.rename(tmp_path / "year=2020" / file.name)
+    assert len(al.table(tmp_path)) == 3
 
 
 STRAYS = ["A man .", '" Open all night', "A dog .", 'A sign says stop "', "A cat ."]
@@ -218,14 +248,34 @@ def test_ids_that_look_like_floats_stay_as_written(tmp_path, name, cells):
     assert column(al.table(write(tmp_path / "t.csv", "\n".join([name, *cells]))), name) == cells
 
 
-def test_floats_are_told_from_ids_by_how_they_are_written(tmp_path):
-    path, cells = tmp_path / "t.csv", ["1.1", "1.9", "1.10"]
-    with pytest.warns(UserWarning, match=r"line 4: '1\.10'.*types=") as caught:
-        assert column(al.table(write(path, "\n".join(["x", *cells]))), "x") == cells
+@pytest.mark.parametrize(
+    "cells", [["1.10", "1.9", "1.1"], ["1.10", "1.11", "2.30"], ["1.10"], ["1.10", "nan", "1.1"]]
+)
+def test_cells_like_the_numbers_of_sections_keep_their_last_zero(tmp_path, cells):
+    path = write(tmp_path / "t.csv", "\n".join(["x", *cells]))
+    with pytest.warns(UserWarning, match=r"line 2: '1\.10'.*types=") as caught:
+        assert column(al.table(path), "x") == cells
     assert caught[0].filename == __file__
-    assert column(al.table(path, types={"x": float}), "x") == [1.1, 1.9, 1.1]
-    for cells in (["1.10", "12.50", "3"], ["1.0", "0.25"], ["1e-05", "25e-4", "1e+20", "5e-324"]):
-        assert column(al.table(write(path, "\n".join(["x", *cells]))), "x") == [*map(float, cells)]
+    assert column(al.table(path, types={"x": float}), "x")[0] == 1.1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x 1.10 12.50 3",
+        "x 1.10 2.75",
+        "x 0.10 0.20",
+        "x 1.100 2.200",
+        "x -1.10 1.1",
+        "x 1.0 0.25",
+        "x 1e-05 25e-4 1e+20 5e-324",
+        "unit_price 1.10 2.5",
+    ],
+)
+def test_measurements_with_a_last_zero_are_numbers(tmp_path, text):
+    name, *cells = text.split()
+    path = write(tmp_path / "t.csv", text.replace(" ", "\n"))
+    assert column(al.table(path), name) == [*map(float, cells)]
 
 
 @pytest.mark.parametrize(

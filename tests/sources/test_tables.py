@@ -13,7 +13,8 @@ import pytest
 from PIL import Image
 
 import anyloader as al
-from anyloader._sources.tables import arrow_cache, text_files, windows
+from anyloader._sources import windows
+from anyloader._sources.tables import arrow_cache, text_files
 from anyloader._storage import index
 from tests.helpers import assert_same, encode, picture, run_script
 

@@ -102,9 +102,9 @@ def test_splits_agree_on_class_numbers(tmp_path):
         ("a.mp4 run\nb.mp4 Run.\n", "line 2: 'Run.' is almost the same as 'run'"),
         ('path,start,end\na.mp4,"1,200",1300\n', "line 2: '1,200' is not a time"),
         ("path,start,end\na.mp4,soon,1\n", "line 2: 'soon' is not a time"),
-        ("a.mp4 1\n".encode("utf-16"), "line 1 .* UTF-8"),
-        ("a.mp4 1\né.mp4 2\n".encode("latin-1"), "line 2 .* UTF-8"),
-        ("a" * 20_000, "line 1 .* limit"),
+        ("a.mp4 1\n".encode("utf-16"), "line 1: .* UTF-8"),
+        ("a.mp4 1\né.mp4 2\n".encode("latin-1"), "line 2: .* UTF-8"),
+        ("a" * 20_000, "line 1.* limit"),
         ("\n\n", "no videos"),
     ],
 )

@@ -7,11 +7,14 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from anyloader._core.limits import MAX_NESTING
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 # What a scan found in one column: each kind of value, and the file and line where it first came.
 # A kind is a NumPy dtype's name, one of the names below, or "int " or "float " plus the path to
@@ -28,18 +31,33 @@ FILE = "file"  # Bytes and a path, as Hugging Face stores an image.
 STRAY = "stray"  # Text in a column of a CSV that seems meant for numbers. Its place has the value.
 GROUPED = "grouped"  # Such as 1.250, whose point may group thousands. Its place has the value.
 TENSOR = "tensor"  # An array of Arrow's fixed-shape type.
-# How the floats of a CSV are written. Their places have the value.
-PADDED = "padded"  # With a last zero that the number does not need, as in 1.10.
+# How the floats of a CSV are written.
+PADDED = "padded"  # With a needless last zero, as in 1.10. Its place has the value.
 DECIMALS = "decimals "  # Followed by how many digits come after the point.
 SCIENTIFIC = "scientific"  # Such as 1e3, which may also be a few digits of a hash.
 SIGNED = "signed"  # With a sign, an exponent or nothing before the point, as no id has.
+MEASURED = "measured"  # Such as 0.5, 1.05 or 2.75, which is not how sections are numbered.
 TYPED = "typed"  # The format itself says that a value is a number. In a CSV it only looks like one.
 
 NO_FILL: Any = ...
 TYPES = {"str": str, "int": int, "float": float, "bool": bool}
 _DTYPE_KINDS = ("bool", "int8", "int16", "int32", "int64", "uint", "float16", "float32", "float64")
-_ID_NAME = re.compile(r"(?i:(.*[ _.-])?(u?u?id|key|code|hash|version))|.*[a-z]I[dD]")
+_ID_NAME = re.compile(
+    r"(?i:(.*[ _.-])?(u?u?id|key|code|hash|version|sku|section|chapter|release))|.*[a-z]I[dD]"
+)
+_QUANTITY_NAME = re.compile(
+    r"(?i:(.*[ _.-])?(price|cost|amount|score|rating|weight|height|width|size|duration|start|end"
+    r"|time|seconds|loss|ratio)s?)"
+)
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+
+
+class Block(NamedTuple):
+    """Consecutive rows: their columns, the kinds of value in each, and each row's line."""
+
+    columns: dict[str, "pa.Array"]
+    kinds: dict[str, Kinds]
+    lines: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -199,14 +217,17 @@ def _holds_ids(name: str, kinds: Kinds) -> bool:
         return False
     if _ID_NAME.fullmatch(name):
         return True
+    if PADDED not in kinds or SIGNED in kinds or _QUANTITY_NAME.fullmatch(name):
+        return False
     # A program writes either the same number of decimals each time, or no needless zeros.
-    if PADDED in kinds and SIGNED not in kinds and sum(k.startswith(DECIMALS) for k in kinds) > 1:
-        _warn(
-            f"{kinds[PADDED]} keeps a last zero where other cells have more or fewer decimals, so "
-            f"all of {name!r} is read as text. Pass types={{{name!r}: float}} or str to choose."
-        )
-        return True
-    return False
+    is_steady = sum(kind.startswith(DECIMALS) for kind in kinds) == 1
+    if is_steady and kinds.keys() & {MEASURED, "int64"}:
+        return False
+    _warn(
+        f"{kinds[PADDED]} may be an id, which would lose its last zero as a number. So all of "
+        f"{name!r} is read as text. Pass types={{{name!r}: float}} or str to choose."
+    )
+    return True
 
 
 def _number_type(name: str, kinds: Kinds, numbers: list[str], gap: str | None) -> np.dtype | None:

@@ -1,129 +1,113 @@
 """Which kinds of value the cells of a CSV look like. Only numbers that lose nothing count."""
 
 import re
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from anyloader._sources.tables import columns as kind
-from anyloader._sources.tables.columns import NULL, TEXT, WIDE, Kinds
-from anyloader._sources.tables.csv_header import FILE_NAME
+from anyloader._sources.tables.columns import NULL, TEXT, WIDE, Block, Kinds
 from anyloader._sources.tables.values import from_numpy, view
-from anyloader._sources.tables.windows import Block
 
-# A cell is of the first kind that it matches. These are numbers as programs write them, which
-# `007`, `+1`, `-0` and `12e345` are not.
+# Numbers as programs write them, which `007`, `+1`, `-0` and `12e345` are not.
+_INTEGER = r"0|-?[1-9]\d*"
+_DECIMAL = r"-?(0|[1-9]\d*)\.\d+"
 _EXPONENT = r"[eE][+-]?(\d\d?|[0-2]\d\d|30[0-7])|[eE]-3\d\d"
-_DECIMAL = r"(0|[1-9]\d*)\.\d+"
-_PATTERNS = {
-    "int64": r"0|-?[1-9]\d*",
-    NULL: "",
-    "bool": "true|false|True|False|TRUE|FALSE",
-    "float64": rf"-?((0|[1-9]\d*)?\.\d+({_EXPONENT})?|[1-9]\d*[eE][+-]\d\d?|\d[eE]\d\d?"
-    r"|\d[eE](-\d{1,3}|\+([0-2]?\d?\d|30[0-7]))|inf)|nan|NaN",
-}
-_KINDS = [*_PATTERNS, TEXT]
-_INTEGER, _FLOAT, _TEXT = map(_KINDS.index, ("int64", "float64", TEXT))
+_OTHER_FLOAT = (
+    rf"-?((0|[1-9]\d*)?\.\d+({_EXPONENT})?|[1-9]\d*[eE][+-]\d\d?|\d[eE]\d\d?"
+    r"|\d[eE](-\d{1,3}|\+([0-2]?\d?\d|30[0-7]))|inf)"
+)
+_PATTERNS = (_INTEGER, _DECIMAL, "true|false|True|False|TRUE|FALSE", "nan|NaN", _OTHER_FLOAT)
+# The bytes that those can start and end with. Most text needs no pattern to be told from them.
+_MAY_START = np.isin(np.arange(256), list(b"0123456789-.tTfFinN"))
+_MAY_END = np.isin(np.arange(256), list(b"0123456789eEfnN"))
 _LOCAL_NUMBER = re.compile(r"-?\d{1,12}([.,\xa0]\d{3}){0,4}[,\xa0]\d+(\.\d+)?")
 _GROUPED_NUMBER = r"-?[1-9]\d{0,2}\.\d{3}"
+_LIKE_A_SECTION = r"[1-9]\d*\.([12]\d|[3-9]0)"  # Such as 1.10, 1.11 and 2.30.
 _EXACT_DIGITS = 15  # float64 holds every integer of this many digits.
+_SHOWN_WITH_VALUE = (kind.STRAY, kind.GROUPED, kind.PADDED)
 
 
 def typed_block(
     location: str, columns: dict[str, pa.Array], lines: np.ndarray, delimiter: str
 ) -> Block:
     """The rows with their kinds. Integers that give back their own text are stored as int64."""
-    codes = _classify(pa.concat_arrays(list(columns.values()))).reshape(len(columns), -1)
-    block = Block({}, {}, lines)
-    for (name, cells), found in zip(columns.items(), codes, strict=True):
-        kinds = block.kinds[name] = _Column(location, cells, found, lines).kinds(delimiter)
-        is_exact = kinds.keys() <= {"int64", WIDE} and not _matches(cells, " .*|.* ").any()
-        block.columns[name] = cells.cast(pa.int64()) if is_exact else cells
-    return block
+    written = pa.concat_arrays(list(columns.values()))
+    cells, shape = pc.ascii_trim(written, " "), (len(columns), len(lines))
+    found = {name: mask.reshape(shape) for name, mask in _classify(cells).items()}
+    if delimiter == ";":  # Spreadsheets write semicolons in the places where 1.250 means 1250.
+        grouped = matches(cells, _GROUPED_NUMBER, found["float64"].ravel()).reshape(shape)
+        found[kind.GROUPED] = grouped & (grouped == found["float64"]).all(1, keepdims=True)
+        found["float64"] &= ~found[kind.GROUPED]
+    found[kind.STRAY] = _strays(cells, found)
+
+    kinds: list[Kinds] = [{} for _ in columns]
+    for name, mask in found.items():
+        for number in np.flatnonzero(mask.any(1)).tolist():
+            row = int(mask[number].argmax())
+            kinds[number][name] = f"{location}, line {lines[row]}"
+            if name in _SHOWN_WITH_VALUE:
+                kinds[number][name] += f": {cells[number * len(lines) + row].as_py()[:40]!r}"
+    is_trimmed = view(pc.binary_length(written)) != view(pc.binary_length(cells))
+    is_exact = (found["int64"] & ~found[kind.HUGE] & ~is_trimmed.reshape(shape)).all(1)
+    stored = {
+        name: column.cast(pa.int64()) if exact else column
+        for (name, column), exact in zip(columns.items(), is_exact, strict=True)
+    }
+    return Block(stored, dict(zip(columns, kinds, strict=True)), lines)
 
 
-def text_columns(block: Block, known: set[str]) -> set[str]:
-    """The columns, other than the `known`, that hold more than numbers and names of files."""
-    names = (name for name, kinds in block.kinds.items() if TEXT in kinds and name not in known)
-    return {name for name in names if not _matches(block.columns[name], FILE_NAME).all()}
+def matches(cells: pa.Array, pattern: str, among: np.ndarray) -> np.ndarray:
+    """A mask of the cells that match a pattern. Only those of the mask `among` are tried."""
+    found = np.zeros(len(cells), bool)
+    if len(rows := np.flatnonzero(among)):
+        result = pc.match_substring_regex(cells.take(from_numpy(rows)), f"^({pattern})$")
+        bits = np.frombuffer(result.buffers()[1], np.uint8)
+        found[rows] = np.unpackbits(bits, count=len(rows), bitorder="little")
+    return found
 
 
-def _lengths(cells: pa.Array) -> np.ndarray:
-    return np.array(view(pc.binary_length(cells)))
+def _classify(cells: pa.Array) -> dict[str, np.ndarray]:
+    """For each kind, a mask of the cells that are of it."""
+    offsets = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1)
+    data = np.frombuffer(cells.buffers()[2] or b"\0", np.uint8)
+    first, last = data.take(offsets[:-1], mode="clip"), data.take(offsets[1:] - 1, mode="clip")
+    lengths, masks = np.diff(offsets), []
+    left = _MAY_START.take(first) & _MAY_END.take(last)
+    for pattern in _PATTERNS:
+        masks.append(matches(cells, pattern, left))
+        left &= ~masks[-1]
+    integers, decimals, booleans, gaps, others = masks
+    floats = decimals | gaps | others
+    found = {"int64": integers, NULL: lengths == 0, "bool": booleans, "float64": floats}
+    found[TEXT] = ~(integers | found[NULL] | booleans | floats)
+
+    found[WIDE], found[kind.HUGE] = np.zeros((2, len(cells)), bool)
+    rows = np.flatnonzero(integers & (lengths > _EXACT_DIGITS))
+    numbers = [int(cell[:21]) for cell in cells.take(from_numpy(rows)).to_pylist()]
+    found[kind.HUGE][rows] = [not -(2**63) <= number < 2**63 for number in numbers]
+    found[WIDE][rows] = [abs(number) > 2**53 for number in numbers]
+
+    # How the floats are written tells numbers from ids such as 1.10.
+    rows, places = np.flatnonzero(decimals), np.zeros(len(cells), np.int32)
+    places[rows] = lengths[rows] - 1 - view(pc.find_substring(cells.take(from_numpy(rows)), "."))
+    found[kind.PADDED] = (places > 1) & (last == ord("0"))
+    found[kind.SCIENTIFIC] = matches(cells, r"\d+[eE]\d+", others)
+    found[kind.SIGNED] = others | (decimals & (first == ord("-")))
+    found[kind.MEASURED] = decimals & ~matches(cells, _LIKE_A_SECTION, places == 2)
+    counts = np.flatnonzero(np.bincount(places := places.clip(max=20))[1:]) + 1
+    return found | {f"{kind.DECIMALS}{count}": places == count for count in counts}
 
 
-def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
-    found = pc.match_substring_regex(cells, f"^ *({pattern}) *$")
-    bits = np.frombuffer(found.buffers()[1], np.uint8)
-    return np.unpackbits(bits, count=len(cells), bitorder="little").view(bool)
-
-
-def _classify(cells: pa.Array) -> np.ndarray:
-    """Each cell's place in `_KINDS`."""
-    codes = np.full(len(cells), _TEXT, np.uint8)
-    left = np.flatnonzero(_matches(cells, "|".join(_PATTERNS.values())))
-    for code, pattern in enumerate(_PATTERNS.values()):
-        if len(left):
-            found = _matches(cells.take(from_numpy(left)), pattern)
-            codes[left[found]], left = code, left[~found]
-    return codes
-
-
-class _Column(NamedTuple):
-    """The cells of one column of a block, with their codes from `_classify`."""
-
-    location: str
-    cells: pa.Array
-    codes: np.ndarray
-    lines: np.ndarray
-
-    def kinds(self, delimiter: str) -> Kinds:
-        counts = np.bincount(self.codes, minlength=len(_KINDS)).tolist()
-        firsts = {code: int(np.argmax(self.codes == code)) for code, n in enumerate(counts) if n}
-        kinds = {_KINDS[code]: self._where(row) for code, row in firsts.items()}
-        if _INTEGER in firsts:
-            kinds |= self._long_integers()
-        if _FLOAT in firsts:
-            kinds |= self._float_forms()
-        if _TEXT in firsts:
-            cell = self._cell(firsts[_TEXT])
-            is_code = re.fullmatch(r"[0-9][0-9a-f]*", cell)  # Such as 007 or 12e345.
-            is_rare = counts[_INTEGER] + counts[_FLOAT] > counts[_TEXT]
-            if _LOCAL_NUMBER.fullmatch(cell) or (is_rare and not is_code):
-                kinds[kind.STRAY] = self._quote(firsts[_TEXT])
-        # Spreadsheets write semicolons in the places where 1.250 means 1250.
-        may_group = delimiter == ";" and _FLOAT in firsts
-        if may_group and _matches(self.cells, _GROUPED_NUMBER)[self.codes == _FLOAT].all():
-            del kinds["float64"]
-            kinds[kind.GROUPED] = self._quote(firsts[_FLOAT])
-        return kinds
-
-    def _float_forms(self) -> Kinds:
-        """How the floats are written, which tells numbers from ids such as 1.10."""
-        rows = np.flatnonzero(self.codes == _FLOAT)
-        cells = pc.ascii_trim(self.cells.take(from_numpy(rows)), " ")
-        is_decimal = _matches(cells, _DECIMAL)
-        forms = {kind.PADDED: _matches(cells, r"\d+\.\d+0"), kind.SIGNED: ~is_decimal}
-        forms[kind.SCIENTIFIC] = _matches(cells, r"\d+[eE]\d+")
-        places = _lengths(cells) - np.array(view(pc.find_substring(cells, "."))) - 1
-        forms |= {f"{kind.DECIMALS}{n}": places == n for n in np.unique(places[is_decimal])[:2]}
-        return {form: self._quote(rows[at.argmax()]) for form, at in forms.items() if at.any()}
-
-    def _long_integers(self) -> Kinds:
-        rows = np.flatnonzero((self.codes == _INTEGER) & (_lengths(self.cells) > _EXACT_DIGITS))
-        cells, found = self.cells.take(from_numpy(rows)).to_pylist(), dict[str, int]()
-        for row, cell in zip(rows.tolist(), cells, strict=True):
-            if abs(number := int(cell.strip()[:21])) > 2**53:
-                found.setdefault(WIDE if -(2**63) <= number < 2**63 else kind.HUGE, row)
-        return {size: self._where(row) for size, row in found.items()}
-
-    def _cell(self, row: int) -> str:
-        return self.cells[row].as_py().strip()
-
-    def _where(self, row: int) -> str:
-        return f"{self.location}, line {self.lines[row]}"
-
-    def _quote(self, row: int) -> str:
-        return f"{self._where(row)}: {self._cell(row)[:40]!r}"
+def _strays(cells: pa.Array, found: dict[str, np.ndarray]) -> np.ndarray:
+    """A mask of the first cell of text in each column that seems meant for numbers."""
+    texts, strays = found[TEXT], np.zeros_like(found[TEXT])
+    for column in np.flatnonzero(texts.any(1)).tolist():
+        row = int(texts[column].argmax())
+        cell = cells[column * texts.shape[1] + row].as_py()
+        numbers = np.count_nonzero(found["int64"][column] | found["float64"][column])
+        is_code = re.fullmatch(r"[0-9][0-9a-f]*", cell)  # Such as 007 or 12e345.
+        is_rare = numbers > np.count_nonzero(texts[column])
+        strays[column, row] = bool(_LOCAL_NUMBER.fullmatch(cell) or (is_rare and not is_code))
+    return strays

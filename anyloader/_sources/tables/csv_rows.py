@@ -12,24 +12,21 @@ import pyarrow.csv
 
 from anyloader._core.errors import PipelineError
 from anyloader._core.limits import MAX_COLUMNS
-from anyloader._sources.tables.csv_dialect import (
-    SAMPLE_LINES,
+from anyloader._sources.header import FILE_NAME, TOP_LINES
+from anyloader._sources.tables.columns import TEXT, Block
+from anyloader._sources.tables.csv_kinds import matches, typed_block
+from anyloader._sources.tables.csv_layout import (
+    TITLE_HINT,
     Dialect,
+    check_first_rows,
+    check_totals,
+    column_names,
     find_dialect,
 )
-from anyloader._sources.tables.csv_header import (
-    SAMPLE_ROWS,
-    TITLE_HINT,
-    check_header,
-    check_totals,
-    check_units,
-    column_names,
-)
-from anyloader._sources.tables.csv_kinds import text_columns, typed_block
 from anyloader._sources.tables.options import TextOptions
 from anyloader._sources.tables.reading import TableFile
 from anyloader._sources.tables.values import arrow_file
-from anyloader._sources.tables.windows import Block, Window, windows
+from anyloader._sources.windows import Window, windows
 
 _T = TypeVar("_T")
 _OPEN_QUOTE = (
@@ -37,9 +34,10 @@ _OPEN_QUOTE = (
     "in this file, pass quoted=False."
 )
 # A quoted cell that no program would have quoted, unless it quoted the header too.
-_NEEDLESS_QUOTES = re.compile(rb'\0 *"[^\0",\t\r\n]*" *\0')
+_NEEDLESS_QUOTES = re.compile(rb' *"[^",\t\r\n]*" *')
 # Stray quotes do not pair up more often than this, each pair at the start and the end of a cell.
 _CHANCE_PAIRS = 3
+_SAMPLE_ROWS = 200  # The header is compared with the first so many, and the totals with the last.
 _WRONG_WIDTH = re.compile(r"Row #(\d+): Expected \d+ columns, got (\d+)")
 
 
@@ -56,7 +54,7 @@ def read_csv(
 
     `keep` may be given a wrong reading first.
     """
-    with closing(windows(file, options.encoding, _OPEN_QUOTE)) as each:
+    with closing(windows(file.location, file.stamp, options.encoding, _OPEN_QUOTE)) as each:
         dialect = next(filter(None, (find_dialect(window, options) for window in each)), None)
     if dialect is None:
         return None
@@ -92,13 +90,24 @@ def read_csv(
     # Every line is also a whole row by itself, so two stray quotes may have joined some rows.
     if not reading.joined_line or (may_be_plain and len(plain.names) > 1):
         return kept_plain
-    if plain.text_columns - reading.text_columns:  # Those lines do not look like the other rows.
+    if _text_columns(plain) - _text_columns(reading):  # Those lines are unlike the other rows.
         return kept
     raise ValueError(
         f"{file.location}, line {reading.joined_line}: a quote opens here and closes on a later "
         "line, but each of those lines could also be a row. If quotes are plain text in this "
         "file, pass quoted=False. If the cell does hold several lines, pass quoted=True."
     )
+
+
+def _text_columns(reading: "CsvReading") -> set[str]:
+    """The columns that hold more than numbers and names of files."""
+    return {
+        name
+        for _, (block,) in reading
+        for name, cells in block.columns.items()
+        if TEXT in block.kinds[name]
+        and not matches(cells, FILE_NAME + " *", np.ones(len(cells))).all()
+    }
 
 
 class CsvReading:
@@ -117,18 +126,13 @@ class CsvReading:
     ) -> None:
         self._file, self._options, self._dialect, self._quoted = file, options, dialect, quoted
         self._backslashes = backslashes
-        self.style = (
-            options.names,
-            dialect,
-            quoted,
-            backslashes,
-        )  # With the text, it gives the rows.
+        # The rows depend only on this and on the text.
+        self.style = options.names, dialect, quoted, backslashes
         self.names = list(options.names or ())
         self.joined_line = 0  # The first line that ends inside quotes, if any does.
         self.joined_cells = 0  # How many quoted cells hold the end of a line.
         self.has_needless_quotes = self.has_backslashed_quote = False
         self._header = b""  # Its text, if it has several cells.
-        self.text_columns: set[str] = set()  # Those with more than numbers and names of files.
         self._rows = 0
         at_start = rf"(?<![^{re.escape(dialect.delimiter)}\r\n]"
         rest = r'(?:[^"]++|"")*+(?:"|\Z)'
@@ -141,70 +145,78 @@ class CsvReading:
         self._padded_cell = re.compile(f"{at_start}){' *' * dialect.skip_spaces}{cell}".encode())
         plain = rf"[^{re.escape(dialect.delimiter)}\r\n]*+"
         self._any_cell = f'(?: *+"{rest})?+{plain}' if quoted else plain
-        blank = f" \t\r\n{dialect.delimiter}".encode()
-        self._is_content = bytes(byte not in blank for byte in range(256))
+        self._is_blank = np.isin(np.arange(256), list(f" \t\r\n{dialect.delimiter}".encode()))
+        self._ends_a_cell = np.isin(np.arange(256), list(f"\r\n{dialect.delimiter}".encode()))
 
     def __iter__(self) -> Iterator[tuple[Window, list[Block]]]:
-        first, header_line, last_line = self._dialect.start, 0, 0
+        location, options, delimiter = self._file.location, self._options, self._dialect.delimiter
+        self.names, self._header = list(options.names or ()), b""
+        skipped, checks_lines = self._dialect.line - 1, not (options.header or options.names)
         last: list[pa.Array] = []
-        for window in windows(self._file, self._options.encoding, _OPEN_QUOTE):
-            if not first and window.cuts_a_long_row(self._any_cell, self._dialect.delimiter):
+        for window in windows(location, self._file.stamp, options.encoding, _OPEN_QUOTE):
+            title = re.match(rb"(?:[^\r\n]*+(?:\r\n?+|\n)){%d}+" % skipped, window.data)
+            if not title or (not skipped and window.cuts_a_long_row(self._any_cell, delimiter)):
                 continue
-            quotes = self._find_quotes(window.data[first:])
-            starts, stops, lines = self._find_rows(window, first, quotes)
-            window.text(0, window.used)
+            quotes, skipped = self._find_quotes(window.data[title.end() :]), 0
+            starts, stops, lines = self._find_rows(window, title.end(), quotes)
+            window.text(0, window.used)  # This refuses bytes that are not UTF-8.
             if not self.names and len(starts):
                 self._read_header(window, starts[0], stops[0])
-                header_line, starts, stops, lines = lines[0], starts[1:], stops[1:], lines[1:]
-            if self._header and len(starts):  # Files that were joined with `cat` repeat it.
-                again = re.finditer(re.escape(self._header) + b"[\r\n]", window.data)
-                places = (each.start() for each in again)
-                kept = ~np.isin(
-                    starts, [at - 3 * window.data.endswith(BOM_UTF8, 0, at) for at in places]
-                )
-                starts, stops, lines = starts[kept], stops[kept], lines[kept]
+                starts, stops, lines = starts[1:], stops[1:], lines[1:]
+            if again := self._repeated_headers(window, starts, stops):
+                starts, stops, lines = (np.delete(each, again) for each in (starts, stops, lines))
             if len(starts):
                 is_padded = self._dialect.skip_spaces or quotes.are_padded
                 cells = self._parse(window, starts, stops, len(self.names), is_padded)
+                if checks_lines and not last:
+                    below = [_texts(each[:_SAMPLE_ROWS]) for each in cells]
+                    check_first_rows(location, (self._dialect.line, lines[0]), self.names, below)
+                last, last_line = [each[-_SAMPLE_ROWS:] for each in cells], lines[-1]
                 columns = dict(zip(self.names, cells, strict=True))
-                if header_line:
-                    below = [_texts(each[:SAMPLE_ROWS]) for each in cells]
-                    self._check(check_header, header_line, self.names, below)
-                    self._check(check_units, lines[0], self.names, below)
-                last, last_line = [each[-SAMPLE_ROWS:] for each in cells], lines[-1]
-                block, header_line = (
-                    typed_block(window.location, columns, lines, self._dialect.delimiter),
-                    0,
-                )
-                self.text_columns |= text_columns(block, self.text_columns)
-                yield window, [block]
+                yield window, [typed_block(location, columns, lines, delimiter)]
             if quotes.stray is not None:
                 raise window.error(window.used, f"text follows a closing quote. {_OPEN_QUOTE}")
             if window.is_last and window.used < len(window.data):
                 raise window.error(window.used, f"the file ends inside this row. {_OPEN_QUOTE}")
-            first = 0
-        if header_line:
-            self._check(check_header, header_line, self.names, [[] for _ in self.names])
-        if last and not self._options.names:
-            self._check(check_totals, last_line, list(map(_texts, last)))
+        if checks_lines and last:
+            check_totals(f"{location}, line {last_line}", list(map(_texts, last)))
+        elif checks_lines and self.names:
+            no_cells: list[list[str]] = [[] for _ in self.names]
+            check_first_rows(location, (self._dialect.line, 0), self.names, no_cells)
 
-    def _check(self, check: Callable[..., None], line: int, *cells: object) -> None:
-        if not self._options.header:
-            check(f"{self._file.location}, line {line}", *cells)
+    def _repeated_headers(self, window: Window, starts: np.ndarray, stops: np.ndarray) -> list[int]:
+        """The rows that are the header again, as in files that were joined with `cat`."""
+        sizes = stops - starts - 1 - len(self._header)
+        rows = np.flatnonzero((sizes == 0) | (sizes == len(BOM_UTF8))) if self._header else ()
+        texts = ((row, window.data[starts[row] : stops[row] - 1]) for row in rows)
+        return [row for row, text in texts if text.removeprefix(BOM_UTF8) == self._header]
 
     def _find_quotes(self, data: bytes) -> _Quotes:
-        self.has_backslashed_quote = self.has_backslashed_quote or b'\\"' in data
-        pieces = self._quoted_cell.split(data) if self._quoted else [data]
-        edges = np.cumsum(list(map(len, pieces)))[:-1]
-        ends, array = edges[1::2][edges[1::2] < len(data)], np.frombuffer(data, np.uint8)
-        strays = ends[~np.isin(array[ends], list(f"\r\n{self._dialect.delimiter}".encode()))]
+        array = np.frombuffer(data, np.uint8)
+        places = np.flatnonzero(array == ord('"')) if self._quoted else np.empty(0, int)
+        before, after = array[places - 1], array.take(places + 1, mode="clip")
+        self.has_backslashed_quote |= bool((before == ord("\\")).any())
+        opens = self._ends_a_cell[before[::2]] | (places[::2] == 0)
+        closes = self._ends_a_cell[after[1::2]]
+        is_doubled = np.diff(places)[1::2] == 1
+        opens[1:] |= is_doubled
+        closes[: len(is_doubled)] |= is_doubled
+        if opens.all() and closes.all() and not self._backslashes:
+            # As programs write them, quotes open and close in turn. The pattern is much slower.
+            places[1::2] += 1
+            doubled = 2 * np.flatnonzero(is_doubled) + 1
+            edges = np.delete(places, np.r_[doubled, doubled + 1])
+        else:
+            edges = np.cumsum(list(map(len, self._quoted_cell.split(data))))[:-1]
         if self._dialect.delimiter == "\t" and not self.has_needless_quotes:
-            cells = b"\0".join([b"", *pieces[1::2], b""])
-            self.has_needless_quotes = bool(_NEEDLESS_QUOTES.search(cells))
+            cells = zip(edges[::2].tolist(), edges[1::2].tolist(), strict=False)
+            self.has_needless_quotes = any(_NEEDLESS_QUOTES.fullmatch(data, *at) for at in cells)
+        ends = edges[1::2][edges[1::2] < len(data)]
+        strays = ends[~self._ends_a_cell[array[ends]]]
         return _Quotes(edges, next(iter(strays), None), bool((array[ends - 1] == ord(" ")).any()))
 
     def _find_rows(self, window: Window, first: int, quotes: _Quotes) -> tuple[np.ndarray, ...]:
-        """The starts, stops and lines of the whole rows, none of which Arrow tells.
+        """Where each whole row starts and stops, and its line. Arrow does not tell these.
 
         Rows of nothing but spaces and delimiters are left out.
         """
@@ -218,8 +230,9 @@ class CsvReading:
             self.joined_line = self.joined_line or window.line_at(first + breaks[joined[0]])
             self.joined_cells += len(np.unique(places[joined]))
         window.used = first + int(bounds[-1])
-        is_content = np.frombuffer(data.translate(self._is_content), bool, bounds[-1])
-        kept = np.logical_or.reduceat(is_content, bounds[:-1])
+        kept = ~self._is_blank[array[bounds[:-1]]]
+        if (~kept & (np.diff(bounds) > 1)).any():  # Such a row may have text further on.
+            kept = ~np.logical_and.reduceat(self._is_blank.take(array[: bounds[-1]]), bounds[:-1])
         starts, stops = bounds[:-1][kept], bounds[1:][kept]
         newlines = breaks[array[breaks] == ord(window.newline)]
         return first + starts, first + stops, window.line_at(first) + newlines.searchsorted(starts)
@@ -239,7 +252,7 @@ class CsvReading:
         """The cells of these rows, as one array of strings for each column."""
         gaps = np.flatnonzero(starts[1:] > stops[:-1] + 1)  # Arrow passes over an empty line.
         spans = zip(starts[np.r_[0, gaps + 1]], stops[np.r_[gaps, -1]], strict=True)
-        rows = b"".join(window.data[start:stop] for start, stop in spans)
+        rows = b"".join(memoryview(window.data)[start:stop] for start, stop in spans)
         if is_padded:
             rows = self._padded_cell.sub(rb"\1", rows)
         if self._backslashes:
@@ -268,7 +281,7 @@ class CsvReading:
                 starts[row],
                 f"expected {width} cells, for {self.names!r:.200}, and found {found[2]}. Correct "
                 "the row: a cell that holds the delimiter or a newline must be in quotes."
-                + (f" {TITLE_HINT}" if self._rows + row < SAMPLE_LINES else ""),
+                + (f" {TITLE_HINT}" if self._rows + row < TOP_LINES else ""),
             ) from None
         self._rows += len(starts)
         return [pa.concat_arrays(column.chunks) for column in table.columns]

@@ -10,8 +10,11 @@ import yaml
 
 from anyloader import _storage as storage
 from anyloader._core.errors import suggest
+from anyloader._sources.file_names import CODECS, OTHER_PACKING, endings
+from anyloader._sources.spark_parts import check_parts
 from anyloader._sources.splits import expand_one_split
-from anyloader._sources.tables.options import CODECS, FORMATS, OTHER_PACKING, endings
+from anyloader._sources.tables.options import FORMATS
+from anyloader._sources.windows import unpacked
 from anyloader._storage.locations import bare
 
 _ENDINGS = [form + packing for packing in ("", *CODECS, *OTHER_PACKING) for form in FORMATS]
@@ -98,34 +101,21 @@ def _without_leftovers(place: str, names: dict[str, str]) -> dict[str, str]:
             for listed in state.get("_data_files", ()):
                 if (file := folder + listed["filename"]) not in kept:
                     raise FileNotFoundError(f"{place} lacks {file}. Finish saving or copying it.")
-    if os.path.isdir(place):
-        empty = {at for f in set(map(os.path.dirname, kept.values())) for at in _empty_parts(f)}
-        kept = {name: at for name, at in kept.items() if at not in empty} or kept
+    check_parts(place, kept.values())
+    kept = {name: at for name, at in kept.items() if not _is_empty_first_part(at)} or kept
     if not kept:
         raise FileNotFoundError(f"{place} has no table: {next(iter(names))} holds no rows.")
     return kept
 
 
-def _empty_parts(folder: str) -> list[str]:
-    """The file of no bytes that Spark writes for an empty first part. A missing part is refused.
-
-    Spark skips the numbers of other empty parts, so only a checksum shows that one is missing.
-    """
-    entries = os.listdir(folder)
-    stems = {name.partition(".")[0] for name in entries}
-    for name in entries:
-        if (checksum := re.fullmatch(r"\.(part-[^.]*).*\.crc", name)) and checksum[1] not in stems:
-            raise FileNotFoundError(
-                f"{folder} has the checksum of {checksum[1]}, but lacks that part. Finish copying "
-                "it. To read only the parts that are there, pass them as a list."
-            )
-    first = (f"{folder}/{name}" for name in entries if name.startswith("part-00000"))
-    return [at for at in first if "_SUCCESS" in entries and not os.path.getsize(at)]
+def _is_empty_first_part(location: str) -> bool:
+    """Spark always writes a first part, which has no bytes if its task had no rows."""
+    folder, name = os.path.split(location)
+    is_first = name.startswith("part-00000") and os.path.isfile(f"{folder}/_SUCCESS")
+    return is_first and not os.path.getsize(location)
 
 
 def _unpacks_to(packed: str, other: str) -> bool:
-    from anyloader._sources.tables.reading import unpacked  # It imports Arrow.
-
     with unpacked(packed) as first, unpacked(other) as second:
         while (data := first.read(1 << 20)) == second.read(1 << 20):
             if not data:

@@ -25,12 +25,13 @@ from anyloader._sources.tables.columns import (
     TEXT,
     TYPED,
     WIDE,
+    Block,
     Kinds,
     number_paths,
 )
 from anyloader._sources.tables.reading import TableFile
 from anyloader._sources.tables.values import arrow_file, as_json, from_bytes, from_numpy, view
-from anyloader._sources.tables.windows import Block, Window, windows
+from anyloader._sources.windows import Window, windows
 
 _SHAPE = "A table is an array of objects, or one object on each line."
 _ENDLESS = (
@@ -65,7 +66,7 @@ _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa
 def read_json(file: TableFile, encoding: str | None) -> Iterator[tuple[Window, list[Block]]]:
     """Each window that has rows, with those rows."""
     in_array, is_closed = None, False
-    for window in windows(file, encoding, _ENDLESS):
+    for window in windows(file.location, file.stamp, encoding, _ENDLESS):
         if in_array is not None and window.cuts_a_long_row(_MEMBER, ","):
             continue
         if in_array is None and (opening := re.match(rb"\s*(\S)", window.data)):

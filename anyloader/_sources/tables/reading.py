@@ -1,17 +1,16 @@
 """Opening a table's files, with errors that name them, and noticing when one has changed."""
 
-import lzma
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 import pyarrow as pa
 from xxhash import xxh3_64
 
 from anyloader._core.errors import bad_sample
-from anyloader._sources.tables.options import CODECS, endings
+from anyloader._sources.windows import is_from_storage
 from anyloader._storage import Stamp, is_remote, local, open_file, stamp, stamps
 from anyloader._storage.index import Index, cached_index
 from anyloader._storage.retries import changed
@@ -99,36 +98,11 @@ def refuse_placeholder(file: TableFile) -> None:
 
 
 @contextmanager
-def unpacked(location: str, version: Stamp | None = None) -> Iterator[Any]:
-    """A binary stream of a text file, decompressed as the end of its name says."""
-    with open_file(location, version) as file:
-        if (codec := CODECS.get(endings(location)[1])) is None:
-            yield file
-            return
-        unpack = (
-            lzma.open if codec == "xz" else partial(pa.CompressedInputStream, compression=codec)
-        )
-        try:
-            yield unpack(file)
-        except (OSError, EOFError, lzma.LZMAError) as error:
-            if _is_the_stores(error):
-                raise
-            raise ValueError(
-                f"{location} is cut short, damaged or not {codec} ({error}). Copy it again."
-            ) from None
-
-
-@contextmanager
 def as_damage(origin: str, format: str = "Parquet") -> Iterator[None]:
     """Arrow's complaints as a bad sample. It passes on those of the storage as they are."""
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeError, LookupError, OverflowError) as error:
-        if _is_the_stores(error) or isinstance(error, MemoryError):
+        if is_from_storage(error) or isinstance(error, MemoryError):
             raise
         raise bad_sample(origin, f"this is damaged or not {format} ({error})") from None
-
-
-def _is_the_stores(error: Exception) -> bool:
-    """Arrow reports bad data as an OSError too, but as a plain one with no number."""
-    return isinstance(error, OSError) and (type(error) is not OSError or error.errno is not None)

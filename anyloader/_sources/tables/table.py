@@ -9,7 +9,7 @@ from anyloader._core.errors import check_integer
 from anyloader._core.kinds import Kind, implied_kind
 from anyloader._dataset.dataset import Dataset
 from anyloader._media.decoding import Decoding, ImageOptions
-from anyloader._sources.file_names import IMAGE_EXTENSIONS
+from anyloader._sources.file_names import CODECS, IMAGE_EXTENSIONS, endings
 from anyloader._sources.image_paths import as_root
 from anyloader._sources.tables.columns import (
     BYTES,
@@ -27,9 +27,9 @@ from anyloader._sources.tables.columns import (
     decide,
     merge_kinds,
 )
-from anyloader._sources.tables.csv_header import UnsureOfHeaderError
+from anyloader._sources.tables.csv_layout import UnsureOfHeaderError
 from anyloader._sources.tables.finding import find_tables
-from anyloader._sources.tables.options import CODECS, FORMATS, TextOptions, endings
+from anyloader._sources.tables.options import FORMATS, TextOptions
 from anyloader._sources.tables.source import Part, Table, check_known, name_of, text_only_remedy
 from anyloader._storage import Locations
 from anyloader._storage.locations import each_of
@@ -119,7 +119,14 @@ def table(
     try:
         parts, lists_images = _open_parts(paths, split, options)
     except UnsureOfHeaderError as error:
-        if {image_column, *(columns or ()), *(types or ()), *(fill or ())}.isdisjoint(error.names):
+        is_chosen = image_column != "image" or image_root is not None
+        named = {
+            image_column if is_chosen else None,
+            *(columns or ()),
+            *(types or ()),
+            *(fill or ()),
+        }
+        if named.isdisjoint(error.names):
             raise
         # The caller has named one of its cells as a column.
         parts, lists_images = _open_parts(paths, split, options._replace(header=True))

@@ -17,15 +17,16 @@ from xxhash import xxh3_64
 
 from anyloader._core.digest import digest
 from anyloader._core.errors import PipelineError
+from anyloader._sources.file_names import endings
 from anyloader._sources.pieces import Pieces
 from anyloader._sources.tables import arrow_cache
-from anyloader._sources.tables.columns import NESTED, NULL, ColumnType, Kinds, merge_kinds
+from anyloader._sources.tables.columns import NESTED, NULL, Block, ColumnType, Kinds, merge_kinds
 from anyloader._sources.tables.csv_rows import read_csv
 from anyloader._sources.tables.json_rows import check_width, not_rows, read_json
-from anyloader._sources.tables.options import TextOptions, endings
+from anyloader._sources.tables.options import TextOptions
 from anyloader._sources.tables.reading import TableFile, refuse_placeholder, table_files
 from anyloader._sources.tables.values import JsonValues, Values, as_json, from_numpy
-from anyloader._sources.tables.windows import Block, Window
+from anyloader._sources.windows import Window
 from anyloader._storage import Stamp
 from anyloader._storage.disk_cache import disk_cache
 from anyloader._storage.index import Index, cached_index
@@ -78,7 +79,7 @@ class TextFiles:
         is_packed = any(endings(location)[1] for location in locations)
         self._on_disk = is_packed or sum(each.size for each in known.values()) > _SMALL_BYTES
         self._open: arrow_cache.OpenRuns[_Run] = arrow_cache.OpenRuns()
-        index = cached_index("text4", (locations, is_json, options), lambda _: self._scan(), known)
+        index = cached_index("text5", (locations, is_json, options), lambda _: self._scan(), known)
         self.kinds: dict[str, Kinds] = index.notes["kinds"]
         self.digest: str = index.notes["digest"]
         self._keys, self._files = index.arrays["keys"].tolist(), index.arrays["files"].tolist()

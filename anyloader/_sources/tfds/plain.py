@@ -27,6 +27,7 @@ from anyloader._dataset.dataset import Dataset
 from anyloader._dataset.source import BuiltInSource
 from anyloader._media.decoding import Decoding, ImageOptions
 from anyloader._sources.pieces import Pieces
+from anyloader._sources.spark_parts import check_parts
 from anyloader._sources.splits import expand_one_split
 from anyloader._sources.tfds import records
 from anyloader._sources.tfds.example import parse_example
@@ -268,6 +269,7 @@ def _candidates(paths: storage.Locations) -> dict[str, bool]:
             locations = [each for each in locations if not _UNFINISHED.search(each)]
         named = [each for each in locations if each == pattern or SHARD_NAME.search(bare(each))]
         check_series(pattern, named)  # Again, since a shard's .idx file may have stood in for it.
+        check_parts(pattern, locations)
         if twice := next((each for each in locations if each in found), None):
             raise ValueError(f"{twice} is named twice. To repeat its samples, use concat().")
         found |= dict.fromkeys(locations, False) | dict.fromkeys(named, True)

@@ -13,15 +13,10 @@ from anyloader._core.errors import check_integer
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
 from anyloader._dataset.source import BuiltInSource
+from anyloader._sources.header import TOP_LINES, rank_delimiters
+from anyloader._sources.lines import DELIMITERS, Line, as_integer, read_lines
 from anyloader._sources.video.frame_list import FrameList, missing_video
-from anyloader._sources.video.lines import (
-    DELIMITERS,
-    HEADER_LINES,
-    Line,
-    Location,
-    as_integer,
-    read_lines,
-)
+from anyloader._sources.video.paths import Location
 from anyloader._storage import resolve
 from anyloader._storage.index import DependOn, Index, cached_index
 
@@ -148,12 +143,11 @@ def _rows(location: str) -> Iterator[_Row]:
     started = False
     for count, line in enumerate(read_lines(location)):
         bare = line._replace(text=line.text.lstrip(DELIMITERS))
-        delimiters = [each for each in "\t;|," if each in line.text] or [" "]
-        cells = max(map(bare.cells, delimiters), key=_fit)
+        cells = bare.cells(next(iter(rank_delimiters([bare], DELIMITERS)), " "))
         second = as_integer(cells[1]) if len(cells) > 1 else None
         corners = tuple(cells[2:6])
         values = list(map(_number, corners))
-        if not started and count < HEADER_LINES and second is None and all(map(math.isnan, values)):
+        if not started and count < TOP_LINES and second is None and all(map(math.isnan, values)):
             continue  # A title or a header.
         started = True
         if second is not None and not any(cells[2:]):
@@ -171,11 +165,6 @@ def _rows(location: str) -> Iterator[_Row]:
             raise line.error("x1, y1, x2 and y2 must be shares of the frame, from 0 to 1.")
         number = as_integer(action)
         yield _Row(line, cells[0], second, corners, None if number == -1 else number, last)
-
-
-def _fit(cells: list[str]) -> int:
-    """How much a way to split a line makes it look like a row: the numbers where they belong."""
-    return sum(not math.isnan(_number(cell)) for cell in cells[1:6])
 
 
 def _number(text: str) -> float:

@@ -18,16 +18,9 @@ from anyloader._media.image import open_image_file
 from anyloader._media.pixels import Pixels
 from anyloader._media.video.frames import open_frames
 from anyloader._media.video.timing import as_rate
-from anyloader._sources.video.lines import (
-    DELIMITERS,
-    HEADER_LINES,
-    Line,
-    Location,
-    as_integer,
-    read_lines,
-    root_for,
-    under,
-)
+from anyloader._sources.header import TOP_LINES, rank_delimiters
+from anyloader._sources.lines import DELIMITERS, Line, as_integer, read_lines
+from anyloader._sources.video.paths import Location, root_for, under
 from anyloader._storage import is_remote, open_file, prefetch_files, resolve
 from anyloader._storage.index import DependOn, Index, Strings, cached_index
 
@@ -131,7 +124,7 @@ def _records(location: str) -> Iterator[tuple[str, ...]]:
         elif record and not above:
             above = None
             yield record
-        elif above is not None and not record and len(above) < HEADER_LINES:
+        elif above is not None and not record and len(above) < TOP_LINES:
             above.append(line)
         else:
             raise (above[0] if above else line).error(
@@ -141,7 +134,7 @@ def _records(location: str) -> Iterator[tuple[str, ...]]:
 
 
 def _record(line: Line) -> tuple[str, ...] | None:
-    for delimiter in f" {DELIMITERS}":
+    for delimiter in rank_delimiters([line], f"{DELIMITERS} "):
         cells = line._replace(text=line.text.strip(DELIMITERS)).cells(delimiter)
         if len(cells) < 4 or not cells[0] or None in map(as_integer, cells[1:3]):
             continue

@@ -4,27 +4,21 @@ import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from anyloader._core.digest import digest
 from anyloader._core.errors import Origin
-from anyloader._sources.file_names import VIDEO_EXTENSIONS
-from anyloader._sources.tables.options import FORMATS, endings
+from anyloader._sources.file_names import VIDEO_EXTENSIONS, endings
+from anyloader._sources.header import TOP_LINES, Header, find_headers, trimmed
+from anyloader._sources.lines import DELIMITERS, Line, as_integer, read_lines, unquoted
+from anyloader._sources.tables.options import FORMATS
 from anyloader._sources.tables.source import Table
 from anyloader._sources.tables.table import table
-from anyloader._sources.video.lines import (
-    DELIMITERS,
-    HEADER_LINES,
-    Line,
-    as_integer,
-    read_lines,
-    under,
-    unquoted,
-)
 from anyloader._sources.video.list_columns import Roles, find_roles, role_of
+from anyloader._sources.video.paths import under
 from anyloader._storage import exists, is_remote
 from anyloader._storage.index import DependOn, Index, Strings, cached_index
 
@@ -60,22 +54,27 @@ class ListFile:
     ) -> None:
         self.location, self._separator = location, separator
         self.roles: Roles | None = None
-        self._options: dict[str, Any] = {}
-        self._skipped, self._delimiter = 0, ""
+        self._header: Header | None = None
+        self._skipped = 0  # The number of the last line above the rows.
         names: Sequence[str] = ()
         form, packing = endings(location)
         if packing or FORMATS.get(form, "csv") != "csv":
             names = self.read_table(None).fields
             self.roles = find_roles(location, names, (), roles)
-        elif header := self._find_header(root, roles):
-            names, first = header
-            videos = (name for name, cell in zip(names, first, strict=False) if _is_video(cell))
-            self.roles = find_roles(location, names, list(videos), roles)
-        elif roles:
-            raise ValueError(f"{location} has no header that names the columns in roles={roles}.")
+        else:
+            with closing(read_lines(location)) as lines:
+                top = list(islice(lines, TOP_LINES))
+            self._header = header = _header_among(top, root, separator, roles)
+            self._skipped = header.line.number if header else _end_of_title(top, root)
+            if header:
+                names = header.names
+                videos = compress(names, map(_is_video, header.first_row))
+                self.roles = find_roles(location, names, list(videos), roles)
+            elif roles:
+                raise ValueError(f"{location} has no header with the columns of roles={roles}.")
         self.others = [n for n in names if n and self.roles and n not in self.roles.columns]
         self._table: Table | None = None
-        if self.roles and (not self._delimiter or list(names) != list(self.roles[:2])):
+        if self.roles and (not self._header or list(names) != list(self.roles[:2])):
             columns = self.roles.columns
             self._table = self.read_table(columns, dict.fromkeys(columns, str))
         key = location, separator, self.roles, self._skipped
@@ -88,10 +87,11 @@ class ListFile:
         fill: Mapping[str, Any] | None = None,
     ) -> Table:
         """These columns of the list, by the rules of `table`."""
-        data = table(
-            self.location, None, None, columns=columns, types=types, fill=fill, **self._options
-        )
-        return cast(Table, data.source)
+        options: dict[str, Any] = {"columns": columns, "types": types, "fill": fill}
+        if self._header:
+            options |= {"format": "csv", "delimiter": self._header.delimiter, "header": True}
+            options["skip_lines"] = self._skipped - 1
+        return cast(Table, table(self.location, None, None, **options).source)
 
     def locate_name(self, place: int) -> str:
         """Where the class name at this place of the note `names` first comes."""
@@ -103,33 +103,6 @@ class ListFile:
             return self._table.locate(row)
         return f"{self.location}, line {self.index.arrays['lines'][row]}"
 
-    def _find_header(
-        self, root: str, roles: Mapping[str, str | None]
-    ) -> tuple[list[str], list[str]] | None:
-        """The cells of any header and of the first row. This notes how many lines are no rows."""
-        with closing(read_lines(self.location)) as lines:
-            top = list(islice(lines, HEADER_LINES))
-        one_character = self._separator and len(self._separator) == 1
-        delimiters = self._separator if one_character else f"{DELIMITERS} "
-        for place, line in enumerate(top):
-            if _PATH.match(line.text):
-                break
-            below = top[place + 1 : place + 2]
-            for delimiter in delimiters or "":
-                names = _trimmed(line.cells(delimiter))
-                first = _trimmed(below[0].cells(delimiter)) if below else []
-                if _is_header(names, first, delimiter, roles) and not _names_a_file(line, root):
-                    self._skipped, self._delimiter = line.number, delimiter
-                    self._options = {"format": "csv", "delimiter": delimiter, "header": True}
-                    self._options["skip_lines"] = line.number - 1
-                    return names, first
-        # Lines above the first path are a title, unless they could be rows.
-        for line in top if any(_PATH.match(line.text) for line in top) else ():
-            if _PATH.match(line.text) or _RECORD.search(line.text) or _names_a_file(line, root):
-                break
-            self._skipped = line.number
-        return None
-
     def _scan(self, depend_on: DependOn) -> Index:
         depend_on(self.location)
         if self._table is not None and self.roles:
@@ -140,7 +113,7 @@ class ListFile:
             for line in read_lines(self.location):
                 if line.number > self._skipped:
                     numbers.append(line.number)
-                    cells = _trimmed(line.cells(self._delimiter)) if self._delimiter else []
+                    cells = trimmed(line.cells(self._header.delimiter)) if self._header else []
                     is_plain = len(cells) == 2
                     yield _Row(cells[0], cells[1]) if is_plain else _split(line, self._separator)
 
@@ -152,24 +125,28 @@ def _is_video(cell: str) -> bool:
     return cell.lower().endswith(VIDEO_EXTENSIONS) and not is_remote(cell)
 
 
-def _trimmed(cells: list[str]) -> list[str]:
-    """Without the empty cells that a spreadsheet leaves at the end."""
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+def _header_among(
+    top: list[Line], root: str, separator: str | None, given: Mapping[str, str | None]
+) -> Header | None:
+    """The first header that has a column of videos."""
+    delimiters = separator if separator and len(separator) == 1 else f"{DELIMITERS} "
+    for header in find_headers(top, delimiters, lambda n: role_of(n) or n in given.values()):
+        has_videos = "video" in map(role_of, header.names) or given.get("video") in header.names
+        if header.delimiter != " ":
+            has_videos = has_videos or any(map(_is_video, header.first_row))
+        if has_videos and header.names[-1].lower() != "list":  # "Video list" is a title.
+            return None if _names_a_file(header.line, root) else header
+    return None
 
 
-def _is_header(
-    names: list[str], first: list[str], delimiter: str, given: Mapping[str, str | None]
-) -> bool:
-    """Whether a line names the columns: in known words, or in words above a row of its width."""
-    roles = {role_of(name) for name in names} | {r for r, name in given.items() if name in names}
-    if len(names) < 2 or ("video" in roles and roles - {"video", None}):
-        return len(names) > 1
-    fits = len(first) == len(names) and any(map(_is_video, first))
-    if delimiter == " ":  # Any title has spaces in it.
-        return fits and "video" in roles and names[-1].lower() != "list"
-    return "video" in roles or (fits and all(not name or name[0].isalpha() for name in names))
+def _end_of_title(top: list[Line], root: str) -> int:
+    """The number of the last line above the first path that cannot be a row, or 0."""
+    end = 0
+    for line in top if any(_PATH.match(line.text) for line in top) else ():
+        if _PATH.match(line.text) or _RECORD.search(line.text) or _names_a_file(line, root):
+            break
+        end = line.number
+    return end
 
 
 def _names_a_file(line: Line, root: str) -> bool:

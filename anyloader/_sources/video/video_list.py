@@ -26,8 +26,8 @@ from anyloader._sources.classes import (
 from anyloader._sources.file_names import VIDEO_EXTENSIONS, same_form
 from anyloader._sources.splits import training_beside
 from anyloader._sources.tables.source import Table
-from anyloader._sources.video.lines import Location, root_for, under
 from anyloader._sources.video.list_files import ListFile
+from anyloader._sources.video.paths import Location, root_for, under
 from anyloader._storage import is_remote, resolve
 from anyloader._storage.index import Strings
 

@@ -6,30 +6,21 @@ the sizes of the windows, and the places where their readers cut them, must neve
 
 import codecs
 import io
+import lzma
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import IO, NamedTuple
-
-import numpy as np
-import pyarrow as pa
+from functools import cached_property, partial
+from typing import IO
 
 from anyloader._core.limits import MAX_COLUMNS, MAX_ROW_BYTES
-from anyloader._sources.tables.columns import Kinds
-from anyloader._sources.tables.reading import TableFile, unpacked
+from anyloader._sources.file_names import CODECS, endings
+from anyloader._storage import Stamp, open_file
 
 _WINDOW_BYTES = 1 << 20
 _GROWN_BYTES = 1 << 23
-_NOT_UTF8 = 'Save it as UTF-8, or pass its encoding, such as encoding="cp1252" or "utf-16".'
-
-
-class Block(NamedTuple):
-    """Consecutive rows: their columns, the kinds of value in each, and each row's line."""
-
-    columns: dict[str, pa.Array]
-    kinds: dict[str, Kinds]
-    lines: np.ndarray
+_NOT_UTF8 = 'Save it as UTF-8. table() also takes an encoding, such as encoding="cp1252".'
 
 
 @dataclass
@@ -48,10 +39,16 @@ class Window:
         """The character that lines are counted by."""
         return "\n" if self.data.find(b"\n", 0, -1) >= 0 else "\r"
 
-    def cuts_a_long_row(self, cell: str, delimiter: str) -> bool:
-        """Whether it has grown for one row, and still ends inside it. Then it is not worth parsing.
+    @property
+    def lines_end(self) -> int:
+        """The place after the last whole line."""
+        return len(self.data) if self.is_last else self.data.rfind(self.newline.encode()) + 1
 
-        Parsing takes many times the memory of the text, which matching the pattern `cell` does not.
+    def cuts_a_long_row(self, cell: str, delimiter: str) -> bool:
+        """Whether this window has grown to hold one long row, and still ends inside that row.
+
+        It is then not worth parsing, which takes many times the memory of the text. `cell` is a
+        pattern for one cell of the row.
         """
         if len(self.data) <= _GROWN_BYTES or self.is_last:
             return False
@@ -75,17 +72,19 @@ class Window:
             raise self.error(start + error.start, f"this is not UTF-8. {_NOT_UTF8}") from None
 
 
-def windows(file: TableFile, encoding: str | None, hint: str) -> Generator[Window]:
+def windows(
+    location: str, version: Stamp | None, encoding: str | None, hint: str
+) -> Generator[Window]:
     """Windows that cover a file. The last ends in a newline. `hint` explains an endless row."""
-    with unpacked(file.location, file.stamp) as stream:
-        read = _as_utf8(file.location, stream, encoding) if encoding else stream.read
+    with unpacked(location, version) as stream:
+        read = _as_utf8(location, stream, encoding) if encoding else stream.read
         data, line = read(_WINDOW_BYTES).removeprefix(codecs.BOM_UTF8), 1
         while True:
             # A long row doubles the window, until it is known to be over the limit.
             size = len(data)
             data += read(min(max(_WINDOW_BYTES, size), MAX_ROW_BYTES + 1 - size))
             is_last = len(data) == size
-            window = Window(file.location, data + b"\n" if is_last else data, line, is_last)
+            window = Window(location, data + b"\n" if is_last else data, line, is_last)
             if (at := data.find(b"\0")) >= 0:
                 problem = f"this is not UTF-8 text: it has a NUL byte. {_NOT_UTF8}"
                 raise window.error(at, problem)
@@ -108,3 +107,30 @@ def _as_utf8(location: str, stream: IO[bytes], encoding: str) -> Callable[[int],
             raise ValueError(f"{location} is not {encoding} ({error}). {_NOT_UTF8}") from None
 
     return read
+
+
+@contextmanager
+def unpacked(location: str, version: Stamp | None = None) -> Iterator[IO[bytes]]:
+    """A binary stream of a text file, decompressed as the end of its name says."""
+    with open_file(location, version) as file:
+        if (codec := CODECS.get(endings(location)[1])) is None:
+            yield file
+            return
+        import pyarrow as pa  # Programs that read no tables need not wait for it.
+
+        unpack = (
+            lzma.open if codec == "xz" else partial(pa.CompressedInputStream, compression=codec)
+        )
+        try:
+            yield unpack(file)
+        except (OSError, EOFError, lzma.LZMAError) as error:
+            if is_from_storage(error):
+                raise
+            raise ValueError(
+                f"{location} is cut short, damaged or not {codec} ({error}). Copy it again."
+            ) from None
+
+
+def is_from_storage(error: Exception) -> bool:
+    """Whether the disk or the store failed. For bad data, Arrow raises a plain OSError."""
+    return isinstance(error, OSError) and (type(error) is not OSError or error.errno is not None)
