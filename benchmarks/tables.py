@@ -9,6 +9,7 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 import anyloader as al
@@ -52,6 +53,28 @@ def scale(folder: Path, options: Any) -> None:
         own, mapped = harness.isolated(partial(worker_megabytes, path, options.workers))
         size = path.stat().st_size / 1e6
         print(f"| {rows:,} | {size:.0f} | {first:.2f} | {second:.3f} | {own:.0f} | {mapped:.0f} |")
+
+
+def opening_and_reading(path: Path) -> tuple[float, float]:
+    """The seconds of a first opening, and then millions of shuffled rows a second, on one core."""
+    import pyarrow  # noqa: F401
+
+    seconds, data = open_seconds(path), al.table(path)
+    batches = np.random.default_rng(0).permutation(len(data)).reshape(-1, 250)
+    start = time.perf_counter()
+    for rows in batches:
+        data.source.read_batch(rows)
+    return seconds, len(data) / (time.perf_counter() - start) / 1e6
+
+
+def formats(folder: Path, options: Any) -> None:
+    peers.convert_captions(lines := peers.write_captions(folder / "rows.jsonl", RATE_ROWS))
+    time.sleep(2)  # The index of a file that has only just been written is not kept.
+    print(f"\n{RATE_ROWS:,} captions and ids, on one core\n{harness.machine()}\n")
+    print("| Format | First open, s | Million rows/s, shuffled |\n|---|---:|---:|")
+    for suffix in (".csv", ".jsonl", ".parquet"):
+        seconds, rate = harness.isolated(partial(opening_and_reading, lines.with_suffix(suffix)))
+        print(f"| {suffix} | {seconds:.2f} | {rate:.1f} |")
 
 
 def torch_peer(make: Any, path: Path, batch_size: int, workers: int) -> harness.Contender:
@@ -177,7 +200,7 @@ def pages(folder: Path, options: Any) -> None:
 
 
 def main() -> None:
-    parts = {"scale": scale, "text": text, "images": images, "pages": pages, "layouts": layouts}
+    parts = {each.__name__: each for each in (scale, formats, text, images, pages, layouts)}
     parser = harness.arguments(__doc__)
     parser.set_defaults(seconds=3, rounds=1)
     parser.add_argument("folder", help="an image folder of JPEG files")

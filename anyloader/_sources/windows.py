@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import IO
 
+import numpy as np
+
 from anyloader._core.limits import MAX_COLUMNS, MAX_ROW_BYTES
 from anyloader._sources.file_names import CODECS, endings
 from anyloader._storage import Stamp, open_file
@@ -59,7 +61,8 @@ class Window:
         return after not in (b"\r", b"\n", b"}")
 
     def line_at(self, at: int) -> int:
-        return self.line + self.data.count(self.newline.encode(), 0, at)
+        before = np.frombuffer(self.data, np.uint8, at)  # NumPy counts faster than `bytes` does.
+        return self.line + int(np.count_nonzero(before == ord(self.newline)))
 
     def error(self, at: int, problem: str) -> ValueError:
         return ValueError(f"{self.location}, line {self.line_at(at)}: {problem}")

@@ -75,6 +75,10 @@ class ColumnType:
     def is_flat(self) -> bool:
         return self.as_text or self.dtype is not None
 
+    @cached_property
+    def is_all_floats(self) -> bool:
+        return self.clean and self.dtype is not None and self.dtype == np.float64
+
     def one(self, value: Any) -> Any:
         """A sample's value. Raises ValueError or OverflowError for one that does not fit."""
         if self.fill is not NO_FILL and (

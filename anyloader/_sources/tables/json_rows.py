@@ -118,7 +118,8 @@ def _flat_lines(window: Window) -> Block | None:
         first = json.loads(data[: data.index(b"\n")])
         if type(first) is not dict or not 0 < len(first) <= MAX_COLUMNS:
             return None
-        check_width(window.location, lines := data.count(b"\n"), len(first), len(data))
+        lines = window.line_at(len(data)) - window.line
+        check_width(window.location, lines, len(first), len(data))
         schema = pa.schema({name: _ARROW_TYPES[type(value)] for name, value in first.items()})
         table = pyarrow.json.read_json(
             arrow_file(data),

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from xxhash import xxh3_64
 
 from anyloader._core.digest import digest
@@ -20,7 +21,15 @@ from anyloader._core.errors import PipelineError
 from anyloader._sources.file_names import endings
 from anyloader._sources.pieces import Pieces
 from anyloader._sources.tables import arrow_cache
-from anyloader._sources.tables.columns import NESTED, NULL, Block, ColumnType, Kinds, merge_kinds
+from anyloader._sources.tables.columns import (
+    NESTED,
+    NULL,
+    TEXT,
+    Block,
+    ColumnType,
+    Kinds,
+    merge_kinds,
+)
 from anyloader._sources.tables.csv_rows import read_csv
 from anyloader._sources.tables.json_rows import check_width, not_rows, read_json
 from anyloader._sources.tables.options import TextOptions
@@ -35,6 +44,9 @@ from anyloader._storage.retries import changed
 
 # A table smaller than this is parsed by each process, and leaves nothing in the cache.
 _SMALL_BYTES = 1 << 18
+# A CSV's floats are stored as text, for `types=` may ask for that, and again as numbers under the
+# column's name with this ending, which no name can have.
+_AS_FLOATS = "\0"
 
 
 class _Run:
@@ -47,6 +59,11 @@ class _Run:
             name: (JsonValues if each.type == pa.binary() else Values)([each])
             for name, each in zip(batch.schema.names, columns, strict=False)
         }
+
+    def many(self, column: ColumnType, rows: np.ndarray) -> np.ndarray | list[Any]:
+        floats = self.columns.get(column.name + _AS_FLOATS) if column.is_all_floats else None
+        values = floats or self.columns.get(column.name)
+        return values.many(rows) if values else [None] * len(rows)
 
 
 @dataclass
@@ -105,18 +122,22 @@ class TextFiles:
         return [found[each.name].one(row) if each.name in found else None for each in columns]
 
     def read(self, rows: np.ndarray, columns: Sequence[ColumnType]) -> list[Any]:
-        return self._runs.gather(rows, partial(self._read_run, [each.name for each in columns]))
+        return self._runs.gather(rows, partial(self._read_run, columns, set()))
 
     def prefetch(self, rows: Iterable[int], names: Sequence[str]) -> None:
         """Nothing is left to fetch: a remote file was read whole when it was parsed."""
 
-    def _read_run(self, names: list[str], number: int, rows: np.ndarray) -> list[Any]:
-        found = self._run(number).columns
-        return [found[name].many(rows) if name in found else [None] * len(rows) for name in names]
+    def _read_run(
+        self, columns: Sequence[ColumnType], checked: set[int], number: int, rows: np.ndarray
+    ) -> list[Any]:
+        """Columns of one run. `checked` gathers the files that this batch has found unchanged."""
+        run = self._run(number, is_checked=self._files[number] in checked)
+        checked.add(self._files[number])
+        return [run.many(column, rows) for column in columns]
 
-    def _run(self, number: int) -> _Run:
-        file = self._files[number]
-        if (now := self._versions[file].stamp_now()) != self._versions[file].stamp:
+    def _run(self, number: int, is_checked: bool = False) -> _Run:
+        version = self._versions[file := self._files[number]]
+        if not is_checked and (now := version.stamp_now()) != version.stamp:
             self._parse_again(file, now)  # It may only have been touched.
         return self._open.get(self._keys[number], partial(self._load, file))
 
@@ -223,8 +244,8 @@ class TextFiles:
 
     def _join(self, blocks: list[Block]) -> pa.RecordBatch:
         """One batch. A column whose type differs between the blocks goes back to being text."""
-        names, columns = [*{name: None for block in blocks for name in block.columns}], []
-        for name in names:
+        columns = {}
+        for name in dict.fromkeys(name for block in blocks for name in block.columns):
             arrays = [
                 each.columns[name] if name in each.columns else as_json([None] * len(each.lines))
                 for each in blocks
@@ -233,9 +254,12 @@ class TextFiles:
                 arrays = [array.cast(pa.string()) for array in arrays]
             elif len({array.type for array in arrays}) > 1:
                 arrays = [a if a.type == pa.binary() else as_json(a.to_pylist()) for a in arrays]
-            columns.append(pa.concat_arrays(arrays))
+            columns[name] = cells = pa.concat_arrays(arrays)
+            kinds = {kind for block in blocks for kind in block.kinds.get(name, ())}
+            if not self._is_json and "float64" in kinds and not kinds & {TEXT, NULL, "bool"}:
+                columns[name + _AS_FLOATS] = pc.ascii_trim(cells, " ").cast(pa.float64())
         lines = from_numpy(np.concatenate([block.lines for block in blocks]))
-        return pa.RecordBatch.from_arrays([*columns, lines], [*names, "line"])
+        return pa.RecordBatch.from_arrays([*columns.values(), lines], [*columns, "line"])
 
     def _keep(self, key: int, batch: pa.RecordBatch) -> pa.RecordBatch:
         """The same rows, in a file unless the table is small."""

@@ -6,15 +6,19 @@ second and 60 MB. These work on the arrays' buffers instead.
 
 import json
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from anyloader._sources.pieces import Pieces
 
 # For fewer rows than this, a call of Arrow's `take` costs more than it saves.
 _FEW_ROWS = 12
+_arrow_type = cache(pa.from_numpy_dtype)
+_TAKE = pc.get_function("array_take")  # `Array.take` costs several microseconds more.
 
 
 class Values:
@@ -47,7 +51,9 @@ class Values:
         """The values of some rows: a list, or an array where they are numbers with no gaps."""
         if self._has_vectors or self._has_tensors:
             return [self.one(row) for row in rows.tolist()]
-        if len(self._chunks) > 1 and len(rows) < _FEW_ROWS * len(self._chunks):
+        if len(self._chunks) == 1:
+            return self._take(0, rows)[0]
+        if len(rows) < _FEW_ROWS * len(self._chunks):
             numbers = self._pieces.starts.searchsorted(rows, "right") - 1
             places = zip(
                 numbers.tolist(), (rows - self._pieces.starts[numbers]).tolist(), strict=True
@@ -61,7 +67,7 @@ class Values:
         chunk = self._chunks[number]
         if len(rows) < _FEW_ROWS:
             return [[chunk[row].as_py() for row in rows.tolist()]]
-        return [chunk.take(from_numpy(rows)).to_pylist()]
+        return [_TAKE.call([chunk, from_numpy(rows)]).to_pylist()]
 
 
 class JsonValues(Values):
@@ -107,7 +113,7 @@ def view(array: pa.Array) -> np.ndarray | None:
 def from_numpy(numbers: np.ndarray) -> pa.Array:
     """A flat Arrow array of the same numbers."""
     buffer = pa.py_buffer(np.ascontiguousarray(numbers))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), numbers.size, [None, buffer])
+    return pa.Array.from_buffers(_arrow_type(numbers.dtype), numbers.size, [None, buffer])
 
 
 def from_bytes(values: list[bytes], kind: pa.DataType) -> pa.Array:
