@@ -4,6 +4,7 @@ import os
 import pytest
 
 from tests.helpers import write_folder
+from tests.ray_cluster import started
 
 # Before any test imports JAX.
 os.environ["XLA_FLAGS"] = (
@@ -25,3 +26,10 @@ def private_cache(tmp_path_factory):
 def folder(tmp_path_factory):
     """An image folder of 42 small JPEGs of many sizes, in 3 classes."""
     return write_folder(tmp_path_factory.mktemp("images") / "all", ["ant", "bee", "cat"], 14)
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(private_cache):
+    """Two Ray nodes with a CPU each, to which this process is connected. See ray_cluster.py."""
+    with started() as cluster:
+        yield cluster

@@ -5,6 +5,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+from anyloader._core import copies
 from anyloader._core.errors import PipelineError
 
 
@@ -22,14 +23,16 @@ class HeldFile:
 
     def __getstate__(self) -> tuple[Any, ...]:
         status = os.stat(self.name())
-        return self.path, self._link, self._inode, (status.st_size, status.st_mtime_ns)
+        return self.path, self._link, self._inode, (status.st_mtime_ns, status.st_size)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.path, self._link, self._inode, version = state
         if found := self._find():
             return self._hold(found)
+        copies.witness.note_read(self.path)
         status = os.stat(self.path)  # On another machine, the same file has other numbers.
-        if (status.st_size, status.st_mtime_ns) != version:
+        is_alike = (status.st_mtime_ns, status.st_size) == version
+        if not is_alike and not copies.witness.is_faithful(self.path, status, version):
             raise self._replaced()
         return self._hold(self.path)
 

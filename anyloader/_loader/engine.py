@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,12 @@ from anyloader._core.digest import digest
 from anyloader._core.errors import PipelineError
 from anyloader._dataset.dataset import Dataset
 from anyloader._dataset.order import bind
+from anyloader._loader.arrival import finish_batch
 from anyloader._loader.locks import Lock
 from anyloader._loader.options import Options
 from anyloader._loader.progress import Pass
 from anyloader._loader.read_ahead import Foresight, ReadAhead, StepRows, reads_ahead
+from anyloader._loader.second_opinion import SecondOpinion
 from anyloader._loader.work import BatchWork
 from anyloader._orders.weighted import Weighted
 from anyloader._workers.handle import SlotMemory
@@ -88,16 +90,24 @@ class Engine:
                 "num_epochs=None and stop after some steps, or give the mix a steps_per_epoch."
             )
         joined = not isinstance(placement, Ranks)
-        self.maker = BatchMaker(
+        maker = partial(
+            BatchMaker,
             data,
             options.collate_fn,
             options.on_error,
             options.with_valid,
-            defer_normalize,
-            joined,
-            options.with_index,
-            channels_last,
+            joined=joined,
+            with_index=options.with_index,
+            channels_last=channels_last,
         )
+        self.maker = maker(defer_normalize=defer_normalize)
+        # Images cross the network as bytes, whether or not a device then finishes them.
+        is_remote = isinstance(options.workers, RayWorkers)
+        finishes = is_remote and not defer_normalize and options.collate_fn is None
+        self._finish = finish_batch if finishes else None
+        theirs = maker(defer_normalize=True) if finishes else self.maker
+        self._work = BatchWork(self.sampler, theirs, options.order, options.worker_init_fn)
+        self._second_opinion = SecondOpinion(self._work, options.timeout)
         self._foresight = Foresight(self.sampler, placement.rows)
         self._read_ahead = ReadAhead(self.sampler, data._reader)
         self.pool: Pool | None = None
@@ -130,6 +140,7 @@ class Engine:
         self._check_unchanged()
         try:
             if self.pool and self.pool.is_open and self.pool.refresh():
+                self._second_opinion.close()
                 self.ahead, self._copies = None, self._copies + 1
         except Unsendable as error:
             self._do_without_workers(error)
@@ -152,6 +163,8 @@ class Engine:
         if not self.pool:
             return self.build_here(at, self._upcoming(at, 1)), None
         result = self.pool.get(at, self.locate)
+        if result.place and (failures := result.value.failures):
+            self._second_opinion.check(*self.locate(at)[1], failures, result.place)
         return result.value, result.memory
 
     def is_ready(self, at: Cursor) -> bool:
@@ -161,6 +174,7 @@ class Engine:
     def close(self) -> None:
         if self.pool:
             self.pool.close()
+        self._second_opinion.close()
         self.pool, self.ahead, self.has_started = None, None, False
 
     def _upcoming(self, at: Cursor, workers: int) -> tuple[StepRows, ...]:
@@ -189,10 +203,10 @@ class Engine:
             return
         options = self.options
         self.ahead, self._copies = None, self._copies + 1
-        work = BatchWork(self.sampler, self.maker, options.order, options.worker_init_fn)
         workers = options.workers if isinstance(options.workers, RayWorkers) else self.workers
         try:
-            self.pool = Pool(work, launcher_for(workers), self.window, options.timeout)
+            launcher = launcher_for(workers, self._finish)
+            self.pool = Pool(self._work, launcher, self.window, options.timeout)
         except Unsendable as error:
             self._do_without_workers(error)
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
+from anyloader._core import copies
 from anyloader._core.errors import bad_sample
 from anyloader._storage.locations import Stamp
 from anyloader._storage.retries import changed
@@ -44,6 +45,7 @@ class _FileStamp(Stamp):
 
 
 def stamp(path: str) -> Stamp:
+    copies.witness.note_read(path)
     status = os.stat(path)
     # The change time also catches a copy that kept the older file's size and date.
     found = _FileStamp(status.st_mtime_ns, status.st_ctime_ns, status.st_size)
@@ -53,15 +55,17 @@ def stamp(path: str) -> Stamp:
 
 def check_unchanged(path: str, status: os.stat_result, version: Stamp) -> None:
     """Refuse a file that was written or replaced. A new owner, mode or link does no harm."""
-    if (status.st_mtime_ns, status.st_size) != (version.date, version.size) or (
+    differs = (status.st_mtime_ns, status.st_size) != (version.date, version.size) or (
         status.st_ctime_ns != version.version
         and isinstance(version, _FileStamp)
         and status.st_ino != version.inode
-    ):
+    )
+    if differs and not copies.witness.is_faithful(path, status, version):
         raise changed(path)
 
 
 def read_file(path: str) -> bytes:
+    copies.witness.note_read(path)
     try:
         descriptor = os.open(path, os.O_RDONLY)  # `open` makes twice as many system calls.
         try:
@@ -110,4 +114,5 @@ class _KeptFile:
 
 @lru_cache(maxsize=_OPEN_FILES)
 def _kept_open(path: str, version: object) -> _KeptFile:
+    copies.witness.note_read(path)
     return _KeptFile(os.open(path, os.O_RDONLY))

@@ -53,8 +53,11 @@ class Pickler(cloudpickle.Pickler):
                 return NotImplemented
             # Such as bfloat16, which NumPy would copy into the pickle.
             return np.ndarray.view, (value.view(f"u{value.itemsize}"), value.dtype)
-        if isinstance(value, type) and self._names_classes and value in _numbers_in_trainer:
-            return _own_class, (_numbers_in_trainer[value],)
+        if isinstance(value, type) and self._names_classes:
+            if value in _numbers_in_trainer:
+                return _own_class, (_numbers_in_trainer[value],)
+            if _classes_by_number.get(id(value)) is value:  # The trainer pickles for itself.
+                return _own_class, (id(value),)
         torch = sys.modules.get("torch")
         if torch and type(value) is torch.Tensor:
             try:
@@ -72,6 +75,7 @@ class PipelinePickler(Pickler):
     """
 
     _names_classes = False
+    _names_indexes = True
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -100,7 +104,7 @@ class PipelinePickler(Pickler):
     def _reduce_mapped(self, array: np.ndarray) -> Any:
         if array.nbytes < _SHARE_FROM_BYTES:
             return NotImplemented
-        if place := reduce_view(array):
+        if self._names_indexes and (place := reduce_view(array)):
             return place
         root: Any = array
         while isinstance(root.base, np.ndarray):
@@ -111,6 +115,12 @@ class PipelinePickler(Pickler):
         self.mapped.append(array)
         offset = root.offset + address(array) - address(root)
         return np.ndarray, (array.shape, array.dtype, file, offset, array.strides)
+
+
+class PortablePickler(PipelinePickler):
+    """For workers on other machines, which lack the indexes in the cache of this one."""
+
+    _names_indexes = False
 
 
 class _WholeFile:

@@ -108,7 +108,7 @@ def collect(pipeline_modules: Iterable[str]) -> list[Variable]:
         names = object.__getattribute__(module, "__dict__")
         if not isinstance(file := names.get("__file__"), str) or names.get("__name__") != name:
             continue
-        if _is_users(name, file):
+        if is_users(name, file):
             # Its name comes too, so that workers watch the import of a module without variables.
             values: Iterable[tuple[Route, Any]]
             values = [(("__name__",), name), *_members(name, names, (), True)]
@@ -231,7 +231,7 @@ def _is_left_alone(module: str) -> bool:
 
 
 @cache
-def _is_users(module: str, file: str) -> bool:
+def is_users(module: str, file: str) -> bool:
     """Whether a module is the user's own code, and neither Python's nor a package's."""
     if _is_left_alone(module) or not file.endswith(".py"):
         return False

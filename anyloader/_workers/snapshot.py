@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyloader._storage.schemes import StoreSettings
-from anyloader._workers import pickling, settings
+from anyloader._workers import machine, pickling, settings
 from anyloader._workers.memory import Arena
-from anyloader._workers.pickling import Extents, PipelinePickler, pickle_digest
+from anyloader._workers.pickling import Extents, PipelinePickler, PortablePickler, pickle_digest
 from anyloader._workers.restoring import Restorer, Setting
 from anyloader._workers.work import Work
 
@@ -44,7 +44,7 @@ class Load(NamedTuple):
     settings: Extents
 
 
-class _Process(NamedTuple):
+class Process(NamedTuple):
     """What a forked worker would inherit, apart from modules and the pipeline."""
 
     arguments: list[str]
@@ -75,6 +75,7 @@ class Snapshot:
 
     def __init__(self, work: Work, is_remote: bool) -> None:
         self.work, self._is_remote = work, is_remote
+        self.modules: frozenset[str] = frozenset()  # Those that the work's code comes from.
         self._work_file, self._settings_file = _File(), _File()
 
     @property
@@ -83,6 +84,11 @@ class Snapshot:
         work, others = self._work_file, self._settings_file
         return Load(work.extents, others.extents), [work.arena.descriptor, others.arena.descriptor]
 
+    @property
+    def arenas(self) -> list[Arena]:
+        """The two files themselves."""
+        return [self._work_file.arena, self._settings_file.arena]
+
     def update(self) -> bool:
         """Write again whatever has changed, and return whether anything has.
 
@@ -90,16 +96,18 @@ class Snapshot:
             Unsendable: The pipeline cannot be pickled.
         """
         try:
-            digest, modules = self._work_digest()
+            digest, self.modules = self._work_digest()
             if work_changed := digest != self._work_file.digest:
                 sent = self.work, pickling.CLASSES_MET
-                self._work_file.rewrite(digest, lambda to: pickling.dump(sent, to, PipelinePickler))
+                kind = PortablePickler if self._is_remote else PipelinePickler
+                self._work_file.rewrite(digest, lambda to: pickling.dump(sent, to, kind))
         except _REFUSALS as error:
             raise Unsendable(str(error)) from error
-        process, found = _this_process(), settings.collect(modules)
+        process, found = _this_process(self._is_remote), settings.collect(self.modules)
         summary = pickle_digest(process)[0], [(e.module, e.route, e.digest) for e in found]
         if settings_changed := summary != self._settings_file.digest:
-            self._settings_file.rewrite(summary, lambda arena: _dump(process, found, arena))
+            kind = _PortableSettings if self._is_remote else settings.SettingsPickler
+            self._settings_file.rewrite(summary, lambda to: _dump(process, found, to, kind))
         return work_changed or settings_changed
 
     def _work_digest(self) -> tuple[bytes, frozenset[str]]:
@@ -112,6 +120,10 @@ class Snapshot:
             if digest != self._work_file.digest:
                 raise
             return digest, modules
+
+
+class _PortableSettings(settings.SettingsPickler, PortablePickler):
+    """For settings that go to another machine."""
 
 
 class _Watching(PipelinePickler):
@@ -166,20 +178,25 @@ def _is_handle(value: Any) -> bool:
     return False
 
 
-def _this_process() -> _Process:
+def _this_process(is_remote: bool) -> Process:
     folder = None
     with suppress(FileNotFoundError):
         folder = os.getcwd()
-    environment = {**os.environ, **WORKER_ENVIRONMENT}
-    return _Process(sys.argv, [*map(str, sys.path)], environment, folder, settings.parsed_flags())
+    environment = machine.portable_environment() if is_remote else dict(os.environ)
+    path = machine.own_search_path() if is_remote else [*map(str, sys.path)]
+    return Process(
+        sys.argv, path, environment | WORKER_ENVIRONMENT, folder, settings.parsed_flags()
+    )
 
 
-def _dump(process: _Process, found: Sequence[settings.Variable], arena: Arena) -> Extents:
+def _dump(
+    process: Process, found: Sequence[settings.Variable], arena: Arena, kind: type[PipelinePickler]
+) -> Extents:
     modules: defaultdict[str, list[Setting]] = defaultdict(list)
     written: dict[int, Extents] = {}
     for module, route, value, digest, needs in found:
         if id(value) not in written:
-            written[id(value)] = pickling.dump(value, arena, settings.SettingsPickler)
+            written[id(value)] = pickling.dump(value, arena, kind)
         modules[module].append(Setting(route, digest, needs, id(value), written[id(value)]))
     # A flag's value may be of a class that the worker can import only with the search path.
     flags = pickling.dump(process.flags, arena)
@@ -193,6 +210,10 @@ class Receiver:
         self._restorer = Restorer()
         self._environment: dict[str, str] = {}
 
+    def adapt(self, process: Process) -> Process:
+        """The trainer's settings as they hold on this machine."""
+        return process
+
     def take(self, message: Load, descriptors: Sequence[int]) -> Work:
         """Make this process like the trainer, and return the work."""
         # Copy on write: workers share the pipeline's arrays, and still cannot affect each other.
@@ -201,6 +222,7 @@ class Receiver:
             for each in descriptors
         )
         process, flags, modules = pickling.load(memory, message.settings)
+        process = self.adapt(process)
         sys.argv[:], sys.path[:] = process.arguments, process.search_path
         for name in self._environment.keys() - process.environment.keys():
             os.environ.pop(name, None)

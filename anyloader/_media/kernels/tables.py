@@ -1,12 +1,12 @@
-"""Mapping bytes through a table, which is how they become 16-bit floats."""
+"""Mapping bytes through a table, which is how they become floats."""
 
 import numpy as np
-from numba import uint8, uint16
+from numba import uint8, uint16, uint32
 
 from anyloader._core.jit import kernel
 
 
-@kernel((uint8[:, :, ::1], uint16[:, ::1], uint16[:, :, ::1]))
+@kernel([(uint8[:, :, ::1], bits[:, ::1], bits[:, :, ::1]) for bits in (uint16, uint32)])
 def look_up(values: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
     """Make each `out[a, c, b]` the `table[c, values[a, c, b]]`."""
     before, channels, after = values.shape
