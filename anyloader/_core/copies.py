@@ -4,7 +4,7 @@ import os
 
 
 class Witness:
-    """Compares a worker's files with the trainer's. This one, for the same machine, does nothing."""
+    """Compares a worker's files with the trainer's. On its own machine there is no need."""
 
     def note_read(self, path: str) -> None:
         """Called with each data file that is needed, even if it turns out to be missing."""

@@ -109,8 +109,8 @@ class RayLauncher(Launcher):
                     return node
             if not running and idle > self.options.start_timeout:
                 raise TimeoutError(
-                    f"The Ray cluster has run none of {self.options!r} for {idle:.0f} s. Each needs "
-                    f"{self._needs}, and the cluster has {_plain(ray.cluster_resources())}, of "
+                    f"The Ray cluster has run none of {self.options!r} for {idle:.0f} s. Each "
+                    f"needs {self._needs}. The cluster has {_plain(ray.cluster_resources())}, of "
                     f"which {_plain(ray.available_resources())} is free. Add nodes, ask for less "
                     "with num_cpus or resources, or pass a longer start_timeout."
                 )
