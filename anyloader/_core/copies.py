@@ -9,6 +9,9 @@ class Witness:
     def note_read(self, path: str) -> None:
         """Called with each data file that is needed, even if it turns out to be missing."""
 
+    def note_cache(self, folder: str) -> None:
+        """Called before reading from a cache, whose files may differ between machines."""
+
     def is_faithful(self, path: str, status: os.stat_result, version: tuple[int, ...]) -> bool:
         """Whether a file with another date or inode is still a true copy of what was opened.
 

@@ -164,7 +164,8 @@ class Engine:
             return self.build_here(at, self._upcoming(at, 1)), None
         result = self.pool.get(at, self.locate)
         if result.place and (failures := result.value.failures):
-            self._second_opinion.check(*self.locate(at)[1], failures, result.place)
+            rows = self.placement.rows(self.sampler.seek(at)[1].width)
+            self._second_opinion.check(at, rows, failures, result.place)
         return result.value, result.memory
 
     def is_ready(self, at: Cursor) -> bool:

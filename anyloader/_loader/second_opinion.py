@@ -6,6 +6,7 @@ import numpy as np
 
 from anyloader._batch.failures import Failure
 from anyloader._core.errors import PipelineError
+from anyloader._loader.read_ahead import StepRows
 from anyloader._loader.work import BatchWork
 from anyloader._workers.local import LocalLauncher
 from anyloader._workers.pool import Pool, Window
@@ -34,7 +35,7 @@ class SecondOpinion:
         suspects = np.asarray(rows)[np.isin(indices, [each.sample for each in new]).any(axis=1)]
         if not (self._pool and self._pool.is_open):
             self._pool = Pool(self._work, LocalLauncher(1), Window(1, 0, 0), self._timeout)
-        task = at, suspects if len(suspects) else rows
+        task = StepRows(at, suspects if len(suspects) else rows), ()
         number = next(self._numbers)
         try:
             made = self._pool.get(number, lambda n: (n, task, -1) if n == number else None).value

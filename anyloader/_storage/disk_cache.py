@@ -16,6 +16,7 @@ from typing import IO
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
+from anyloader._core import copies
 from anyloader._core.errors import PipelineError
 from anyloader._storage.files import atomic_write, cache_dir, file_lock, lock
 from anyloader._storage.mapping import MappedFile, remove_unless_mapped
@@ -75,6 +76,7 @@ class DiskCache:
 
     def read(self, name: str, offset: int = 0, size: int | None = None) -> bytes | None:
         """An entry or a part of it, or None if it is missing or that part is damaged."""
+        copies.witness.note_cache(self.root)
         path = f"{self.root}/{name}"
         try:
             descriptor = os.open(path, os.O_RDONLY)

@@ -19,7 +19,7 @@ from anyloader._workers.ray.bootstrap import extend_search_path
 from anyloader._workers.snapshot import Process, Receiver
 
 _SYSTEM = ("/dev/", "/etc/", "/lib/", "/lib64/", "/proc/", "/run/", "/sys/", "/usr/", "/var/run/")
-_CODE = re.compile(r"\.(pyc?|so(\.\d+)*)$|/__pycache__/|\.(dist|egg)-info/")
+_CODE = re.compile(r"\.(pyc?|nb[ci]|so(\.\d+)*)$|/__pycache__/|\.(dist|egg)-info/")
 _MOST_REMEMBERED = 1 << 18
 
 
@@ -95,7 +95,11 @@ class _NodeProcess(WorkerProcess, copies.Witness):
         self._asking = threading.Lock()
         # These hold settings, credentials and caches, which rightly differ between machines.
         own = (*installation(), str(cache_dir()), str(Path(copies.__file__).parents[1]))
-        self._machines_own = (*_SYSTEM, os.path.expanduser("~/."), *(f"{e}/" for e in own))
+        self._machines_own: tuple[str, ...] = (
+            *_SYSTEM,
+            os.path.expanduser("~/."),
+            *(f"{e}/" for e in own),
+        )
         self._has_new_work = False
         self._missing: str | None = None
         copies.witness = self
@@ -104,6 +108,10 @@ class _NodeProcess(WorkerProcess, copies.Witness):
     def note_read(self, path: str) -> None:
         if path not in self._reported:
             self._files[path] = True
+
+    def note_cache(self, folder: str) -> None:
+        if (prefix := f"{folder}/") not in self._machines_own:
+            self._machines_own += (prefix,)
 
     def is_faithful(self, path: str, status: os.stat_result, version: tuple[int, ...]) -> bool:
         key = path, version, status.st_ino, status.st_mtime_ns, status.st_size
@@ -128,7 +136,7 @@ class _NodeProcess(WorkerProcess, copies.Witness):
         if self._has_new_work:
             self._has_new_work = False
             self._note_mapped_files()
-        files, self._files = self._files, {}
+        files = {path: self._files.pop(path) for path in list(self._files)}  # Threads may add more.
         if len(self._reported) > _MOST_REMEMBERED:
             self._reported.clear()
         self._reported.update(files)
