@@ -18,7 +18,7 @@ from anyloader._core.trees import Allocate, Sample
 from anyloader._dataset.reader import SampleReader
 from anyloader._dataset.views import ColumnsDiffer, column_forms
 from anyloader._media.image_batch import MAX_STACKED_PIXELS, ImageBatch
-from anyloader._media.pixels import lookup_table
+from anyloader._media.pixels import Decoded, lookup_table
 from anyloader._media.unnormalized import Unnormalized
 from anyloader._workers.work import Heartbeat
 from anyloader.sampler._plan import Plan
@@ -84,7 +84,7 @@ class Columns:
     def _with_images(
         self, name: str, columns: Sample, rng: RowsRng, allocate: Allocate, defers: bool
     ) -> Sample:
-        columns[name] = ImageBatch.from_array(columns[name])
+        columns[name] = ImageBatch._of(Decoded(columns[name]), False, rng.context.stopwatch)
         batch = self.reader.pipeline.transform(columns, rng)
         if (images := batch.get(name)) is None:  # A `select` left them out.
             return batch

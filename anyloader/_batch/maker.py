@@ -16,17 +16,18 @@ from anyloader._batch.failures import Failure
 from anyloader._batch.packed import PackedBatch
 from anyloader._batch.rows import Load, RowFiller
 from anyloader._batch.sequences import SequenceCollator, is_uneven
-from anyloader._core import stopwatch
 from anyloader._core.context import Context
 from anyloader._core.errors import OnError, PipelineError, is_samples_fault
 from anyloader._core.kinds import FieldKinds
 from anyloader._core.randomness import Rng, preserved_globals, seed_globals
+from anyloader._core.stopwatch import Stopwatch
 from anyloader._core.trees import Allocate, Sample
 from anyloader._dataset.dataset import Dataset
 from anyloader._dataset.reader import SampleReader
 from anyloader._dataset.views import CollateFn, StepPart
 from anyloader._dataset.wrapped import Wrapped
 from anyloader._media.conversion import for_user
+from anyloader._media.pixels import time_pixels
 from anyloader._storage.retries import retrying
 from anyloader._workers.work import Heartbeat
 from anyloader.sampler._batching import Rows
@@ -102,18 +103,18 @@ class BatchMaker:
         if isinstance(rows, range):
             rows = np.arange(rows.start, rows.stop)
         way = self._ways[plan.choices.part or 0]
-        making = _Making(self, way, plan, rows, heartbeat, way.reader.batch_stages)
-        with stopwatch.Stopwatch() as seconds:
-            if way.collate_fn is None:
-                with way.reader.keep_globals():
-                    batch = making.collate(allocate, way.defers_normalize)
-            else:
-                with preserved_globals():
-                    samples, filler = making.samples(), making.filler
-                    seed_globals(Rng(int(filler.plan.keys[filler.sample_rows[0]])).bits())
-                    stopwatch.enter("collate_fn")
-                    batch = way.collate_fn(samples)
-        return MadeBatch(batch, making.filler.failures, seconds)
+        stopwatch = Stopwatch()
+        making = _Making(self, way, plan, rows, heartbeat, stopwatch, way.reader.batch_stages)
+        if way.collate_fn is None:
+            with way.reader.keep_globals():
+                batch = making.collate(allocate, way.defers_normalize)
+        else:
+            with preserved_globals():
+                samples, filler = making.samples(), making.filler
+                seed_globals(Rng(int(filler.plan.keys[filler.sample_rows[0]])).bits())
+                stopwatch.enter("collate_fn")
+                batch = way.collate_fn(samples)
+        return MadeBatch(batch, making.filler.failures, stopwatch.seconds())
 
 
 def _choose_way(reader: SampleReader, collate_fn: CollateFn | None, defer_normalize: bool) -> _Way:
@@ -164,6 +165,7 @@ class _Making:
         plan: Plan,
         rows: np.ndarray,
         heartbeat: Heartbeat,
+        stopwatch: Stopwatch,
         stages: Sequence[BatchStage],
     ) -> None:
         self._maker, self._way, self._stages = maker, way, stages
@@ -172,7 +174,9 @@ class _Making:
         if packing := plan.choices.packing:
             self._packed = packed = PackedBatch(plan, rows, packing, len(maker.data))
             plan, rows = packed.plan, packed.places
-        self.filler = RowFiller(way.reader, plan, rows, maker.on_error, heartbeat, way.load)
+        self.filler = RowFiller(
+            way.reader, plan, rows, maker.on_error, heartbeat, way.load, stopwatch
+        )
 
     def collate(self, allocate: Allocate, defers_normalize: bool) -> Sample:
         if packing := self.plan.choices.packing:
@@ -188,9 +192,9 @@ class _Making:
         stages = self._stages
         for number, stage in enumerate(stages):
             self._stages = stages[:number]  # What `batch` takes other rows through.
-            outer = stopwatch.enter(stage.name)
+            outer = self.filler.stopwatch.enter(stage.name)
             batch = stage.finish(batch, self)
-            stopwatch.enter(outer)
+            self.filler.stopwatch.enter(outer)
         return batch
 
     def samples(self) -> list[Any]:
@@ -198,7 +202,10 @@ class _Making:
         made: list[Any] = [None] * len(self.filler.rows)
 
         def put(place: int, sample: Any) -> None:
-            made[place] = sample if isinstance(sample, _Item) else for_user(sample)
+            is_item = isinstance(sample, _Item)
+            made[place] = (
+                sample if is_item else for_user(time_pixels(sample, self.filler.stopwatch))
+            )
 
         self.filler.fill(put)
         if self._maker.with_valid and any(isinstance(each, _Item) for each in made):
@@ -230,11 +237,13 @@ class _Making:
         return self._other(rows).collate(np.empty, False)
 
     def _other(self, rows: np.ndarray) -> "_Making":
-        return _Making(self._maker, self._way, self.plan, rows, self.filler.heartbeat, self._stages)
+        heartbeat, stopwatch = self.filler.heartbeat, self.filler.stopwatch
+        return _Making(self._maker, self._way, self.plan, rows, heartbeat, stopwatch, self._stages)
 
     def _read(self, allocate: Allocate, defers_normalize: bool) -> Sample:
         if (columns := self._way.columns) is not None:
-            rows, context = self.filler.sample_rows, Context(self.plan.choices, is_batch=True)
+            rows = self.filler.sample_rows
+            context = Context(self.plan.choices, stopwatch=self.filler.stopwatch, is_batch=True)
             try:
                 given = self.plan, rows, allocate, defers_normalize, context, self.filler.heartbeat
                 batch = retrying(columns.read, *given)
@@ -265,6 +274,7 @@ class _Making:
 
         def put(place: int, sample: Sample) -> None:
             nonlocal is_plain
+            time_pixels(sample, filler.stopwatch)
             if not place:
                 is_plain = not packed and not is_uneven(sample)
             (plain if is_plain else uneven).put(place, packed.listed(sample) if packed else sample)

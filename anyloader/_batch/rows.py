@@ -12,11 +12,11 @@ import numpy as np
 
 from anyloader._batch.collate import Mismatch
 from anyloader._batch.failures import Failure
-from anyloader._core import stopwatch
 from anyloader._core.context import Context
 from anyloader._core.errors import BadSampleError, OnError, cause_of, is_mistake, is_samples_fault
 from anyloader._core.kinds import NO_KINDS
 from anyloader._core.randomness import Rng
+from anyloader._core.stopwatch import COLLATE, Stopwatch
 from anyloader._dataset.reader import SampleReader
 from anyloader._storage.retries import retrying
 from anyloader._workers.work import NO_SAMPLE, Heartbeat
@@ -40,6 +40,7 @@ class RowFiller:
     on_error: OnError
     heartbeat: Heartbeat
     load: Load
+    stopwatch: Stopwatch
     skips_pixels: bool = False
 
     def __post_init__(self) -> None:
@@ -63,7 +64,7 @@ class RowFiller:
 
     def _attempt(self, index: int, key: int, place: int, put: Put) -> str | None:
         """Put one sample in its place, and return what is wrong if `on_error` covers that."""
-        context = self.plan.context()
+        context = self.plan.context(self.stopwatch)
         context.skips_pixels = self.skips_pixels
         try:
             self.heartbeat(index)
@@ -78,7 +79,7 @@ class RowFiller:
 
     def _covered(self, error: Exception, index: int) -> str:
         """The cause of an error that `on_error` covers. Any other is raised."""
-        stopwatch.enter(stopwatch.COLLATE)
+        self.stopwatch.enter(COLLATE)
         if self.on_error == "raise" or not is_samples_fault(error):
             error.add_note(f"While loading {self.reader.describe(index)}.")
             if self.on_error != "raise" and is_mistake(error):

@@ -3,9 +3,9 @@
 import numpy as np
 
 from anyloader._batch.collate import Mismatch, collate_values
-from anyloader._core import stopwatch
 from anyloader._core.context import Context
 from anyloader._core.errors import is_passing, is_samples_fault
+from anyloader._core.stopwatch import COLLATE, DECODE
 from anyloader._core.trees import Sample
 from anyloader._dataset.reader import SampleReader
 from anyloader._media.image_batch import ImageBatch
@@ -44,7 +44,8 @@ class SmallFiles:
     def _stack(
         self, indices: list[int], keys: list[int], heartbeat: Heartbeat, context: Context
     ) -> Sample | None:
-        load, name, own = self._reader.load, self._name, Context(context.step)
+        load, name = self._reader.load, self._name
+        own = Context(context.step, stopwatch=context.stopwatch)
         samples: list[Sample] = []
         self._reader.prefetch(indices)
         for index, key in zip(indices, keys, strict=True):
@@ -61,11 +62,11 @@ class SmallFiles:
                 form = source.shape, source.dtype, False, sample.keys()
             if (source.shape, source.dtype, image._flat, sample.keys()) != form:
                 return None
-            stopwatch.enter(stopwatch.DECODE)
+            context.stopwatch.enter(DECODE)
             stack[len(samples)] = source.read(whole)
             samples.append(sample)
         heartbeat(NO_SAMPLE)
-        stopwatch.enter(stopwatch.COLLATE)
+        context.stopwatch.enter(COLLATE)
         columns = {field: [sample[field] for sample in samples] for field in samples[0]}
         # Anything but a number or a string might have to move with the image.
         types = {type(value) for values in columns.values() for value in values}

@@ -5,6 +5,7 @@ from fractions import Fraction
 from typing import Literal, NamedTuple
 
 from anyloader._core.kinds import NO_KINDS, FieldKinds
+from anyloader._core.stopwatch import UNTIMED, Stopwatch
 
 
 class Packing(NamedTuple):
@@ -50,6 +51,7 @@ class Context:
     epoch: int | None = None  # None outside a loader.
     # How the sample came to be loaded. Unless it was "chosen", every sample comes once an epoch.
     order: Literal["sequential", "shuffled", "chosen"] = "chosen"
+    stopwatch: Stopwatch = UNTIMED
     # For a test view of a video: (which, of how many), in time and in space.
     view: tuple[int, int] | None = None
     crop: tuple[int, int] | None = None

@@ -92,7 +92,9 @@ class RowsRng(Rng):
         return ((bits >> 32) * bound + ((bits & 0xFFFFFFFF) * bound >> 32)) >> 32
 
 
-# While users' code makes a sample: the keys for the datasets and transforms of ours that it calls.
+# While a loader runs users' code, this gives the keys for any of our datasets and transforms that
+# the code calls, as in `self.transform(image)`. It is a context variable, and not part of
+# `Context`, because it has to cross that code, which knows nothing of it and cannot pass it on.
 ENCLOSING: ContextVar[Rng | None] = ContextVar("enclosing sample", default=None)
 
 

@@ -9,11 +9,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from anyloader._core import stopwatch
 from anyloader._core.context import Context
 from anyloader._core.errors import PipelineError
 from anyloader._core.kinds import FieldKinds, Kind
 from anyloader._core.randomness import Rng, preserved_globals, seed_globals
+from anyloader._core.stopwatch import READ
 from anyloader._core.trees import Allocate, Sample, map_leaves
 from anyloader._dataset import prefetching
 from anyloader._dataset.source import BuiltInSource
@@ -71,8 +71,9 @@ class SampleReader:
             if self.source.runs_user_code:
                 seed_globals(key)
             context.kinds = self._kinds
-            sample = self._read(self.source.index_in(context, index))
-        sample = self.pipeline.transform(sample, Rng(key, context))
+            sample = self._read(self.source.index_in(context, index), context)
+        if self.pipeline.transforms:
+            sample = self.pipeline.transform(sample, Rng(key, context))
         if not had_torch and "torch" in sys.modules and self.runs_user_code:
             # The user's code imported torch just now, so torch's generator was not seeded.
             return self.load(index, key, context)
@@ -90,9 +91,9 @@ class SampleReader:
         if self.view is not None:
             return self.view.load_columns(indices, allocate, context)
         context.kinds = self._kinds
-        stage = stopwatch.enter(stopwatch.READ)
+        stage = context.stopwatch.enter(READ)
         columns = self.source.read_columns(indices, allocate)
-        stopwatch.enter(stage)
+        context.stopwatch.enter(stage)
         return columns
 
     def prefetch(self, indices: Iterable[int]) -> None:
@@ -180,15 +181,15 @@ class SampleReader:
                 stages.append(own)
         return [stage for number, stage in enumerate(stages) if stage not in stages[:number]]
 
-    def _read(self, index: int) -> Sample:
-        stage = stopwatch.enter(stopwatch.READ)
+    def _read(self, index: int, context: Context) -> Sample:
+        stage = context.stopwatch.enter(READ)
         source, cache = self.source, self.options.cache
         sample = source[index] if cache is None else source.read_cached(index, cache)
         if self.options.kinds or source.runs_user_code:
             sample = decode_by_kind(sample, self._kinds)
         if cache is not None:
             sample = map_leaves(lambda _, leaf: _through(cache, leaf), sample)
-        stopwatch.enter(stage)
+        context.stopwatch.enter(stage)
         return sample
 
 

@@ -19,7 +19,7 @@ def finish_batch(made: MadeBatch, allocate: Allocate) -> MadeBatch:
 
 
 def _finished(field: Unnormalized, allocate: Allocate) -> np.ndarray:
-    from anyloader._media.kernels.tables import look_up
+    from anyloader._media.kernels.write import look_up
 
     images, axis = field.images, field.channel_axis % field.ndim
     is_moved = not images.flags.c_contiguous  # Channels come first, but lie last in memory.

@@ -54,22 +54,28 @@ class Derived(PixelSource):
     def pixels(self, affine: np.ndarray | None = None) -> Pixels:
         """This source, laid out like `image`."""
         image = self.image
-        return Pixels(self, None, Box(0, 0, *image.size), False, affine, image._planar, image._flat)
+        new = Pixels._of(self, image._flat, image._stopwatch)
+        new._affine, new._planar = affine, image._planar
+        return new
 
 
 class _Edited(Derived):
-    __slots__ = ("edit",)
+    __slots__ = ("_edit", "_stage")
 
     def __init__(self, image: Pixels, edit: Edit) -> None:
         super().__init__(image)
-        self.edit = edit
+        self._edit = edit
+        self._stage = image._stopwatch.stage  # That of the transform which asks for the edit.
 
     def read(self, box: Box) -> np.ndarray:
         whole = super().read(Box(0, 0, *self.image.size))
         if _is_plain(self.image):  # Then it is the source's, unless that made it just now.
             copies = None if isinstance(self.image._source, _Edited) else True
             whole = np.array(whole, order="K" if self.image._planar else "C", copy=copies)
-        return box.cut(self.edit(whole[None])[0] if whole.ndim == 3 else self.edit(whole))
+        outer = self.image._stopwatch.enter(self._stage)
+        whole = self._edit(whole[None])[0] if whole.ndim == 3 else self._edit(whole)
+        self.image._stopwatch.enter(outer)
+        return box.cut(whole)
 
 
 class Patched(_Edited):

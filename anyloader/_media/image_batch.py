@@ -4,7 +4,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from anyloader._core import stopwatch
+from anyloader._core.stopwatch import RESIZE
+from anyloader._media import kernels
 from anyloader._media.pixels import FILTER_RADIUS, Box, Decoded, Pixels, look_up
 
 # Larger images leave the processor's cache between the steps, and are faster one at a time.
@@ -25,28 +26,26 @@ class ImageBatch(Pixels):
     def crop(self, box: Box) -> Pixels:
         """The box's top and left may be arrays. If its size is too, `resize` must come next."""
         if np.ndim(box.height):
-            return ImageBatch(Decoded(self._frames()), None, box)
+            return ImageBatch(Decoded(self._frames()), None, box, _stopwatch=self._stopwatch)
         return self._moved(box, False) if np.ndim(box.top) else super().crop(box)
 
     def resize(self, height: int, width: int, filter_: str, antialias: bool = True) -> Pixels:
-        from anyloader._media.kernels import resize as kernels
-
         if not np.ndim(self._window.height):
             return super().resize(height, width, filter_, antialias)
-        stage = stopwatch.enter(stopwatch.RESIZE)
+        stage = self._stopwatch.enter(RESIZE)
         frames, boxes = (
             self._source.read(Box(0, 0, *self._source.shape[1:3])),
             np.array(self._window),
         )
         if (radius := FILTER_RADIUS[filter_]) and self.channels == 3:
-            resized = kernels.resize_each(frames, boxes, height, width, radius, antialias)
+            resized = kernels.resize.resize_each(frames, boxes, height, width, radius, antialias)
         else:
             cuts = map(Pixels.crop, map(Pixels.from_array, frames), map(Box, *boxes.tolist()))
             resized = np.stack(
                 [cut.resize(height, width, filter_, antialias).render() for cut in cuts]
             )
-        stopwatch.enter(stage)
-        return ImageBatch._of(Decoded(resized))
+        self._stopwatch.enter(stage)
+        return self._holding(resized)
 
     def flip(self, chosen: Any = True) -> Pixels:
         """`chosen` may be an array."""
@@ -56,26 +55,22 @@ class ImageBatch(Pixels):
 
     def render_rows(self, allocate: Any) -> np.ndarray:
         """(B, H, W, C), or (B, C, H, W) if it is `planar`."""
-        from anyloader._media.kernels import resize as kernels
-
         if not self._planar:
             return self.render(allocate(self.shape, self.dtype))
         out = allocate((self._source.shape[0], self.channels, *self.size), self.dtype)
         if self._affine is not None and self.dtype != np.float32:
             values = cast(ImageBatch, self._normalize(None)).render_rows(np.empty)
             return look_up(values, self._affine, 1, out)
-        stage = stopwatch.enter(stopwatch.RESIZE)
+        stage = self._stopwatch.enter(RESIZE)
         frames = self._frames()
-        kernels.write_planes(frames, self._factors, out.reshape(-1), False)
-        stopwatch.enter(stage)
+        kernels.write.write_planes(frames, self._factors, out.reshape(-1), False)
+        self._stopwatch.enter(stage)
         return out
 
     def _moved(self, box: Box, flips: Any) -> Pixels:
-        from anyloader._media.kernels import resize as kernels
-
         frames = self._frames()
         moves = np.empty((3, len(frames)), np.int64)
         moves[0], moves[1], moves[2] = box.top, box.left, flips
-        new = ImageBatch._of(Decoded(kernels.cut_each(frames, moves, box.height, box.width)))
+        new = self._holding(kernels.resize.cut_each(frames, moves, box.height, box.width))
         new._affine = self._affine
         return new

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from anyloader._core.errors import bad_sample, needs_extra
+from anyloader._media import kernels
 from anyloader._media.pixels import Box, PixelSource
 
 
@@ -23,12 +24,12 @@ class InstanceMasks(PixelSource):
         return InstanceMasks([self._shapes[n] for n in frames], self._size, self._origin)
 
     def read(self, box: Box) -> np.ndarray:
-        from anyloader._media.kernels.maps import paint_runs
-
         masks = np.zeros(self.shape[:3], np.uint8)
         for mask, text in zip(masks, self._shapes, strict=True):
             code = _run_lengths(json.loads(text), *self._size)
-            if code is not None and not paint_runs(np.frombuffer(code, np.uint8), mask):
+            if code is not None and not kernels.maps.paint_runs(
+                np.frombuffer(code, np.uint8), mask
+            ):
                 raise bad_sample(self._origin, "the run lengths of a mask do not fit its image")
         return box.cut(masks[..., None])
 

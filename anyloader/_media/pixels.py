@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anyloader._core import stopwatch
 from anyloader._core.errors import PipelineError
 from anyloader._core.kinds import Kind
+from anyloader._core.stopwatch import DECODE, RESIZE, UNTIMED, Stopwatch
+from anyloader._core.trees import Sample, map_leaves
+from anyloader._media import kernels
 from anyloader._media.video.timing import Timing
 
 if TYPE_CHECKING:
@@ -127,11 +129,15 @@ class Pixels:
     _affine: np.ndarray | None = None
     _planar: bool = False
     _flat: bool = False  # Masks (N, H, W) or a grey image (H, W), whose source has one channel.
+    _stopwatch: Stopwatch = UNTIMED  # Gets the time that `render` takes.
 
     @classmethod
-    def _of(cls, source: PixelSource, flat: bool = False) -> "Pixels":
+    def _of(
+        cls, source: PixelSource, flat: bool = False, stopwatch: Stopwatch = UNTIMED
+    ) -> "Pixels":
         """The whole of `source`. With `flat`, its one channel is no axis of the result."""
-        return cls(source, None, Box(0, 0, *source.shape[-3:-1]), False, None, False, flat)
+        whole = Box(0, 0, *source.shape[-3:-1])
+        return cls(source, None, whole, False, None, False, flat, stopwatch)
 
     @classmethod
     def from_array(cls, array: np.ndarray, flat: bool = False) -> "Pixels":
@@ -195,8 +201,7 @@ class Pixels:
         if (height, width) == self.size:
             return self
         if self._resized or self._flipped or self._affine is not None:
-            rendered = self.from_array(self.render(), self._flat)
-            return rendered.resize(height, width, filter_, antialias)
+            return self._holding(self.render()).resize(height, width, filter_, antialias)
         new = self._copy()
         new._resized = _Resize(self._window, height, width, FILTER_RADIUS[filter_], antialias)
         new._window = Box(0, 0, height, width)
@@ -217,7 +222,7 @@ class Pixels:
         else:
             widths = [(0, 0)] * len(frames) + [(top, bottom), (left, right), (0, 0)]
             padded = np.pad(inner, widths, mode)  # type: ignore[call-overload]
-        return self.from_array(padded[..., 0] if self._flat else padded, self._flat)
+        return self._holding(padded[..., 0] if self._flat else padded)
 
     def _normalize(self, affine: np.ndarray | None) -> "Pixels":
         """Map uint8 channel c to value * affine[0, c] + affine[1, c], or to affine[c, value]."""
@@ -239,36 +244,35 @@ class Pixels:
 
     def _settle(self) -> "Pixels":
         """Decode, crop, resize and flip now, so that values made from the result share the work."""
-        stage = stopwatch.enter(stopwatch.RESIZE)
+        stage = self._stopwatch.enter(RESIZE)
         frames = self._frames()
-        stopwatch.enter(stage)
+        self._stopwatch.enter(stage)
         new = Pixels._of(Decoded(frames if len(self._source.shape) == 4 else frames[0]))
         new._affine, new._planar, new._flat = self._affine, self._planar, self._flat
+        new._stopwatch = self._stopwatch
         return new
 
     def render(self, out: np.ndarray | None = None) -> np.ndarray:
         """Do the pending work, into a new array or the contiguous `out`."""
-        from anyloader._media.kernels import resize as kernels
-
         if self._affine is not None and self.dtype != _FLOAT32:
             values = self._normalize(None).render()
             out = np.empty(self.shape, self.dtype) if out is None else out
             return look_up(
                 values, self._affine, 0 if self._planar else out.ndim - 1 + self._flat, out
             )
-        stage = stopwatch.enter(stopwatch.RESIZE)
+        stage = self._stopwatch.enter(RESIZE)
         frames = self._frames()  # First, since a source refuses a size that is over its limit.
         if out is None:
             out = np.empty(self.shape, self.dtype)
         if frames.dtype != _UINT8:
             out[...] = (np.moveaxis(frames, -1, 0) if self._planar else frames).reshape(out.shape)
-        elif self._planar:
-            kernels.write_planes(frames, self._factors, out.reshape(-1), True)
+        elif self._planar and self.channels > 1:  # One channel lies alike in both layouts.
+            kernels.write.write_planes(frames, self._factors, out.reshape(-1), True)
         elif self._affine is None:
-            kernels.write_bytes(frames, out.reshape(-1))
+            kernels.write.write_bytes(frames, out.reshape(-1))
         else:
-            kernels.write_floats(frames, self._affine, out.reshape(-1))
-        stopwatch.enter(stage)
+            kernels.write.write_floats(frames, self._affine, out.reshape(-1))
+        self._stopwatch.enter(stage)
         return out
 
     @property
@@ -278,12 +282,16 @@ class Pixels:
     def _copy(self) -> "Pixels":
         # Several times faster than dataclasses.replace, and called for each transform.
         geometry = self._source, self._resized, self._window, self._flipped
-        return type(self)(*geometry, self._affine, self._planar, self._flat)
+        return type(self)(*geometry, self._affine, self._planar, self._flat, self._stopwatch)
+
+    def _holding(self, array: np.ndarray) -> "Pixels":
+        """`array`, which was made from these pixels, in their place."""
+        new = self.from_array(array, self._flat)
+        new._stopwatch = self._stopwatch
+        return new
 
     def _frames(self) -> np.ndarray:
         """The window as (T, H, W, C), resized and flipped."""
-        from anyloader._media.kernels import resize as kernels
-
         if self._resized is None:
             frames = self._read(self._window)
             return frames[:, :, ::-1] if self._flipped else frames
@@ -293,14 +301,14 @@ class Pixels:
         box_read = Box(box.top + down[4], box.left + across[4], down[5], across[5])
         passes, flip = [(2, across[:5]), (1, down[:5])], self._flipped
         narrowed = None
-        if kernels.goes_down_first(box.height, box.width, height, width):
+        if kernels.resize.goes_down_first(box.height, box.width, height, width):
             passes.reverse()
         elif radius:
-            stage = stopwatch.enter(stopwatch.DECODE)
+            stage = self._stopwatch.enter(DECODE)
             narrowed = self._source.read_resized(box_read, (across[:5], radius, antialias, flip))
-            stopwatch.enter(stage)
+            self._stopwatch.enter(stage)
         if narrowed is not None:
-            return kernels.resize_down(narrowed[None], down[:5], radius, antialias)
+            return kernels.resize.resize_down(narrowed[None], down[:5], radius, antialias)
         frames = self._read(box_read)
         # A turned photo is resized as it lies in memory, which gives the same bytes far sooner.
         is_turned = frames.dtype == _UINT8 and frames.shape[3] == 3 == abs(frames.strides[1])
@@ -310,17 +318,17 @@ class Pixels:
             if not radius or frames.dtype != _UINT8 or (number == 2 and frames.shape[3] != 3):
                 frames = _resize_axis(frames, number, axis, radius, antialias)
             elif number == 1:
-                frames = kernels.resize_down(frames, axis, radius, antialias)
+                frames = kernels.resize.resize_down(frames, axis, radius, antialias)
             else:
                 flips_now, flip = flip and not is_turned, flip and is_turned
-                frames = kernels.resize_across(frames, axis, radius, antialias, flips_now)
+                frames = kernels.resize.resize_across(frames, axis, radius, antialias, flips_now)
         frames = frames.swapaxes(1, 2) if is_turned else frames
         return frames[:, :, ::-1] if flip else frames
 
     def _read(self, box: Box) -> np.ndarray:
-        stage = stopwatch.enter(stopwatch.DECODE)
+        stage = self._stopwatch.enter(DECODE)
         pixels = self._source.read(box)
-        stopwatch.enter(stage)
+        self._stopwatch.enter(stage)
         return pixels[None] if pixels.ndim == 3 else pixels
 
 
@@ -339,8 +347,6 @@ def _resize_axis(
     frames: np.ndarray, number: int, axis: tuple[int, ...], radius: int, antialias: bool
 ) -> np.ndarray:
     """One pass of a resize that is not of uint8 RGB: masks, grey and float images."""
-    from anyloader._media.kernels import resize as kernels
-
     length, resized, first, count, origin = axis
     if not radius:
         centres = (2 * np.arange(first, first + count) + 1) * length // (2 * resized)
@@ -348,7 +354,9 @@ def _resize_axis(
     before, after = frames.shape[:number], frames.shape[number + 1 :]
     lines = np.array(frames, np.result_type(frames.dtype, np.float32), order="C")
     lines = lines.reshape(int(np.prod(before)), frames.shape[number], -1)
-    result = kernels.resize_lines(lines, axis, radius, antialias).reshape(*before, count, *after)
+    result = kernels.resize.resize_lines(lines, axis, radius, antialias).reshape(
+        *before, count, *after
+    )
     if frames.dtype.kind in "iu":
         limits = np.iinfo(frames.dtype)
         result = np.floor(result + 0.5).clip(limits.min, limits.max)
@@ -365,11 +373,29 @@ def lookup_table(affine: np.ndarray) -> np.ndarray:
 
 def look_up(values: np.ndarray, table: np.ndarray, axis: int, out: np.ndarray) -> np.ndarray:
     """Fill `out` with the 16-bit `table`'s entries for bytes whose channels are on `axis`."""
-    from anyloader._media.kernels import tables
-
     shape = np.prod(values.shape[:axis], dtype=int), len(table), -1
-    tables.look_up(values.reshape(shape), table.view(np.uint16), out.view(np.uint16).reshape(shape))
+    kernels.write.look_up(
+        values.reshape(shape), table.view(np.uint16), out.view(np.uint16).reshape(shape)
+    )
     return out
+
+
+def time_pixels(sample: Sample, stopwatch: Stopwatch) -> Sample:
+    """`sample`, whose images now report to `stopwatch` whenever they come to be decoded."""
+    for name, value in sample.items():
+        if isinstance(value, Pixels):
+            if value._stopwatch is not stopwatch:
+                sample[name] = _timed(value, stopwatch)
+        elif isinstance(value, list) and value and isinstance(value[0], Pixels):
+            sample[name] = map_leaves(lambda _, each: _timed(each, stopwatch), value)
+    return sample
+
+
+def _timed(value: Any, stopwatch: Stopwatch) -> Any:
+    if isinstance(value, Pixels):
+        value = value._copy()
+        value._stopwatch = stopwatch
+    return value
 
 
 def as_pixels(value: Any, where: object) -> Pixels:

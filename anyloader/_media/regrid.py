@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from anyloader._media import kernels
 from anyloader._media.derived import Derived
 from anyloader._media.pixels import Box, Pixels, PixelSource
 
@@ -38,14 +39,13 @@ class Regridded(PixelSource):
         return cls(pixels, np.arange(pixels.size[0]), np.arange(pixels.size[1]), fill or 0)
 
     def showing(self, rows: np.ndarray, columns: np.ndarray) -> Pixels:
-        return Pixels._of(replace(self, rows=rows, columns=columns), self.base._flat)
+        shown = replace(self, rows=rows, columns=columns)
+        return Pixels._of(shown, self.base._flat, self.base._stopwatch)
 
     def take(self, frames: list[int], upcoming: list[int]) -> "Regridded":
         return replace(self, base=self.base.take(frames))
 
     def read(self, box: Box) -> np.ndarray:
-        from anyloader._media.kernels.maps import gather
-
         rows = self.rows[box.top : box.top + box.height]
         columns = self.columns[box.left : box.left + box.width]
         (top, height), (left, width) = _reach(rows), _reach(columns)
@@ -56,7 +56,7 @@ class Regridded(PixelSource):
         bits: Any = np.dtype(f"u{self.dtype.itemsize}")
         maps = np.ascontiguousarray(stored, self.dtype).reshape(layers, height, width * channels)
         out = np.empty((layers, len(rows), len(across)), bits)
-        gather(
+        kernels.maps.gather(
             maps.view(bits), rows - top, across, np.array(self.fill, self.dtype).view(bits)[()], out
         )
         return out.view(self.dtype).reshape(*self.shape[:-3], box.height, box.width, channels)

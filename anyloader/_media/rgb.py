@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from anyloader._media import kernels
 from anyloader._media.decoding import Decoding
 from anyloader._media.formats.base import FEW_LEVELS, BadImageError, ImageReader
 from anyloader._media.pixels import Box
@@ -41,9 +42,7 @@ def to_rgb(image: ImageReader, box: Box, decoding: Decoding, profile: bytes = b"
     rgb = in_srgb(rgb, profile, channels < 3)
     if channels % 2 or decoding.background is None:
         return rgb
-    from anyloader._media.kernels.alpha import lay_on
-
-    return lay_on(rgb, colours[..., -1], decoding.background)
+    return kernels.alpha.lay_on(rgb, colours[..., -1], decoding.background)
 
 
 def in_srgb(rgb: np.ndarray, profile: bytes, is_grey: bool) -> np.ndarray:

@@ -11,6 +11,7 @@ from anyloader._core.context import Context, StepChoices
 from anyloader._core.errors import PipelineError
 from anyloader._core.kinds import NO_KINDS
 from anyloader._core.randomness import Rng, hash_at, make_key
+from anyloader._core.stopwatch import UNTIMED, Stopwatch
 from anyloader.sampler.orders import Plain, Schedule, Step
 
 
@@ -39,9 +40,9 @@ class Plan(NamedTuple):
     substitute: Callable[[int, Rng], int]  # See `Schedule.substitute`.
     order: Literal["sequential", "shuffled", "chosen"] = "chosen"
 
-    def context(self) -> Context:
+    def context(self, stopwatch: Stopwatch = UNTIMED) -> Context:
         """A new context for one of its samples."""
-        return Context(self.choices, NO_KINDS, self.at.epoch, self.order)
+        return Context(self.choices, NO_KINDS, self.at.epoch, self.order, stopwatch)
 
     @property
     def valid(self) -> np.ndarray:

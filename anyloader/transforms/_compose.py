@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Any
 
-from anyloader._core import stopwatch
 from anyloader._core.randomness import Rng, make_key, seed_globals
 from anyloader._core.trees import Sample
+from anyloader._media.pixels import time_pixels
 from anyloader.transforms._after_mixing import MixingRecord
 from anyloader.transforms._base import Effects, Transform
 from anyloader.transforms._functions import Function
@@ -49,15 +49,14 @@ class Compose(Transform):
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         key, context, rng_type = rng.bits(), rng.context, type(rng)
-        outer = None
+        stopwatch = context.stopwatch
+        outer = stopwatch.stage
         for each, salt, stage in self._salted:
-            before = stopwatch.enter(stage)
-            outer = outer or before
+            stopwatch.enter(stage)
             if each._is_users_class:
                 seed_globals(key ^ salt ^ _FOR_GLOBALS)
-            sample = each.transform(sample, rng_type(key ^ salt, context))
-        if outer:
-            stopwatch.enter(outer)
+            sample = each.transform(time_pixels(sample, stopwatch), rng_type(key ^ salt, context))
+        stopwatch.enter(outer)
         return sample
 
     def effects(self) -> Effects:

@@ -6,6 +6,7 @@ import time
 import pytest
 
 import anyloader as al
+from anyloader import transforms as T
 from anyloader.adapters._frameworks import FRAMEWORKS, loader_class
 from tests.helpers import augmented, numbers
 
@@ -58,6 +59,16 @@ def test_decoding_for_a_users_function_counts_as_decoding(folder):
     loader = al.Loader(augmented(al.image_folder(folder).map(dict)), 8, num_workers=0)
     list(loader)
     assert {"read", "decode", "dict", "resize and write"} <= loader.stats().stages.keys()
+
+
+def test_work_that_a_transform_leaves_for_later_is_charged_to_it(folder):
+    class SlowJitter(T.ColorJitter):
+        def _edit(self, frames, drawn):
+            return dawdle(frames)
+
+    data = al.image_folder(folder).subset(range(4)).map(SlowJitter(0.5), T.Resize((8, 8)))
+    list(loader := al.Loader(data, 4, num_workers=0))
+    assert loader.stats().stages["SlowJitter"] >= PAUSE
 
 
 @pytest.mark.parametrize("kind", FRAMEWORKS)

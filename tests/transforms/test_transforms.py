@@ -135,6 +135,20 @@ def test_normalize_matches_torchvision_and_never_rescales_floats():
     assert distance(grey, image[None, ..., 0] / 127.5 - 1) < 1e-6
 
 
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_every_layout_is_written_as_numpy_would_write_it(channels):
+    rng = np.random.default_rng(channels)
+    affine = rng.normal(size=(2, channels)).astype(np.float32)
+    for height, width in [(1, 1), (3, 5), (4, 4), (1, 17), (7, 9), (8, 16)]:
+        whole = rng.integers(0, 256, (2, height, width + 2, channels), np.uint8)
+        for clip in (whole[:, :, :width].copy(), whole[:, :, 1:-1], whole[:, ::-1, :1:-1]):
+            plain = al.Pixels.from_array(clip)
+            normalized = plain._normalize(affine), clip * affine[0] + affine[1]
+            for pixels, expected in ((plain, clip), normalized):
+                assert np.array_equal(pixels.render(), expected)
+                assert np.array_equal(pixels.channels_first().render(), np.moveaxis(expected, 3, 0))
+
+
 def test_fused_transforms_equal_those_applied_one_at_a_time():
     rng = random.Random(3)
     for seed in range(250):

@@ -5,12 +5,12 @@ colour keeps all of its 16 bits.
 """
 
 import struct
-from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 from isal import isal_zlib
 
+from anyloader._media import kernels
 from anyloader._media.formats import pillow
 from anyloader._media.formats.base import (
     TRUNCATED,
@@ -154,7 +154,7 @@ class Png(ImageReader):
         top, left, height, width = box
         channels, bits = self.channels, self._bits
         out = np.empty((height + 1, self._pitch(left + width) - 1), np.uint8)
-        if not _unfilter()(rows, at, pitch, top, (channels * bits + 7) >> 3, out):
+        if not kernels.png.unfilter(rows, at, pitch, top, (channels * bits + 7) >> 3, out):
             raise damaged("a row has an unknown filter")
         samples = out[1:]
         if bits == 16:
@@ -199,11 +199,3 @@ def _unpacked(bits: int) -> np.ndarray:
     """For each byte, one wide integer whose bytes are the samples of so many bits in it."""
     samples = np.arange(256)[:, None] >> np.arange(8 - bits, -1, -bits) & ((1 << bits) - 1)
     return samples.astype(np.uint8).view(f"u{8 // bits}")[:, 0]
-
-
-@cache
-def _unfilter() -> Callable[..., bool]:
-    """The kernel, so that Numba is loaded only when a file is decoded."""
-    from anyloader._media.kernels.png import unfilter
-
-    return unfilter

@@ -11,6 +11,8 @@ from numba.extending import intrinsic
 
 from anyloader._media.kernels.vectors import Code, Value, operation
 
+_CACHE_LINE = 64
+
 
 def _reader(bits: int, signed: bool = False) -> Any:
     return operation(lambda code, address: address.load(bits).to(64, signed))
@@ -40,6 +42,18 @@ def copy_bytes(code: Code, target: Value, source: Value, count: Value) -> None:
     byte = ir.IntType(8).as_pointer()
     pointers = (code.builder.inttoptr(each.llvm, byte) for each in (target, source))
     cgutils.raw_memcpy(code.builder, *pointers, count.llvm, 1)
+
+
+@operation
+def prefetch(code: Code, address: Value, count: Value) -> None:
+    """Start bringing `count` bytes into the cache. Any address is safe, even an unmapped one."""
+    pointer = ir.IntType(8).as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [pointer, *[ir.IntType(32)] * 3])
+    function = code.builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+    to_read_into_every_level = [ir.IntType(32)(number) for number in (0, 3, 1)]
+    with code.loop(count + _CACHE_LINE, _CACHE_LINE) as offset:
+        line = code.builder.inttoptr((address + offset).llvm, pointer)
+        code.builder.call(function, [line, *to_read_into_every_level])
 
 
 @operation

@@ -1,4 +1,4 @@
-"""Resizing, and the one pass that normalises and lays out pixels. Importing this loads Numba.
+"""The kernels that resize images. Importing this loads Numba.
 
 An `axis` argument is (source length, resized length, first output wanted, outputs wanted,
 source position at which the given frames start). Only the wanted outputs are computed, each
@@ -6,47 +6,14 @@ from the same taps as in a whole resize.
 """
 
 import numpy as np
-from numba import boolean, float32, float64, int64, types, uint8
+from numba import boolean, float32, float64, int64, types
 
-from anyloader._core.jit import helper, kernel, strided
+from anyloader._core.jit import helper, kernel
 from anyloader._media.kernels import simd
-from anyloader._media.kernels.memory import copy_bytes, get8, keep_alive, put8
+from anyloader._media.kernels.frames import FRAMES, copy_frame, row_address
+from anyloader._media.kernels.memory import copy_bytes, keep_alive
 
 _AXIS = types.UniTuple(int64, 5)
-_FRAMES = strided(uint8, 4)
-
-
-@helper()
-def _row(frames: np.ndarray, frame: int, y: int, spare: int, overrun: int) -> int:
-    """The address of one row of (T, H, W, C) as flat bytes, after which `overrun` can be read.
-
-    That is the row itself if it can be, and otherwise a copy at the address `spare`.
-    """
-    _, height, width, channels = frames.shape
-    row = int64(frames.ctypes.data) + frame * frames.strides[0] + y * frames.strides[1]
-    step, channel_step = frames.strides[2], frames.strides[3]
-    if channel_step == 1 and step == channels:
-        if (height - 1 - y) * frames.strides[1] >= overrun or not overrun:
-            return row
-        copy_bytes(spare, row, width * channels)
-    elif channels == 3:
-        for x in range(width):
-            for channel in range(3):
-                put8(spare + 3 * x + channel, get8(row + x * step + channel * channel_step))
-    else:
-        for x in range(width):
-            for channel in range(channels):
-                put8(spare + channels * x + channel, get8(row + x * step + channel * channel_step))
-    return spare
-
-
-@helper()
-def _copy_frame(frames: np.ndarray, frame: int, target: int) -> None:
-    size = frames.shape[2] * frames.shape[3]
-    for y in range(frames.shape[1]):
-        row = _row(frames, frame, y, target + y * size, 0)
-        if row != target + y * size:
-            copy_bytes(target + y * size, row, size)
 
 
 @helper()
@@ -152,7 +119,7 @@ def resize_row(row: int, table: int, blocks: int, groups: int, out: int) -> None
         simd.store_across(sums, out + 24 * block)
 
 
-@kernel((_FRAMES, _AXIS, int64, boolean, boolean))
+@kernel((FRAMES, _AXIS, int64, boolean, boolean))
 def resize_across(
     frames: np.ndarray, axis: tuple[int, ...], radius: int, antialias: bool, flip: bool
 ) -> np.ndarray:
@@ -165,14 +132,14 @@ def resize_across(
     spare_at, target = int64(spare.ctypes.data), int64(out.ctypes.data)
     for frame in range(count):
         for y in range(height):
-            row = _row(frames, frame, y, spare_at, 12 * groups + 16)
+            row = row_address(frames, frame, y, spare_at, 12 * groups + 16)
             resize_row(row, int64(table.ctypes.data), len(table), groups, target)
             target += pitch
     keep_alive((spare, table))
     return out[: count * height * pitch].reshape(count, height, axis[3], 3)
 
 
-@kernel((_FRAMES, _AXIS, int64, boolean))
+@kernel((FRAMES, _AXIS, int64, boolean))
 def resize_down(
     frames: np.ndarray, axis: tuple[int, ...], radius: int, antialias: bool
 ) -> np.ndarray:
@@ -199,7 +166,9 @@ def resize_down(
         for y in range(len(tops)):
             for wanted in range(max(read, tops[y]), min(tops[y] + taps, held)):
                 place = wanted & mask
-                ring[place] = _row(frames, frame, wanted, spare_at + place * stride, stride - pitch)
+                ring[place] = row_address(
+                    frames, frame, wanted, spare_at + place * stride, stride - pitch
+                )
                 read = wanted + 1
             for tap in range(taps):
                 rows[tap] = ring[(tops[y] + tap) & mask]
@@ -235,7 +204,7 @@ def resize_lines(
     return out
 
 
-@kernel((_FRAMES, int64[:, ::1], int64, int64))
+@kernel((FRAMES, int64[:, ::1], int64, int64))
 def cut_each(frames: np.ndarray, moves: np.ndarray, height: int, width: int) -> np.ndarray:
     """A box of each frame. `moves` has their tops, their lefts, and whether to mirror them."""
     count, _, _, channels = frames.shape
@@ -244,7 +213,7 @@ def cut_each(frames: np.ndarray, moves: np.ndarray, height: int, width: int) -> 
         top, left, mirrored = moves[:, frame]
         box = frames[frame : frame + 1, top : top + height, left : left + width]
         box = box[:, :, :: -1 if mirrored else 1]
-        _copy_frame(box, 0, int64(out[frame].ctypes.data))
+        copy_frame(box, 0, int64(out[frame].ctypes.data))
     return out
 
 
@@ -254,7 +223,7 @@ def goes_down_first(height: int, width: int, new_height: int, new_width: int) ->
     return height - new_height > max(2 * (width - new_width), 0)
 
 
-@kernel((_FRAMES, int64[:, ::1], int64, int64, int64, boolean))
+@kernel((FRAMES, int64[:, ::1], int64, int64, int64, boolean))
 def resize_each(
     frames: np.ndarray, boxes: np.ndarray, height: int, width: int, radius: int, antialias: bool
 ) -> np.ndarray:
@@ -273,60 +242,3 @@ def resize_each(
         copy_bytes(int64(out[frame].ctypes.data), int64(done.ctypes.data), done.size)
         keep_alive(done)
     return out
-
-
-@kernel((_FRAMES, uint8[::1]))
-def write_bytes(frames: np.ndarray, out: np.ndarray) -> None:
-    """Copy (T, H, W, C), however it is strided, into flat `out`."""
-    count, height, width, channels = frames.shape
-    for frame in range(count):
-        _copy_frame(frames, frame, int64(out.ctypes.data) + frame * height * width * channels)
-
-
-@kernel((_FRAMES, strided(float32, 2), float32[::1]))
-def write_floats(frames: np.ndarray, affine: np.ndarray, out: np.ndarray) -> None:
-    """As `write_bytes`, with each channel times affine[0] plus affine[1]."""
-    count, height, width, channels = frames.shape
-    pitch = width * channels
-    pixels = np.empty(height * pitch, np.uint8)
-    scale, shift = np.empty(pitch, np.float32), np.empty(pitch, np.float32)
-    for x in range(width):
-        for channel in range(channels):
-            scale[x * channels + channel] = affine[0, channel]
-            shift[x * channels + channel] = affine[1, channel]
-    for frame in range(count):
-        _copy_frame(frames, frame, int64(pixels.ctypes.data))
-        for y in range(height):
-            row, line = pixels[y * pitch :], out[(frame * height + y) * pitch :]
-            for i in range(pitch):
-                line[i] = float32(row[i]) * scale[i] + shift[i]
-
-
-@kernel([(_FRAMES, strided(float32, 2), kind[::1], boolean) for kind in (uint8, float32)])
-def write_planes(frames: np.ndarray, affine: np.ndarray, out: np.ndarray, is_clip: bool) -> None:
-    """Write (T, H, W, C) into flat `out`, through `affine` if that is float.
-
-    A clip becomes (C, T, H, W), and anything else (T, C, H, W).
-    """
-    count, height, width, channels = frames.shape
-    area = height * width
-    pixels, planes = np.empty(channels * area, np.uint8), np.empty((channels, area), np.uint8)
-    for frame in range(count):
-        _copy_frame(frames, frame, int64(pixels.ctypes.data))
-        if channels == 3:  # A constant stride vectorises.
-            red, green, blue = planes[0], planes[1], planes[2]
-            for i in range(area):
-                red[i], green[i], blue[i] = pixels[3 * i], pixels[3 * i + 1], pixels[3 * i + 2]
-        else:
-            for i in range(area):
-                for channel in range(channels):
-                    planes[channel, i] = pixels[channels * i + channel]
-        for channel in range(channels):
-            place = channel * count + frame if is_clip else frame * channels + channel
-            plane, target = planes[channel], out[place * area :]
-            if out.itemsize == 1:
-                copy_bytes(int64(target.ctypes.data), int64(plane.ctypes.data), area)
-            else:
-                scale, shift = affine[0, channel], affine[1, channel]
-                for i in range(area):
-                    target[i] = float32(plane[i]) * scale + shift

@@ -12,6 +12,7 @@ from anyloader._core.errors import PipelineError, check_integer
 from anyloader._core.kinds import ANNOTATIONS, PIXEL_MAPS
 from anyloader._core.randomness import Rng, make_key
 from anyloader._core.trees import Sample
+from anyloader._media import kernels
 from anyloader._media.pixels import Box, as_pixels, is_float
 from anyloader._media.unnormalized import Mix, Unnormalized
 from anyloader.transforms._base import Effects, Field, Transform, as_names, require_field
@@ -153,8 +154,6 @@ class MixUp(RowMixer):
     def _apply(
         self, name: str, images: np.ndarray, partners: Partners, drawn: Blend, layout: Layout
     ) -> None:
-        from anyloader._media.kernels.color import mix
-
         if images.dtype != np.uint8 and not is_float(images.dtype):
             raise PipelineError(
                 f"MixUp cannot average {name!r} ({images.dtype}). It takes uint8 or float images."
@@ -168,7 +167,7 @@ class MixUp(RowMixer):
         half = 0.5 if images.dtype == np.uint8 else -0.0  # Adding -0.0 changes no float's bits.
         weights = real(drawn.own), real(1 - drawn.own), real(half)
         rows, spare = (each.reshape(len(each), -1) for each in (images, partners.spare))
-        mix(rows, spare, partners.places, *weights)
+        kernels.color.mix(rows, spare, partners.places, *weights)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from anyloader._core.errors import check_integer
 from anyloader._core.randomness import Rng
+from anyloader._media import kernels
 from anyloader.transforms._image.geometric import Interpolation
 from anyloader.transforms._image.warps import Fill, Matrix, Warping
 
@@ -73,23 +74,21 @@ class Policy(Warping):
 
 def recolor(frames: np.ndarray, name: str, amount: float) -> np.ndarray:
     """Apply an operation that moves no pixel. `frames` may be changed in place."""
-    from anyloader._media.kernels import color, filters
-
     match name:
         case "GaussianBlur":
-            return filters.gaussian_blur(frames, *_pillows_blur(amount))
+            return kernels.filters.gaussian_blur(frames, *_pillows_blur(amount))
         case "Sharpness":
-            return filters.sharpness(frames, amount)
+            return kernels.filters.sharpness(frames, amount)
         case "SolarizeAdd":
             frames += (frames < 128).view(np.uint8) * np.uint8(amount)
         case "AutoContrast":
-            color.autocontrast(frames)
+            kernels.color.autocontrast(frames)
         case "Equalize":
-            color.equalize(frames)
+            kernels.color.equalize(frames)
         case "Color":
-            color.saturation(frames, amount)
+            kernels.color.saturation(frames, amount)
         case "Brightness" | "Contrast" | "Posterize" | "Solarize":
-            color.ADJUSTMENTS[name.lower()](frames, amount)
+            kernels.color.ADJUSTMENTS[name.lower()](frames, amount)
     return frames
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from anyloader._core.errors import check_integer, check_range
 from anyloader._core.randomness import Rng
+from anyloader._media import kernels
 from anyloader.transforms._base import Effects
 from anyloader.transforms._image.color import ByteTransform
 from anyloader.transforms._image.geometric import Size
@@ -55,9 +56,7 @@ class GaussianBlur(ByteTransform):
         return rng.uniform(*self._sigmas)
 
     def _edit(self, frames: np.ndarray, drawn: float) -> np.ndarray:
-        from anyloader._media.kernels.filters import gaussian_blur
-
-        return gaussian_blur(frames, *self._taps, drawn)
+        return kernels.filters.gaussian_blur(frames, *self._taps, drawn)
 
 
 def _pair(value: float | Sequence[float]) -> list[float]:

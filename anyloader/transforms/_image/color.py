@@ -12,6 +12,7 @@ import numpy as np
 
 from anyloader._core.errors import PipelineError, check_probability
 from anyloader._core.randomness import Rng
+from anyloader._media import kernels
 from anyloader._media.derived import edited
 from anyloader._media.pixels import Pixels
 from anyloader.transforms._image.base import ImageTransform
@@ -39,10 +40,8 @@ class ByteTransform(ImageTransform):
 
 class _Adjusting(ByteTransform):
     def _edit(self, frames: np.ndarray, drawn: Adjustments) -> np.ndarray:
-        from anyloader._media.kernels import color
-
         for name, amount in drawn:
-            color.ADJUSTMENTS[name](frames, amount)
+            kernels.color.ADJUSTMENTS[name](frames, amount)
         return frames
 
 
@@ -194,12 +193,10 @@ class RandomPhotometricDistort(_Adjusting):
         return drawn + [("channels", rng.below(6))] * (rng.random() < self.p)
 
     def _edit(self, frames: np.ndarray, drawn: Adjustments) -> np.ndarray:
-        from anyloader._media.kernels.color import reorder
-
         *changes, (last, number) = drawn
         if last != "channels":
             return super()._edit(frames, drawn)
         frames = super()._edit(frames, changes)
         if frames.shape[3] == 3:
-            reorder(frames, *list(permutations(range(3)))[int(number)])
+            kernels.color.reorder(frames, *list(permutations(range(3)))[int(number)])
         return frames

@@ -62,7 +62,7 @@ class Geometric(ImageTransform):
     def apply(self, image: Pixels, drawn: Geometry) -> Pixels:
         style = self._style
         if drawn.pad and style.padding_mode == "constant" and len(image._source.shape) == 3:
-            image = Pixels._of(Padded(image, drawn.pad, style.fill), image._flat)
+            image = Pixels._of(Padded(image, drawn.pad, style.fill), image._flat, image._stopwatch)
         elif drawn.pad:
             image = image.pad(drawn.pad, style.fill, style.padding_mode)
         if drawn.crop:

@@ -11,6 +11,7 @@ import numpy as np
 
 from anyloader._core.errors import PipelineError, check_choice, check_range
 from anyloader._core.randomness import Rng
+from anyloader._media import kernels
 from anyloader._media.derived import edited
 from anyloader._media.pixels import FILTER_RADIUS, Box, Pixels
 from anyloader.transforms._image.color import ByteTransform
@@ -62,24 +63,20 @@ class Warping(ByteTransform):
         return points
 
     def _warp(self, frames: np.ndarray, matrix: Matrix, radius: int) -> np.ndarray:
-        from anyloader._media.kernels.warp import warp
-
         if frames.shape[3] == 1 and np.ptp(self._fill):
             raise PipelineError(
                 f"fill={self.fill} is a colour, but the image is grey. Give one number as the fill."
             )
-        return warp(frames, matrix, radius, self._fill)
+        return kernels.warp.warp(frames, matrix, radius, self._fill)
 
     def _warp_map(self, mask: Pixels, drawn: Any, level: int) -> Pixels:
         matrices = self._matrices(drawn, mask.size)
 
         def move(frames: np.ndarray) -> np.ndarray:
-            from anyloader._media.kernels.warp import warp
-
             fill = np.full(mask.channels, level, mask.dtype).view(np.uint8)
             frames = frames.view(np.uint8)  # Nearest neighbour only copies, so any dtype will do.
             for matrix in matrices:
-                frames = warp(frames, matrix, 0, fill)
+                frames = kernels.warp.warp(frames, matrix, 0, fill)
             return frames.view(mask.dtype)
 
         size = self._size_after(drawn, mask.size)
