@@ -103,7 +103,7 @@ def test_no_png_makes_the_kernel_leave_its_arrays(monkeypatch):
     checked = numba.njit(boundscheck=True)
     monkeypatch.setattr(kernels, "_undo_paeth", checked(kernels._undo_paeth.py_func))
     unfilter = checked(kernels.unfilter.py_func)
-    monkeypatch.setattr(png, "_unfilter", lambda: unfilter)
+    monkeypatch.setattr(png.kernels.png, "unfilter", unfilter)
     rng, boxes, outcomes = np.random.default_rng(0), random.Random(0), set()
 
     def damage(rows):
@@ -156,6 +156,14 @@ def test_a_webp_whose_alpha_is_damaged_is_a_bad_sample():
     data[data.index(b"ALPH") + 8] = 255
     with pytest.raises(al.BadSampleError, match="damaged"):
         open_image(bytes(data), "test").render()
+
+
+@pytest.mark.parametrize("lossless", [False, True])
+def test_a_webp_whose_header_denies_its_alpha_equals_pillows(lossless):
+    pixels = np.dstack([picture(30, 40), picture(30, 40, 1)[..., 0]])
+    data = bytearray(encode(pixels, "WEBP", lossless=lossless, exif=oriented(1)))
+    data[20] &= ~0x10
+    assert_crops_match(bytes(data), pillow(bytes(data)))
 
 
 def test_an_animation_gives_its_first_frame():

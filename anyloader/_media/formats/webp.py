@@ -17,7 +17,9 @@ from anyloader._media.pixels import Box
 
 _ABI = 0x0209  # The version of the structures below. libwebp refuses one that it does not match.
 _MODES = {3: 0, 4: 1}  # By the number of channels: libwebp's RGB and RGBA.
-_METADATA_FLAGS = 0x0C  # Of the VP8X chunk: there is EXIF or XMP data.
+# Flags of the VP8X chunk: the image has alpha, and it has EXIF or XMP data.
+_ALPHA_FLAG, _METADATA_FLAGS = 0x10, 0x0C
+_LOSSY = 1  # A value of `format`.
 _CHROMA_REACH = 2  # Upsampled chroma is blended with its neighbour, up to this many pixels away.
 
 
@@ -65,8 +67,11 @@ class Webp(ImageReader):
     def __init__(self, data: bytes, features: _Features) -> None:
         self._data = data
         self.height, self.width = features.height, features.width
-        self.channels = 4 if features.has_alpha else 3
-        if data[12:16] == b"VP8X" and data[20] & _METADATA_FLAGS:
+        flags = data[20] if data[12:16] == b"VP8X" else 0
+        # Like Pillow, ignore a lossy image's chunk of alpha if the header says that there is none.
+        has_alpha = features.has_alpha and (features.format != _LOSSY or flags & _ALPHA_FLAG)
+        self.channels = 4 if has_alpha else 3
+        if flags & _METADATA_FLAGS:
             self.orientation = pillow.orientation_of(data)
 
     def values(self, box: Box) -> np.ndarray:
