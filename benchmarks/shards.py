@@ -1,21 +1,20 @@
-"""Tar shards: opening very many, reading them from a slow store, and the shard-local shuffle."""
+"""Opening very many tar shards, reading from a slow store, and the shard-local shuffle."""
 
 import io
-import multiprocessing
 import os
+import re
 import resource
 import shutil
-import statistics
 import tarfile
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 import anyloader as al
 from anyloader import transforms as T
@@ -24,9 +23,8 @@ from anyloader._sources.tar.index import INDEX_NAME, Portable
 from anyloader._sources.tar.scan import scan_shard
 from anyloader._storage import stamp
 from anyloader._storage.index import write_index
-from benchmarks import harness
+from benchmarks import harness, nginx
 from benchmarks.images import main_job
-from tests.servers import Server
 
 BATCH = 64
 PER_SHARD = 500
@@ -88,23 +86,16 @@ def photo_shards(images: str, folder: Path, count: int) -> str:
     return f"{{0000..{count - 1:04}}}.tar"
 
 
-@contextmanager
-def store(folder: Path, delay: float) -> Iterator[tuple[str, Any]]:
-    """The URL of a server in a process of its own, and a running count of the bytes it sends."""
-    context = multiprocessing.get_context("fork")
-    sent = context.Value("q", 0)
-
-    def count(size: int) -> None:
-        with sent.get_lock():
-            sent.value += size
-
-    with Server(folder, delay) as server:
-        server.count = count
-        (process := context.Process(target=server.serve_forever, daemon=True)).start()
-        try:
-            yield server.url, sent
-        finally:
-            process.kill()
+def photo_table(images: str, folder: Path, count: int) -> None:
+    """The same images as files of their own, and `rows.csv`, which names them."""
+    source = al.image_folder(images).source
+    (folder / "images").mkdir()
+    for n in range(count):
+        shutil.copyfile(source.locate(n % min(len(source), 2000)), folder / f"images/{n}.jpg")
+    rows = (f"images/{n}.jpg,{n // PER_SHARD}\n" for n in range(count))
+    (folder / "rows.csv").write_text("".join(["image,label\n", *rows]))
+    os.utime(folder / "rows.csv", (1e9, 1e9))
+    os.sync()
 
 
 def on_new_host(function: Callable[[], Any], limit: int | None = None) -> Any:
@@ -119,19 +110,25 @@ def on_new_host(function: Callable[[], Any], limit: int | None = None) -> Any:
         return harness.isolated(run)
 
 
-def epoch_rate(batches: Iterable[Any]) -> float:
-    """Samples a second over one epoch, from the first request for a batch on."""
+def epoch(batches: Iterable[Any]) -> tuple[float, float]:
+    """Samples a second from the first request for a batch on, and CPU seconds for each sample."""
+
+    def cpu_seconds() -> float:
+        processes = [(me := psutil.Process()), *me.children(recursive=True)]
+        return sum(sum(each.cpu_times()[:4]) for each in processes)
+
+    before = cpu_seconds()
     seconds, samples = timed(lambda: sum(len(batch["label"]) for batch in batches))
-    return samples / seconds
+    return samples / seconds, (cpu_seconds() - before) / samples
 
 
-def ours(shards: str, workers: int, order: ShardLocal | None) -> float:
-    data = main_job(al.webdataset(shards))
+def ours(location: str, workers: int, order: ShardLocal | None = None) -> tuple[float, float]:
+    data = main_job((al.table if location.endswith(".csv") else al.webdataset)(location))
     with al.Loader(data, BATCH, True, order=order, num_workers=workers) as loader:
-        return epoch_rate(loader)
+        return epoch(loader)
 
 
-def theirs(shards: str, workers: int) -> float:
+def theirs(shards: str, workers: int) -> tuple[float, float]:
     import torch
     import webdataset
     from torchvision import transforms
@@ -142,31 +139,38 @@ def theirs(shards: str, workers: int) -> float:
     data = webdataset.WebDataset(shards, shardshuffle=100).shuffle(1000).decode("pil")
     data = data.to_tuple("jpg", "cls").map_tuple(transforms.Compose(steps), None).batched(BATCH)
     loader = webdataset.WebLoader(data, batch_size=None, num_workers=workers)
-    return epoch_rate({"label": labels} for _, labels in loader)
+    return epoch({"label": labels} for _, labels in loader)
 
 
-def slow_store(folder: Path, pattern: str, size: int, options: Any) -> None:
-    workers, local = options.workers, f"{folder}/{pattern}"
-    with store(folder, options.delay) as (url, _):
-        remote = f"{url}/{pattern}"
+def slow_store(folder: Path, name: str, options: Any) -> None:
+    """The first epoch of the shards or the table with this name, from a disk and from a store."""
+    workers, samples = options.workers, options.shards * PER_SHARD
+    with nginx.serve(folder, options.delay) as server:
+        url = f"{server.url}/{name}"
         contenders = {
-            "anyloader, local files": (partial(ours, local, workers, None), None),
-            "anyloader, shard-local": (partial(ours, remote, workers, ShardLocal()), None),
-            "anyloader, global shuffle": (partial(ours, remote, workers, None), None),
-            "anyloader, global shuffle, no cache": (partial(ours, remote, workers, None), 0),
-            "webdataset": (partial(theirs, remote, workers), None),
+            "Local files": (partial(ours, f"{folder}/{name}", workers), None),
+            "Global shuffle": (partial(ours, url, workers), None),
+            "Global shuffle, with no disk cache": (partial(ours, url, workers), 0),
         }
-        rates: dict[str, list[float]] = {name: [] for name in contenders}
+        if name.endswith(".tar"):
+            contenders["ShardLocal"] = partial(ours, url, workers, ShardLocal()), None
+            contenders["webdataset"] = partial(theirs, url, workers), None
+        runs: dict[str, list[Any]] = {n: [] for n in contenders if not re.search(options.skip, n)}
         for _ in range(options.rounds):
-            for name, contender in contenders.items():
-                rates[name].append(on_new_host(*contender))
-    medians = {name: statistics.median(each) for name, each in rates.items()}
-    print(f"\nThe first epoch of {size / 1e9:.1f} GB, {options.delay * 1000:g} ms for each request")
+            for title, results in runs.items():
+                if options.warm_memory:
+                    np.ones(samples * 200_000, np.uint8)
+                before = server.cpu_seconds()
+                rate, cpu = on_new_host(*contenders[title])
+                results.append((rate, cpu * 1e6, (server.cpu_seconds() - before) / samples * 1e6))
+    medians = {title: np.median(results, axis=0) for title, results in runs.items()}
+    print(f"\nThe first epoch of {name}, with {options.delay * 1000:g} ms for each request")
     print(f"{harness.machine()} shared with the server, {workers} workers\n")
-    print("| Loader | Samples/s | Of local speed | Times webdataset |\n|---|" + "---:|" * 3)
-    for name, rate in medians.items():
-        share, times = rate / medians["anyloader, local files"], rate / medians["webdataset"]
-        print(f"| {name} | {rate:,.0f} | {share:.0%} | {times:.2f}x |")
+    print("| | Images/s | Of local speed | Loader's CPU for an image | Server's |")
+    print("|---|" + "---:|" * 4)
+    for title, (rate, own, served) in medians.items():
+        share = rate / medians["Local files"][0]
+        print(f"| {title} | {rate:,.0f} | {share:.0%} | {own:.0f} µs | {served:.0f} µs |")
 
 
 def hosts(folder: Path, pattern: str, size: int) -> None:
@@ -178,13 +182,13 @@ def hosts(folder: Path, pattern: str, size: int) -> None:
 
     print("\nOne epoch on 4 hosts, each with a cache of half the data's size\n")
     print("| Order | Each host's download, as a multiple of its share |\n|---|---|")
-    with store(folder, 0) as (url, sent):
+    with nginx.serve(folder, 0) as server:
         for name, order in {"shard-local": ShardLocal(), "global": None}.items():
             shares = []
             for host in range(4):
-                sent.value = 0
-                on_new_host(partial(read, f"{url}/{pattern}", host, order), size // 2)
-                shares.append(f"{sent.value / (size / 4):.2f}")
+                before = server.bytes_sent()
+                on_new_host(partial(read, f"{server.url}/{pattern}", host, order), size // 2)
+                shares.append(f"{(server.bytes_sent() - before) / (size / 4):.2f}")
             print(f"| {name} | {', '.join(shares)} |")
 
 
@@ -212,9 +216,15 @@ def main() -> None:
     parser.add_argument("folder", help="an image folder of JPEG files")
     parser.add_argument("--shards", type=int, default=32, help=f"of {PER_SHARD} images each")
     parser.add_argument("--delay", type=float, default=0.03, help="seconds added to a request")
+    parser.add_argument("--skip", default="^$", help="a pattern for rows to leave out")
+    parser.add_argument(
+        "--warm-memory",
+        action="store_true",
+        help="touch free memory before each run, since some virtual machines make its first use slow",
+    )
     parser.set_defaults(rounds=1)
     options = parser.parse_args()
-    parts = options.only.split(",") if options.only else ["opening", "store", "hosts", "mixing"]
+    parts = (options.only or "opening,store,table,hosts,mixing").split(",")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ |= {"ANYLOADER_CACHE": str(folder / "cache"), "no_proxy": "127.0.0.1"}
@@ -224,7 +234,10 @@ def main() -> None:
             pattern = photo_shards(options.folder, photos := folder / "photos", options.shards)
             size = sum(each.stat().st_size for each in photos.glob("*.tar"))
         if "store" in parts:
-            slow_store(photos, pattern, size, options)
+            slow_store(photos, pattern, options)
+        if "table" in parts:
+            photo_table(options.folder, folder, options.shards * PER_SHARD)
+            slow_store(folder, "rows.csv", options)
         if "hosts" in parts:
             hosts(photos, pattern, size)
         if "mixing" in parts:
