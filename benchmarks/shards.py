@@ -220,7 +220,7 @@ def main() -> None:
     parser.add_argument(
         "--warm-memory",
         action="store_true",
-        help="touch free memory before each run, since some virtual machines make its first use slow",
+        help="touch free memory before each run: on some virtual machines its first use is slow",
     )
     parser.set_defaults(rounds=1)
     options = parser.parse_args()

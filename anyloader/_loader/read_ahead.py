@@ -88,13 +88,15 @@ class ReadAhead:
         if step.at not in self._announced:  # The run has started, or has jumped.
             storage.forget_files()
             self._announced = set()
-        for each in (step, *upcoming):
+            self._announce(step)  # Its own samples go before all that the order asks for.
+            self._sampler.schedule.read_ahead(*step.at, step.rows)
+        for each in upcoming:
             if each.at not in self._announced:
+                self._sampler.schedule.read_ahead(*each.at, each.rows)
                 self._announce(each)
         self._announced = {each.at for each in upcoming}
 
     def _announce(self, step: StepRows) -> None:
         with suppress(ValueError):  # A step that is wrong raises when it is due.
-            self._sampler.schedule.read_ahead(*step.at, step.rows)
             indices = self._sampler.plan(*step.at).indices[step.rows].ravel()
             prefetching.later(self._reader, indices[indices < len(self._reader)].tolist())

@@ -8,7 +8,6 @@ import os
 import threading
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from concurrent.futures import Future
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
@@ -35,11 +34,13 @@ class Wanted(NamedTuple):
 
 
 class _Entry:
-    __slots__ = ("due", "held", "is_awaited", "later", "result", "task", "wanted")
+    __slots__ = ("done", "due", "held", "is_awaited", "later", "result", "task", "wanted")
 
     def __init__(self, wanted: Wanted) -> None:
         self.wanted = wanted
-        self.result: Future[Any] = Future()  # None after a failure.
+        self.result: Any = None  # It stays None after a failure.
+        self.done = threading.Lock()  # Held until it ends. It costs far less than a Future.
+        self.done.acquire()
         self.due = self.later = 0  # The reads to come, for the current batch and for later ones.
         self.held = 0  # Its bytes in the budget.
         self.is_awaited = False  # It then starts next, whatever the budget holds.
@@ -98,7 +99,8 @@ class Downloads:
             return None
         if entry.task is None:
             self._hurry(entry)
-        result = entry.result.result()
+        with entry.done:
+            result = entry.result
         with self._lock:
             entry.due -= 1
             if result is None or entry.due + entry.later <= 0:
@@ -127,7 +129,7 @@ class Downloads:
                 del self._entries[entry.wanted.key]
                 self._held -= entry.held
                 if entry.task is None:
-                    entry.result.set_result(None)
+                    entry.done.release()
 
     def _is_wanted(self, entry: _Entry) -> bool:
         return self._entries.get(entry.wanted.key) is entry
@@ -160,14 +162,13 @@ class Downloads:
                 self._usual_size = 0.9 * (self._usual_size or size) + 0.1 * size
                 return self._hold(entry, size)
 
-        result = None
         try:
-            result = await entry.wanted.fetch(accepts)
+            entry.result = await entry.wanted.fetch(accepts)
         except Exception:
             pass  # The reader meets the fault again, and reports it for its own sample.
         finally:
             self._running.remove(entry)
-            entry.result.set_result(result)
+            entry.done.release()
             self._start_more()
 
 

@@ -29,6 +29,8 @@ _REST_SECONDS = 60  # After a fault of the disk, before the next attempt to writ
 _CHUNK = 1 << 15  # The bytes that one checksum covers.
 _SUM = 8  # The bytes of one checksum.
 _DISK_BLOCK = 4096
+# A process counts this much at a time, so that it need not lock the counter for each small entry.
+_PREPAID_BYTES, _PREPAID_SHARE = 16 << 20, 10_000
 _COUNTER = "used"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -54,6 +56,7 @@ class DiskCache:
     def __init__(self, root: str | os.PathLike[str], limit: int | None, evicts: bool) -> None:
         self.root, self.limit, self._evicts = os.fspath(root), limit, evicts
         self._rests_until = 0.0
+        self._prepaid = 0  # Bytes that this process has counted as used, and not yet written.
 
     @property
     def takes_more(self) -> bool:
@@ -102,15 +105,28 @@ class DiskCache:
         return data[offset - start : end - start]
 
     def write(self, name: str, data: bytes) -> None:
-        """Keep `data` if there is room for it."""
+        """Keep `data` if there is room for it. This runs for every image, so it avoids `Path`."""
         if not self.takes_more:
             return
         sums = _checksums(name, len(data), memoryview(data))
+        path = f"{self.root}/{name}"
+        partial_path, flags = f"{path}.{os.urandom(6).hex()}", os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
-            path = self._prepare(name)
-            self._count(path, len(data) + len(sums))
-            with atomic_write(path, durable=False) as file:
-                file.writelines([data, sums])
+            try:
+                descriptor = os.open(partial_path, flags, 0o666)
+            except FileNotFoundError:
+                self._prepare(name)
+                descriptor = os.open(partial_path, flags, 0o666)
+            try:
+                self._count(path, size := len(data) + len(sums))
+                if os.writev(descriptor, [data, sums]) < size:
+                    raise OSError(errno.ENOSPC, "it is full")
+                os.replace(partial_path, path)
+            except BaseException:
+                os.unlink(partial_path)
+                raise
+            finally:
+                os.close(descriptor)
         except OSError as error:
             self._rest(error)
 
@@ -173,16 +189,22 @@ class DiskCache:
         (path := Path(self.root, name)).parent.mkdir(parents=True, exist_ok=True)
         return path
 
-    def _count(self, path: Path, size: int) -> None:
+    def _count(self, path: str | Path, size: int) -> None:
         """Add a file that is about to appear to the sum of the sizes, and make room for it."""
         added = _on_disk(size)
+        if added <= self._prepaid:
+            self._prepaid -= added
+            return
+        if self._evicts and self.limit:  # What is counted in vain is forgotten when room is made.
+            self._prepaid = min(_PREPAID_BYTES, self.limit // _PREPAID_SHARE)
+            added += self._prepaid
         descriptor = os.open(f"{self.root}/{_COUNTER}", os.O_RDWR | os.O_CREAT, 0o666)
         try:
             lock(descriptor)
             before = os.pread(descriptor, 8, 0)
             used = int.from_bytes(before) if len(before) == 8 else self._evict(None)
             with suppress(FileNotFoundError):
-                used = max(used - _on_disk(path.stat().st_size), 0)
+                used = max(used - _on_disk(os.stat(path).st_size), 0)
             if self.limit is None:
                 disk = shutil.disk_usage(self.root)
                 full = disk.free - added < _FREE_SHARE * disk.total

@@ -3,12 +3,10 @@
 The client's own reads have retries of their own, and do not say which version they are from.
 """
 
-import asyncio
-
 from huggingface_hub import hf_hub_url
 from huggingface_hub.utils import build_hf_headers
 
-from anyloader._storage.stores import Store
+from anyloader._storage.stores import Store, in_thread
 from anyloader._storage.web import Web
 
 
@@ -26,7 +24,7 @@ class Hub(Web):
 
     async def _address(self, location: str) -> tuple[str, dict[str, str]]:
         if location not in self._urls:
-            self._urls[location] = await asyncio.to_thread(self._url, location)
+            self._urls[location] = await in_thread(self._url, location)
         return self._urls[location], build_hf_headers(token=self._client.fs.token)
 
     def _url(self, location: str) -> str:

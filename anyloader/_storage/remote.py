@@ -80,6 +80,7 @@ class RemoteFile:
     def __init__(self, location: str, stamp: Stamp) -> None:
         self.location, self.stamp, self.size = location, stamp, stamp.size
         self.name = f"blocks/{digest(str(location), *stamp)}"
+        self.announced: set[int] = set()  # Blocks that `prefetch` need not look for again.
 
     def read(self, offset: int, size: int) -> bytes:
         """A range, or as much of it as lies inside the file."""
@@ -90,6 +91,8 @@ class RemoteFile:
             return data
         if not disk_cache().takes_more:
             return retrying(self.download, offset, size)
+        if not _queued:  # The block is not merely late, so others may have been evicted too.
+            self.announced.clear()
         first, *others = _blocks(offset, size)
         later = [(number, _threads.submit(self.block, number)) for number in others]
         parts = [retrying(self.block, first)]
@@ -213,19 +216,25 @@ def prefetch(ranges: Sequence[Range], total_bytes: int) -> None:
     keeps = cache.takes_more
     if policy.is_for_host and (policy.is_alone or not keeps):
         return
-    keeps_all = fits(cache, total_bytes) and not (policy.is_alone and policy.is_first_epoch)
+    keeps_all = (
+        keeps and fits(cache, total_bytes) and not (policy.is_alone and policy.is_first_epoch)
+    )
     scattered, seen = [], set()
-    for (location, offset, size, version), is_in_run in zip(ranges, _in_runs(ranges), strict=True):
+    in_blocks = repeat(keeps_all) if keeps_all or not keeps else _in_runs(ranges)
+    for (location, offset, size, version), wants_blocks in zip(ranges, in_blocks, strict=False):
         if not isinstance(version, Stamp):  # Asking for one could wait out a whole outage.
             continue
         file = file_at(location, version)
-        in_blocks = keeps and (keeps_all or is_in_run)
         for number in _blocks(offset, min(size, file.size - offset)):
+            if keeps_all and number in file.announced:
+                continue
+            if keeps_all:
+                file.announced.add(number)
             if (name := file.block_name(number)) in seen or name in _queued:
                 continue
             if cache.has(name) or cache.is_claimed(name):
                 seen.add(name)
-            elif in_blocks:
+            elif wants_blocks:
                 _queued.add(name)
                 _threads.submit(_keep, file, number)
             else:

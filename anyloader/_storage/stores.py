@@ -3,7 +3,6 @@
 The requests for one file are coroutines on fsspec's thread, so that many can be under way at once.
 """
 
-import asyncio
 import errno
 import glob
 import inspect
@@ -13,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, closing
 from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from anyloader._core.errors import PipelineError, needs_extra
 from anyloader._core.randomness import make_key
@@ -21,6 +20,9 @@ from anyloader._storage.files import is_settled
 from anyloader._storage.locations import Stamp, resolve
 from anyloader._storage.retries import changed
 from anyloader._storage.threads import Threads
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 CONNECTIONS = 96  # The most requests that one process makes at a time to read ahead.
 # Asked with a file's size before its bytes are fetched, it says whether they are wanted.
@@ -47,7 +49,7 @@ class Download(NamedTuple):
     data: bytes | None
 
 
-def event_loop() -> asyncio.AbstractEventLoop:
+def event_loop() -> "AbstractEventLoop":
     """The loop that runs on fsspec's own thread."""
     from fsspec.asyn import get_loop
 
@@ -56,7 +58,16 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
 def wait(request: Coroutine[Any, Any, _T]) -> _T:
     """Run a coroutine on that loop, and return its result."""
-    return asyncio.run_coroutine_threadsafe(request, event_loop()).result()
+    from asyncio import run_coroutine_threadsafe  # Programs that read local files never load it.
+
+    return run_coroutine_threadsafe(request, event_loop()).result()
+
+
+async def in_thread(function: Callable[..., _T], *arguments: Any) -> _T:
+    """Await a call that blocks."""
+    from asyncio import wrap_future
+
+    return await wrap_future(_blocking_calls.submit(function, *arguments))
 
 
 def make_stamp(date: datetime | float | None, tag: object, size: int) -> Stamp:
@@ -145,7 +156,7 @@ class Store:
     async def _info(self, location: str) -> dict[str, Any]:
         if self.fs.async_impl:
             return await self.fs._info(location)
-        return await asyncio.wrap_future(_blocking_calls.submit(self.fs.info, location))
+        return await in_thread(self.fs.info, location)
 
     async def _range(self, location: str, offset: int, size: int) -> bytes:
         def read() -> bytes:  # `cat_file` would read ahead, and throw that away.
@@ -155,7 +166,7 @@ class Store:
 
         if self.fs.async_impl:
             return await self.fs._cat_file(location, start=offset, end=offset + size)
-        return await asyncio.wrap_future(_blocking_calls.submit(read))
+        return await in_thread(read)
 
     def _stamp(self, info: dict[str, Any]) -> Stamp:
         date, version = (next(filter(None, map(info.get, n)), None) for n in (_DATES, _VERSIONS))
