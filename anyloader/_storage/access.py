@@ -18,6 +18,7 @@ from anyloader._storage.locations import (
 )
 from anyloader._storage.retries import retrying
 from anyloader._storage.series import check_series
+from anyloader._storage.watching import note, note_local
 
 
 def expand(given: Locations, suffixes: tuple[str, ...] = ()) -> list[str]:
@@ -45,7 +46,9 @@ def exists(location: str) -> bool:
 
 def stamp(location: str) -> Stamp:
     """Numbers that change when the file or folder does: first its date in ns, last its size."""
-    return whole_files.stamp(resolve(location)) if is_remote(location) else local.stamp(location)
+    found = whole_files.stamp(resolve(location)) if is_remote(location) else local.stamp(location)
+    note(location, found)
+    return found
 
 
 def stamps(locations: Sequence[str]) -> list[Stamp]:
@@ -60,6 +63,7 @@ def open_file(location: str, version: Stamp | None = None) -> BinaryIO:
     `version` is its `stamp` where the caller has one, as for `read_range`.
     """
     if not is_remote(location):
+        note_local(location)
         return open(location, "rb")
     file = remote.file_at(resolve(location), version or stamp(location))
     return io.BufferedReader(remote.Reader(file))
@@ -67,7 +71,10 @@ def open_file(location: str, version: Stamp | None = None) -> BinaryIO:
 
 def read_file(location: str) -> bytes:
     """The bytes of a sample's own file. A missing or oversized one is a bad sample."""
-    return whole_files.read(resolve(location)) if is_remote(location) else local.read_file(location)
+    if is_remote(location):
+        return whole_files.read(resolve(location))
+    note_local(location)
+    return local.read_file(location)
 
 
 def read_range(location: str, offset: int, size: int, version: object) -> bytes:

@@ -67,6 +67,27 @@ class DiskCache:
         """Whether there is such an entry, whole or not."""
         return os.access(f"{self.root}/{name}", os.F_OK)
 
+    def names(self, folder: str) -> list[str]:
+        """The names of the entries in one of the cache's folders, without that folder."""
+        with suppress(OSError):
+            return [name for name in os.listdir(f"{self.root}/{folder}") if "." not in name]
+        return []
+
+    def remove_folder(self, folder: str) -> None:
+        """Remove a folder's entries, and give their room back."""
+        freed = 0
+        for name in self.names(folder):
+            with suppress(OSError):
+                size = os.stat(path := f"{self.root}/{folder}/{name}").st_size
+                os.unlink(path)
+                freed += _on_disk(size)
+        shutil.rmtree(f"{self.root}/{folder}", ignore_errors=True)
+        if freed:
+            with suppress(OSError), open(f"{self.root}/{_COUNTER}", "r+b", buffering=0) as counter:
+                lock(counter.fileno())
+                used = max(int.from_bytes(counter.read(8)) - freed, 0)
+                os.pwrite(counter.fileno(), used.to_bytes(8), 0)
+
     def claim(self, name: str) -> AbstractContextManager[object]:
         """Wait until no other thread or process is making this entry."""
         stack = ExitStack()

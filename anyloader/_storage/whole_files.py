@@ -20,6 +20,7 @@ from anyloader._storage.locations import Stamp
 from anyloader._storage.retries import retrying, with_retries
 from anyloader._storage.schemes import store_of
 from anyloader._storage.stores import Accepts, Download, Store, wait
+from anyloader._storage.watching import note
 
 WHOLE_BYTES = 1 << 24  # A larger file is read in blocks, and only its stamp is fetched ahead.
 _STAMP = struct.Struct("<3q")
@@ -77,6 +78,7 @@ def read(location: str) -> bytes:
         version, data = ahead or with_retries(location, request)
     except FileNotFoundError:
         raise bad_sample(location, "there is no such file") from None
+    note(location, version)
     if data is not None:
         return data
     check_size(location, version.size)
