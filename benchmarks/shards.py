@@ -72,7 +72,7 @@ def photo_shards(images: str, folder: Path, count: int) -> str:
     """Indexed shards that go round the images of a folder. Returns their pattern."""
     source = al.image_folder(images).source
     photos = [Path(source.locate(n)).read_bytes() for n in range(min(len(source), 2000))]
-    entries = {}
+    entries = []
     folder.mkdir()
     for shard in range(count):
         members = []
@@ -80,7 +80,7 @@ def photo_shards(images: str, folder: Path, count: int) -> str:
             members += [(f"{n}.jpg", photos[n % len(photos)]), (f"{n}.cls", b"%d" % shard)]
         write_tar(path := folder / f"{shard:04}.tar", members)
         version = stamp(str(path))
-        entries[path.name] = scan_shard(str(path), version, "first_dot"), version
+        entries.append((path.name, scan_shard(str(path), version, "first_dot"), version))
     write_index(folder / INDEX_NAME, Portable.make(entries, "first_dot"))
     os.sync()
     return f"{{0000..{count - 1:04}}}.tar"

@@ -16,7 +16,7 @@ LAYERS = [
     ["_core"],
     ["_storage"],
     ["_media", "_text", "_workers"],
-    ["sampler"],
+    ["_jobs", "sampler"],
     ["transforms"],
     ["_dataset"],
     ["_sources"],

@@ -5,13 +5,15 @@ import time
 
 from tqdm import tqdm
 
-from anyloader._cli import loading
+from anyloader._cli import loading, workers
 from anyloader._cli.outcome import Outcome
+from anyloader._dataset.dataset import Dataset
+from anyloader._loader.stats import Stats
 from anyloader.adapters._frameworks import FRAMEWORKS, loader_class
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    loading.configure(parser)
+    loading.configure(parser, with_ray=True)
     parser.add_argument("--seconds", type=float, default=10, help="to run after start-up")
     parser.add_argument("--framework", choices=FRAMEWORKS, default="numpy")
     parser.add_argument("--device", help="for torch, such as cuda")
@@ -23,6 +25,12 @@ def run(arguments: argparse.Namespace) -> Outcome:
     if arguments.device and arguments.framework != "torch":
         raise ValueError("--device needs --framework torch.")
     data, notes = loading.open_pipeline(arguments, batch_size=64)
+    with workers.chosen(arguments) as chosen:
+        stats = _measure(data if chosen is None else data.with_defaults(workers=chosen), arguments)
+    return Outcome(stats.as_dict(), [*notes, *str(stats).split("\n")])
+
+
+def _measure(data: Dataset, arguments: argparse.Namespace) -> Stats:
     options = {"device": arguments.device} if arguments.device else {}
     if not data.defaults.keys() & {"last_batch", "drop_last"} and arguments.framework != "numpy":
         options["last_batch"] = "pad"  # A short one may not divide over the devices.
@@ -38,5 +46,4 @@ def run(arguments: argparse.Namespace) -> Outcome:
                 break
             else:
                 bar.update(elapsed - bar.n)
-        stats = loader.stats()
-    return Outcome(stats.as_dict(), [*notes, *str(stats).split("\n")])
+        return loader.stats()

@@ -7,7 +7,7 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from anyloader._cli import source
+from anyloader._cli import source, workers
 from anyloader._cli.outcome import Outcome
 from anyloader._inspection.check import check
 
@@ -16,11 +16,13 @@ _CLASSES_LISTED = 10
 
 def configure(parser: argparse.ArgumentParser) -> None:
     source.configure(parser)
-    parser.add_argument("--workers", type=int, help="default: one for each core")
+    workers.configure(parser)
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    found = check(source.open_source(arguments), arguments.workers).as_dict()
+    data = source.open_source(arguments)
+    with workers.chosen(arguments) as chosen:
+        found = check(data, chosen).as_dict()
     lines = [f"BAD sample {e['index']}: {e['where']}: {e['cause']}" for e in found["bad"]]
     for name, measures in found["fields"].items():
         lines += _field(name, measures)

@@ -1,30 +1,22 @@
 """Index tar shards once, in a file that every host and every copy of the data can use."""
 
 import argparse
-import multiprocessing
 import os
-import threading
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from contextlib import closing, suppress
 from typing import get_args
 
-from tqdm import tqdm
-
 from anyloader import _storage as storage
+from anyloader._cli import workers
 from anyloader._cli.outcome import Outcome
-from anyloader._core.errors import check_integer
+from anyloader._jobs.job import Job
+from anyloader._packing.indexing import Scanning, scans, write_portable
 from anyloader._sources.tar.index import INDEX_NAME, Portable, common_folder
-from anyloader._sources.tar.scan import KeyRule, Shard, scan_shard
+from anyloader._sources.tar.scan import KeyRule, Shard
 from anyloader._sources.tar.webdataset import find_shards
 from anyloader._storage import Stamp
-from anyloader._storage.index import Index, write_index
 from anyloader._storage.locations import bare
-from anyloader._storage.retries import with_retries
-from anyloader._storage.schemes import StoreSettings, store_of
+from anyloader._workers.options import Workers
 from anyloader._workers.resources import usable_cores
 
 # Less than this is scanned before other processes would have started.
@@ -41,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="first_dot",
         help="where a member's name splits into key and extension (default: first_dot)",
     )
-    parser.add_argument("--workers", type=int, help="processes that scan (default: by the cores)")
+    workers.configure(parser, "two for each core")
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
@@ -51,21 +43,23 @@ def run(arguments: argparse.Namespace) -> Outcome:
     if os.path.isdir(output):
         output = storage.join(output, INDEX_NAME)
     _check_output(output)
-    # Other shards of the folder, such as another split's, stay in its index.
-    entries = _earlier_entries(output, arguments.key)
+    names = [bare(each).removeprefix(bare(folder).rstrip("/") + "/") for each in locations]
     stamps = storage.stamps(locations)
-    total = sum(each.size for each in stamps)
-    workers = arguments.workers
-    if workers is None:  # A scan mostly waits for storage.
-        workers = 2 * usable_cores() if total > _WORTH_PROCESSES else 1
-    scans = _scan(locations, stamps, arguments.key, check_integer("--workers", workers, 1))
-    samples = ignored = 0
-    with tqdm(total=total, unit="B", unit_scale=True, desc="Indexing", disable=None) as bar:
-        for location, stamp, shard in zip(locations, stamps, scans, strict=True):
-            entries[bare(location).removeprefix(bare(folder).rstrip("/") + "/")] = shard, stamp
+    total, samples, ignored = sum(each.size for each in stamps), 0, 0
+
+    def entries(found: Iterator[Shard]) -> Iterator[tuple[str, Shard, Stamp]]:
+        nonlocal samples, ignored
+        yield from _other_entries(output, arguments.key, set(names))
+        for name, shard, stamp in zip(names, found, stamps, strict=True):
             samples, ignored = samples + len(shard.samples), ignored + shard.ignored
-            bar.update(stamp.size)
-    _write(output, Portable.make(entries, arguments.key))
+            yield name, shard, stamp
+
+    with (
+        workers.chosen(arguments) as chosen,
+        Job(Scanning(locations, stamps, arguments.key), "Indexing", "shards") as job,
+        closing(scans(job, _choose_workers(chosen, len(locations), total))) as found,
+    ):
+        write_portable(output, entries(found), arguments.key)
     lines = [f"Indexed {samples:,} samples in {len(locations):,} shards: {output}"]
     if ignored:
         lines.append(f"Members ignored as hidden or without an extension: {ignored:,}")
@@ -93,41 +87,19 @@ def _check_output(output: str) -> None:
                 )
 
 
-def _earlier_entries(output: str, rule: KeyRule) -> dict[str, tuple[Shard, Stamp]]:
+def _choose_workers(chosen: Workers | None, shards: int, total_bytes: int) -> Workers:
+    if chosen is None:  # A scan mostly waits for storage.
+        chosen = 2 * usable_cores() if total_bytes > _WORTH_PROCESSES else 0
+    # A single local worker would be no quicker than this process.
+    return 0 if isinstance(chosen, int) and min(chosen, shards) == 1 else chosen
+
+
+def _other_entries(
+    output: str, rule: KeyRule, names: set[str]
+) -> Iterator[tuple[str, Shard, Stamp]]:
+    """The shards of an earlier index that are not scanned now, such as another split's."""
+    earlier = None
     with suppress(ValueError):  # A damaged index is replaced.
-        if storage.exists(output) and (earlier := Portable(output)).rule == rule:
-            return {name: earlier.entry(name) for name in earlier.numbers}
-    return {}
-
-
-def _scan(
-    locations: list[str], stamps: list[Stamp], rule: KeyRule, workers: int
-) -> Iterator[Shard]:
-    scan = partial(scan_shard, rule=rule)
-    if (workers := min(workers, len(locations))) == 1:
-        yield from map(scan, locations, stamps)
-        return
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, _start_worker, (StoreSettings(),)) as pool:
-        yield from pool.map(
-            scan, locations, stamps, chunksize=1 + len(locations) // (256 * workers)
-        )
-
-
-def _start_worker(settings: StoreSettings) -> None:
-    """Unpickling `settings` has applied them. The worker also ends when its parent does."""
-
-    def wait() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=wait, daemon=True).start()
-
-
-def _write(output: str, index: Index) -> None:
-    if not storage.is_remote(output):
-        write_index(Path(output), index)
-        return
-    with TemporaryDirectory() as folder:
-        write_index(path := Path(folder, INDEX_NAME), index)
-        with_retries(output, lambda: store_of(output).upload(str(path), output))
+        earlier = Portable(output) if storage.exists(output) else None
+    if earlier and earlier.rule == rule:
+        yield from ((name, *earlier.entry(name)) for name in earlier.numbers if name not in names)

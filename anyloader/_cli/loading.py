@@ -4,7 +4,7 @@ import argparse
 from typing import Any, get_args
 
 import anyloader.transforms as T
-from anyloader._cli import source
+from anyloader._cli import source, workers
 from anyloader._core.errors import BadSampleError, OnError
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
@@ -15,7 +15,7 @@ from anyloader.sampler._batching import LastBatch
 _TRIES = 100
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: argparse.ArgumentParser, with_ray: bool = False) -> None:
     source.configure(parser)
     group = parser.add_argument_group("loader arguments, in place of the source's own")
     group.add_argument("--batch-size", type=int, help="the global one")
@@ -23,7 +23,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--shuffle", action=argparse.BooleanOptionalAction, help="default: yes")
     group.add_argument("--last-batch", choices=get_args(LastBatch))
     group.add_argument("--on-error", choices=get_args(OnError))
-    group.add_argument("--workers", type=int)
+    if with_ray:
+        workers.configure(group, "the source's own, or one for each core")
+    else:
+        group.add_argument("--workers", type=int, metavar="N", help="the number of processes")
 
 
 def open_pipeline(

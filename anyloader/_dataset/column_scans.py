@@ -12,7 +12,8 @@ import numpy as np
 from anyloader._core.digest import fingerprint
 from anyloader._core.errors import PipelineError, is_samples_fault
 from anyloader._core.trees import Sample, read_field
-from anyloader._dataset.jobs import read_samples
+from anyloader._dataset.jobs import Reading
+from anyloader._jobs.job import IF_WORTH_IT, JobWorkers
 from anyloader._media.pixels import Pixels
 from anyloader._storage.index import DependOn, Index, cached_index
 from anyloader.transforms._base import Transform, require_field
@@ -78,7 +79,7 @@ def is_function(step: Transform) -> bool:
     return step._runs_user_code and not step._is_users_class
 
 
-def field_values(data: Dataset, name: str) -> np.ndarray:
+def field_values(data: Dataset, name: str, workers: JobWorkers = IF_WORTH_IT) -> np.ndarray:
     """A field of small values, such as labels, as the pipeline leaves it. Dots reach into dicts."""
     # Only the rows that `data` holds are read, since a subset may have left out bad ones.
     leaves: list[tuple[Dataset, Steps]] = []
@@ -96,7 +97,7 @@ def field_values(data: Dataset, name: str) -> np.ndarray:
         wanted, places = np.unique(numbers, return_inverse=True)
     rows = np.split(wanted, wanted.searchsorted(starts[1:-1]))
     parts = [
-        _leaf_values(leaf, steps, name, own - start)
+        _leaf_values(leaf, steps, name, own - start, workers)
         for (leaf, steps), own, start in zip(leaves, rows, starts, strict=False)
         if len(own)
     ]
@@ -107,11 +108,13 @@ def field_values(data: Dataset, name: str) -> np.ndarray:
         # No source has it. A view may add it, as a mix adds `source`.
         with data._reader.keep_globals():
             require_field(data._reader.load(0, 0), name, "A column")
-        return _as_array(read_samples(data, np.arange(len(data)), partial(_value, name)))
+        return _scan(data, range(len(data)), name, workers)
     return values
 
 
-def _leaf_values(leaf: Dataset, steps: Steps, name: str, rows: np.ndarray) -> np.ndarray:
+def _leaf_values(
+    leaf: Dataset, steps: Steps, name: str, rows: np.ndarray, workers: JobWorkers
+) -> np.ndarray:
     dropped = [at for at, step in enumerate(steps) if _drops(step, name, steps[at + 1 :])]
     steps = steps[: min(dropped, default=None)]  # An order may use what the batch leaves out.
     # Only the steps up to the last that may change the field have to run.
@@ -123,10 +126,7 @@ def _leaf_values(leaf: Dataset, steps: Steps, name: str, rows: np.ndarray) -> np
     data = leaf._with_transforms(steps[:last])
     if not last and (own := holding_fields(data, names[:1])):
         data = data.select(own)._with_transforms(())
-
-    def scan() -> np.ndarray:
-        return _as_array(read_samples(data, rows, partial(_value, names[last])))
-
+    scan = partial(_scan, data, rows, names[last], workers)
     if last or not leaf.source.is_stamped or leaf.source.runs_user_code:
         return scan()
     found: list[np.ndarray] = []
@@ -138,6 +138,11 @@ def _leaf_values(leaf: Dataset, steps: Steps, name: str, rows: np.ndarray) -> np
     key = fingerprint((leaf.source, leaf._reader.options.kinds, names[0], rows))
     kept = cached_index("column1", key, index).arrays.get("values")
     return kept if kept is not None else found[0] if found else scan()
+
+
+def _scan(data: Dataset, rows: range | np.ndarray, name: str, workers: JobWorkers) -> np.ndarray:
+    reading = Reading(data, rows, partial(_value, name))
+    return _as_array(reading.values(f"Reading {name!r}", workers))
 
 
 def _value(name: str, sample: Sample) -> Any:

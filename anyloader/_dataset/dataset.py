@@ -27,8 +27,10 @@ from anyloader._dataset.source import BuiltInSource, Source
 from anyloader._dataset.splitting import split_rows
 from anyloader._dataset.views import Concat, Located, Subset
 from anyloader._dataset.wrapped import Wrapped
+from anyloader._jobs.job import asked_for
 from anyloader._media.conversion import for_user
 from anyloader._media.image_cache import ImageCache
+from anyloader._workers.options import Workers
 from anyloader.sampler._permutation import permute
 from anyloader.sampler._plan import draw_keys
 from anyloader.transforms._base import Transform
@@ -282,36 +284,53 @@ class Dataset:
             rows = np.sort(permute(int(digest("subset", seed), 16), self._size, np.arange(count)))
         return Dataset(Subset(self, rows), (), self.defaults)
 
-    def column(self, name: str) -> np.ndarray:
+    def column(self, name: str, *, workers: Workers | None = None) -> np.ndarray:
         """One field of all samples, as the transforms leave it, without decoding any image.
 
         Dots reach into nested fields: `data.column("json.similarity")`. Numbers give an array of
         numbers, with NaN where one is missing. Text gives one of strings, and the rest objects.
         A field that has to be read from every sample is read in parallel, and from tar shards once.
+        After a failure, the same call goes on from where it stopped.
 
         Args:
             name: The field.
+            workers: The number of processes that read, or an `al.RayWorkers`. By default there is
+                one for each core, unless this process would need under two seconds.
 
         Examples:
             >>> np.bincount(al.image_folder("photos").column("label")).tolist()
             [4, 4, 4]
         """
-        return field_values(self, name)
+        return field_values(self, name, asked_for(workers))
 
-    def filter(self, function: Test, fields: str | Sequence[str] | None = None) -> "Dataset":
+    def filter(
+        self,
+        function: Test,
+        fields: str | Sequence[str] | None = None,
+        *,
+        workers: Workers | None = None,
+        version: str | None = None,
+    ) -> "Dataset":
         """The samples for which `function(sample)` is true, in their order.
 
-        They are found now, in parallel, so that `len()` stays exact. The answers are not stored.
+        They are found now, in parallel, so that `len()` stays exact. The answers are kept only
+        until all are found: after a failure, the same call goes on from where it stopped. It starts
+        over if the data, the function or a value that it uses has changed, or if the function may
+        depend on more than those, as one does that opens files or runs a model.
 
         Args:
             function: Gets a read-only sample. An image in it is decoded only if it is asked for.
             fields: The only fields that it needs, so that no other file has to be read.
+            workers: The number of processes that run it, or an `al.RayWorkers`. By default there
+                is one for each core, unless this process would need under two seconds.
+            version: Your own name for the state of the files and models that the function uses.
+                With it, such a function resumes too. Change it whenever they change.
 
         Examples:
             >>> len(al.image_folder("photos").filter(lambda sample: sample["label"] > 0, "label"))
             8
         """
-        return self.subset(passing(self, function, fields))
+        return self.subset(passing(self, function, fields, asked_for(workers), version))
 
     def with_paths(self, field: str = "path") -> "Dataset":
         """Add a field with each sample's file, or its record in a table or a shard, as text.

@@ -11,7 +11,8 @@ import numpy as np
 from anyloader._core.errors import PipelineError, suggest
 from anyloader._core.trees import PLAIN_TYPES, Sample, read_field
 from anyloader._dataset.column_scans import holding_fields
-from anyloader._dataset.jobs import read_samples
+from anyloader._dataset.jobs import Reading
+from anyloader._jobs.job import JobWorkers
 from anyloader._media.conversion import for_user
 from anyloader._media.pixels import Pixels
 
@@ -46,14 +47,24 @@ class _OnDemand(Mapping[str, Any]):
         return len(self._sample)
 
 
-def passing(data: Dataset, test: Test, fields: str | Sequence[str] | None) -> np.ndarray:
+def passing(
+    data: Dataset,
+    test: Test,
+    fields: str | Sequence[str] | None,
+    workers: JobWorkers,
+    version: str | None,
+) -> np.ndarray:
     """For each sample, whether it passes."""
     if not callable(test):
         raise TypeError("filter takes a function of a sample. For a mask, use subset(mask).")
     if fields is not None and len(data):
         names = [fields] if isinstance(fields, str) else list(fields)
         data = data.select(holding_fields(data, names) or names)
-    return np.array(read_samples(data, np.arange(len(data)), partial(_passes, test)), bool)
+    reading = Reading(data, range(len(data)), partial(_passes, test), version=version)
+    passes = np.zeros(len(data), bool)
+    for rows, answers in reading.runs("Filtering", workers):
+        passes[rows.start : rows.stop] = answers
+    return passes
 
 
 def _passes(test: Test, sample: Sample) -> bool:

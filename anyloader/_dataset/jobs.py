@@ -1,10 +1,11 @@
-"""Reading something from every sample of a dataset, in worker processes if that is worth it."""
+"""Reading something from every sample of a dataset, as a job that runs in parallel and resumes."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import KW_ONLY, dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,75 +14,75 @@ from anyloader._core.context import NO_CHOICES, Context, StepChoices
 from anyloader._core.errors import is_samples_fault
 from anyloader._core.randomness import hash_at, make_key
 from anyloader._core.trees import Sample
+from anyloader._jobs.job import Job, JobWorkers, RowWork
 from anyloader._storage.retries import retrying
-from anyloader._workers.parallel import parallel_map
+from anyloader._workers.work import Heartbeat
 
 if TYPE_CHECKING:
     from anyloader._dataset.dataset import Dataset
 
-# The first rows are read in this process. Their pace says whether workers would repay their start.
-_TRIAL_ROWS, _TRIAL_SECONDS, _WORTH_SECONDS = 16, 0.2, 2
-_CHUNK_SECONDS, _MOST_CHUNK_ROWS = 0.25, 16384
 _KEY = make_key("draws", 0, 0)  # That of `data.sample(i)`.
 
 
 @dataclass(frozen=True)
-class _Reading:
-    data: Dataset
-    read: Callable[[Sample], Any]
-    bad: Any
-    draws_alike: bool
-    step: StepChoices
+class Reading(RowWork[Any]):
+    """Calls `read` on some samples of a dataset, whose pixels are still undecoded.
 
-    def __call__(self, rows: np.ndarray) -> list[Any]:
-        indices, found = rows.tolist(), []
-        keys = hash_at(_KEY, rows.astype(np.uint64)) * np.uint64(not self.draws_alike)
-        self.data._reader.prefetch(indices)
-        with self.data._reader.keep_globals():
-            for index, key in zip(indices, keys.tolist(), strict=True):
+    Attributes:
+        indices: The samples to read. A row of the job is a place in this.
+        bad: The value for a sample that cannot be loaded. With None, its error is raised.
+        draws_alike: Whether all samples get the same random draws, which the saved states of
+            buckets rely on. Otherwise each gets those of `data.sample(i)`.
+        step: The choices of an order that the transforms are to follow.
+    """
+
+    data: Dataset
+    indices: range | np.ndarray
+    read: Callable[[Sample], Any]
+    _: KW_ONLY
+    bad: Any = None
+    draws_alike: bool = False
+    step: StepChoices = NO_CHOICES
+    version: str | None = None
+
+    def runs(self, title: str, workers: JobWorkers) -> Iterator[tuple[range, Sequence[Any]]]:
+        """Each run of rows, in order, with its values."""
+        with Job(self, title) as job, closing(job.results(workers)) as runs:
+            yield from runs
+
+    def values(self, title: str, workers: JobWorkers) -> list[Any]:
+        """The value of each sample."""
+        return list(chain.from_iterable(values for _, values in self.runs(title, workers)))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def describe(self, index: int) -> str:
+        return self.data._reader.describe(index)
+
+    def do(self, rows: range, heartbeat: Heartbeat) -> list[Any] | np.ndarray:
+        indices, found = np.asarray(self.indices[rows.start : rows.stop]), []
+        keys = hash_at(_KEY, indices.astype(np.uint64)) * np.uint64(not self.draws_alike)
+        reader = self.data._reader
+        reader.prefetch(indices.tolist())
+        with reader.keep_globals():
+            for index, key in zip(indices.tolist(), keys.tolist(), strict=True):
                 try:
-                    sample = retrying(self.data._reader.load, index, key, Context(self.step))
-                    found.append(self.read(sample))
+                    heartbeat(index)
+                    found.append(self.read(retrying(reader.load, index, key, Context(self.step))))
                 except Exception as error:
                     if self.bad is None or not is_samples_fault(error):
-                        error.add_note(f"While reading {self.data._reader.describe(index)}.")
+                        error.add_note(f"While reading {self.describe(index)}.")
                         raise
                     found.append(self.bad)
-        return found
+        # NumPy's numbers are slow to pickle one by one.
+        is_alike = isinstance(found[0], np.number) and len(set(map(type, found))) == 1
+        return np.array(found) if is_alike else found
 
-
-def read_samples(
-    data: Dataset,
-    rows: np.ndarray,
-    read: Callable[[Sample], Any],
-    bad: Any = None,
-    draws_alike: bool = False,
-    step: StepChoices = NO_CHOICES,
-) -> list[Any]:
-    """`read` of each of these samples, whose pixels are still undecoded, with a progress bar.
-
-    A sample that cannot be loaded gives `bad`, unless that is None. Each has the draws of
-    `data.sample(i)`, or with `draws_alike` the same ones, on which buckets' saved states rest.
-    The transforms follow the choices of `step`.
-    """
-    from tqdm import tqdm
-
-    found: list[Any] = []
-    with tqdm(total=len(rows), unit=" samples", delay=1, disable=None) as bar:
-        for values in _in_chunks(_Reading(data, read, bad, draws_alike, step), rows):
-            found += values
-            bar.update(len(values))
-    return found
-
-
-def _in_chunks(reading: _Reading, rows: np.ndarray) -> Iterator[list[Any]]:
-    yield reading(rows[:1])  # This one may import and compile, so it is not timed.
-    done, size, started = 1, _TRIAL_ROWS, time.perf_counter()
-    while done < len(rows):
-        yield reading(rows[done : done + size])
-        done, spent = done + size, time.perf_counter() - started
-        size = int(np.clip(done * _CHUNK_SECONDS / spent, 1, min(2 * done, _MOST_CHUNK_ROWS)))
-        if spent > _TRIAL_SECONDS and spent / done * (len(rows) - done) > _WORTH_SECONDS:
-            runs = (rows[at : at + size] for at in range(done, len(rows), size))
-            yield from parallel_map(reading, runs)
-            return
+    def retry_bad(self, rows: range, result: Any, heartbeat: Heartbeat) -> Any:
+        if self.bad is None:
+            return result
+        return [
+            self.do(range(row, row + 1), heartbeat)[0] if value == self.bad else value
+            for row, value in zip(rows, result, strict=True)
+        ]

@@ -1,29 +1,31 @@
 """Reading every sample in full, to list the bad ones and describe the rest."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from anyloader._core.errors import cause_of, is_samples_fault
+from anyloader._core.errors import BadSampleError, cause_of, is_samples_fault
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import BuiltInSource
-from anyloader._loader.loader import Loader
+from anyloader._jobs.job import Job, RowWork
 from anyloader._media.conversion import for_user
 from anyloader._media.image import EncodedImage
-from anyloader._media.pixels import Pixels, as_pixels
-from anyloader._media.video.file import VideoClip
+from anyloader._media.pixels import Pixels, PixelSource, as_pixels
+from anyloader._media.video.file import VideoClip, VideoFile
 from anyloader._media.video.frames import FrameFiles
+from anyloader._workers.options import Workers
+from anyloader._workers.work import Heartbeat
 from anyloader.sampler._plan import draw_keys
 
 _LABELS = ("label", "labels")
 _CAPTIONS = ("text", "caption", "captions")
 _PICTURES = ("image", "video")
-_ROWS_AT_ONCE = 32
+
+# For a run of samples: the bad ones, and how often each ((field, measure), value) is in the rest.
+_Findings = tuple[list[dict[str, Any]], Counter[tuple[tuple[str, str], Any]]]
 
 
 @dataclass
@@ -65,64 +67,77 @@ def _spread(counts: Counter[int]) -> dict[str, int]:
     return found | {"zero": counts[0]}
 
 
-def check(data: Dataset, num_workers: int | None = None) -> Report:
+def check(data: Dataset, workers: Workers | None = None) -> Report:
     """Decode all of each stored sample, and take it through the transforms once."""
     report = Report(len(data), None if data.source.classes is None else data.classes)
     if not len(data):
         raise ValueError("The dataset has no samples.")
-    # A sample that kills its worker cannot report itself. The loader masks it, and says why.
-    options: dict[str, Any] = {"on_error": "mask", "max_failure_rate": 1, "collate_fn": list}
-    loader = Loader(Dataset(_Findings(data)), _ROWS_AT_ONCE, num_workers=num_workers, **options)
-    with loader, tqdm(total=len(data), unit=" samples", disable=None) as bar:
-        for batch in loader:
-            for found in batch:
-                index = int(found["index"])
-                if not found["valid"]:
-                    found = {"problem": "it crashes the process that decodes it", "facts": []}
-                if found["problem"]:
-                    where = data.locate(index)
-                    cause = found["problem"].removeprefix(f"{where}: ")
-                    report.bad.append({"index": index, "where": where, "cause": cause})
-                for measure, value in found["facts"]:
-                    report.counts[measure][value] += 1
-            bar.update(len(batch))
+    # Even a few samples go to workers, since one of them may crash the process that decodes it.
+    with Job(_Checking(data), "Checking") as job:
+        for _, (bad, facts) in job.results(workers):
+            report.bad += bad
+            for (measure, value), count in facts.items():
+                report.counts[measure][value] += count
     return report
 
 
-class _Findings(BuiltInSource):
-    """A source whose item i is what is wrong with sample i of `data`, or else facts about it."""
+class _Checking(RowWork[_Findings]):
+    fewest_rows = 32
 
     def __init__(self, data: Dataset) -> None:
         self._data = data
-        self._verified: Any = None  # The last video. Its views come one after another.
-
-    def locate(self, index: int) -> str:
-        return self._data.locate(index)
-
-    def prefetch(self, indices: Iterable[int]) -> None:
-        self._data._reader.prefetch(indices)
+        self._verified: VideoFile | None = None  # The last video. Its views come one after another.
 
     def __len__(self) -> int:
         return len(self._data)
 
-    def __getitem__(self, index: int) -> Sample:
-        key = int(draw_keys(0, 0, index, index + 1)[0])
-        leaf, there = self._data._reader.origin(index)
-        try:
-            with self._data._reader.keep_globals():
-                stored = leaf.with_transforms(()).load(there, key)
-                for value in stored.values():
-                    if isinstance(value, Pixels):
-                        self._verify(value._source, stored.get("keyframe"))
-                if self._data._reader.is_transformed:
-                    _finish(self._data._reader.load(index, key))
-        except Exception as error:
-            if not is_samples_fault(error):
-                raise
-            return {"problem": cause_of(error), "facts": []}
-        return {"problem": None, "facts": list(_facts(stored))}
+    def describe(self, index: int) -> str:
+        return self._data._reader.describe(index)
 
-    def _verify(self, source: Any, keyframe: Any) -> None:
+    def inputs(self) -> object:
+        return self._data
+
+    def do(self, rows: range, heartbeat: Heartbeat) -> _Findings:
+        return self._check(rows, Counter(), heartbeat)
+
+    def retry_bad(self, rows: range, result: _Findings, heartbeat: Heartbeat) -> _Findings:
+        bad, facts = result
+        return self._check([each["index"] for each in bad], facts, heartbeat)
+
+    def _check(
+        self, indices: Sequence[int], facts: Counter[Any], heartbeat: Heartbeat
+    ) -> _Findings:
+        """Add the facts of the good samples to `facts`, and list the bad ones."""
+        bad = []
+        self._data._reader.prefetch(indices)
+        for index in indices:
+            try:
+                _announce(index, heartbeat)
+                stored = self._read_in_full(index)
+            except Exception as error:
+                if not is_samples_fault(error):
+                    raise
+                where = self._data.locate(index)
+                cause = cause_of(error).removeprefix(f"{where}: ")
+                bad.append({"index": index, "where": where, "cause": cause})
+            else:
+                facts.update(_facts(stored))
+        return bad, facts
+
+    def _read_in_full(self, index: int) -> Sample:
+        """The sample as it is stored, once all of it has been decoded and transformed."""
+        reader, key = self._data._reader, int(draw_keys(0, 0, index, index + 1)[0])
+        leaf, there = reader.origin(index)
+        with reader.keep_globals():
+            stored = leaf.with_transforms(()).load(there, key)
+            for value in stored.values():
+                if isinstance(value, Pixels):
+                    self._verify(value._source, stored.get("keyframe"))
+            if reader.is_transformed:
+                _finish(reader.load(index, key))
+        return stored
+
+    def _verify(self, source: PixelSource, keyframe: int | None) -> None:
         if isinstance(source, EncodedImage):
             source.verify()
         elif isinstance(source, VideoClip) and source.file is not self._verified:
@@ -135,6 +150,14 @@ class _Findings(BuiltInSource):
                 numbers = numbers[max(keyframe - reach, 0) : keyframe + reach + 1]
             for number in numbers:
                 source.frame(number).verify()
+
+
+def _announce(index: int, heartbeat: Heartbeat) -> None:
+    """Say which sample comes next. That raises for one that has killed several workers."""
+    try:
+        heartbeat(index)
+    except BadSampleError:
+        raise BadSampleError("it crashes the process that decodes it") from None
 
 
 def _finish(sample: Sample) -> None:

@@ -82,7 +82,9 @@ class Engine:
         size = options.global_batch_size or (options.batch_size or 0) * placement.processes
         batching = Batching(size, options.last_batch_rule, placement.least, placement.multiple)
         shuffle = bool(options.shuffle)
-        setting = Setting(len(data), shuffle, options.seed, batching, placement.processes)
+        setting = Setting(
+            len(data), shuffle, options.seed, batching, placement.processes, options.workers
+        )
         self.sampler = Sampler(bind(data, setting, options.order))
         if self.sampler.schedule.endless and options.num_epochs is not None:
             raise ValueError(

@@ -14,6 +14,7 @@ from anyloader._core.randomness import Rng
 from anyloader._dataset.column_scans import field_values, find_follower
 from anyloader._dataset.dataset import Dataset
 from anyloader._dataset.order import Order, bind
+from anyloader._jobs.job import IfWorthIt, JobWorkers
 from anyloader._orders.batch_interleave import BatchInterleave
 from anyloader._orders.image_sizes import image_sizes
 from anyloader._orders.shares import Shares
@@ -61,11 +62,11 @@ class Buckets(ABC):
     _only_grows: ClassVar[bool] = False
 
     @abstractmethod
-    def _sort(self, data: Dataset) -> tuple[list[Bucket], np.ndarray]:
+    def _sort(self, data: Dataset, workers: JobWorkers) -> tuple[list[Bucket], np.ndarray]:
         """The buckets, each most like its neighbours, and the number of each sample's."""
 
     def schedule(self, data: Dataset, setting: Setting) -> Bucketed:
-        buckets, numbers = self._sort(data)
+        buckets, numbers = self._sort(data, IfWorthIt(setting.workers))
         inner = bind(data, setting, self.within)
         if not inner._has_equal_steps:
             raise ValueError(
@@ -144,7 +145,7 @@ class LengthBuckets(Buckets):
     scale_batch: bool = False
     _only_grows = True
 
-    def _sort(self, data: Dataset) -> tuple[list[Bucket], np.ndarray]:
+    def _sort(self, data: Dataset, workers: JobWorkers) -> tuple[list[Bucket], np.ndarray]:
         tokenize = cast(Tokenize | None, find_follower(data, "length", self.field))
         stage = tokenize._batch_stage() if tokenize else None
         declared = stage.widths if stage else None
@@ -156,9 +157,9 @@ class LengthBuckets(Buckets):
         given = self.lengths or declared or ()
         lengths = sorted({check_integer("Each of lengths", each, 1) for each in given})
         if self.sizes is None:
-            sizes, certain = token_counts(data, self.field)
+            sizes, certain = token_counts(data, self.field, workers)
         else:
-            sizes, certain = _given_sizes(data, self.sizes, ()), False
+            sizes, certain = _given_sizes(data, self.sizes, (), workers), False
         buckets = []
         for length in lengths:
             # Where every text is certain to fit, no rank needs to look at the others' rows.
@@ -194,16 +195,16 @@ class AspectBuckets(Buckets):
     sizes: ArrayLike | str | None = None
     field: str | None = None
 
-    def _sort(self, data: Dataset) -> tuple[list[Bucket], np.ndarray]:
+    def _sort(self, data: Dataset, workers: JobWorkers) -> tuple[list[Bucket], np.ndarray]:
         resize = find_follower(data, "shape", self.field)
         if not (given := self.shapes or (resize and resize._bucket_shapes())):
             raise ValueError("AspectBuckets needs shapes, or a T.ResizeToBucket in the pipeline.")
         shapes = sorted_shapes(given)
         if self.sizes is None:
             resized = (resize and resize.effects().reads) or (None,)
-            sizes = image_sizes(data, self.field or resized[0])
+            sizes = image_sizes(data, self.field or resized[0], workers)
         else:
-            sizes = _given_sizes(data, self.sizes, (2,))
+            sizes = _given_sizes(data, self.sizes, (2,), workers)
         readable = (sizes > 0).all(1)
         numbers = nearest_shape(shapes, *np.maximum(sizes, 1).T)
         # An unreadable file goes to the largest bucket, which has the most substitutes for it.
@@ -213,11 +214,13 @@ class AspectBuckets(Buckets):
         ], numbers
 
 
-def _given_sizes(data: Dataset, given: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _given_sizes(
+    data: Dataset, given: Any, shape: tuple[int, ...], workers: JobWorkers
+) -> np.ndarray:
     if isinstance(given, str):
-        given = field_values(data, given)
+        given = field_values(data, given, workers)
     elif isinstance(given, list | tuple) and given and isinstance(given[0], str):
-        given = np.stack([field_values(data, name) for name in given], 1)
+        given = np.stack([field_values(data, name, workers) for name in given], 1)
     sizes = np.asarray(given, np.float64)
     if sizes.shape != (len(data), *shape):
         raise ValueError(f"sizes must have the shape {(len(data), *shape)}, not {sizes.shape}.")

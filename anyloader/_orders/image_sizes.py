@@ -2,6 +2,8 @@
 
 import os
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -15,19 +17,22 @@ from anyloader._dataset.column_scans import (
     stored_name,
 )
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.jobs import read_samples
+from anyloader._dataset.jobs import Reading
+from anyloader._jobs.job import IF_WORTH_IT, Job, JobWorkers, RowWork
 from anyloader._media.jpeg.header import read_header
 from anyloader._media.pixels import Pixels, as_pixels
 from anyloader._sources.arrays import Arrays
 from anyloader._sources.folder import ImageFolder
 from anyloader._storage import is_remote, open_file
 from anyloader._storage.index import DependOn, Index, cached_index
+from anyloader._workers.work import Heartbeat
 from anyloader.transforms._base import require_field
 
 _HEADER_BYTES = 1 << 14
+_TITLE = "Measuring images"
 
 
-def image_sizes(data: Dataset, field: str | None) -> np.ndarray:
+def image_sizes(data: Dataset, field: str | None, workers: JobWorkers = IF_WORTH_IT) -> np.ndarray:
     """Each image's upright (height, width) as stored, and (0, 0) for one that cannot be read."""
 
     def read(leaf: Dataset, steps: Steps) -> np.ndarray:
@@ -37,25 +42,26 @@ def image_sizes(data: Dataset, field: str | None) -> np.ndarray:
         names = [stored_name(n, before[last:]) for n in ([field] if field else ["image", "video"])]
         source = leaf.source
 
-        def size(sample: Sample) -> tuple[tuple[int, int], str | None]:
-            name = next((each for each in names if each in sample), names[0])
-            image = as_pixels(require_field(sample, name, "AspectBuckets"), name)
-            return image.size, own_file(image)
-
         def fill(sizes: np.ndarray, depend_on: DependOn = lambda location: None) -> np.ndarray:
             """Read the images whose size is not known yet."""
             rest, opened = np.flatnonzero(sizes[:, 0] == 0), leaf._with_transforms(before[:last])
-            found = read_samples(opened, rest, size, ((0, 0), None), True)
-            for row, (own, location) in zip(rest, found, strict=True):
-                sizes[row] = own
-                if location:
+            size = partial(_size, names)
+            reading = Reading(opened, rest, size, bad=((0, 0), None), draws_alike=True)
+            for rows, found in reading.runs(_TITLE, workers):
+                sizes[rest[rows.start : rows.stop]], locations = zip(*found, strict=True)
+                for location in filter(None, locations):
                     depend_on(location)
             return sizes
 
         def scan(depend_on: DependOn) -> Index:
             sizes = np.zeros((len(leaf), 2), np.int32)
             if isinstance(source, ImageFolder):
-                _read_headers(source, sizes, depend_on)
+                for row in range(len(source)):
+                    with suppress(OSError):
+                        depend_on(source.locate(row))
+                with Job(_JpegHeaders(source), _TITLE) as job:
+                    for rows, found in job.results(workers):
+                        sizes[rows.start : rows.stop] = found
             return Index({"sizes": fill(sizes, depend_on)})
 
         if last or source.runs_user_code or isinstance(source, Arrays):
@@ -72,13 +78,32 @@ def own_file(image: Pixels) -> str | None:
     return name if isinstance(name, str) and (is_remote(name) or os.path.isfile(name)) else None
 
 
-def _read_headers(source: ImageFolder, sizes: np.ndarray, depend_on: DependOn) -> None:
-    """Fill in the sizes of the JPEGs whose header lies in their first few kilobytes."""
-    for row in range(len(source)):
-        with suppress(OSError):
-            depend_on(path := source.locate(row))
-            with open_file(path) as file:
-                header = read_header(file.read(_HEADER_BYTES))
-            if header:
-                turned = source.decoding.exif and header.orientation > 4
-                sizes[row] = header[1::-1] if turned else header[:2]
+def _size(names: list[str], sample: Sample) -> tuple[tuple[int, int], str | None]:
+    """The size of the first of these fields that the sample has, and its file if it has one."""
+    name = next((each for each in names if each in sample), names[0])
+    image = as_pixels(require_field(sample, name, "AspectBuckets"), name)
+    return image.size, own_file(image)
+
+
+@dataclass(frozen=True)
+class _JpegHeaders(RowWork[np.ndarray]):
+    """The sizes of the JPEGs whose header lies in their first few kilobytes. Others get (0, 0)."""
+
+    source: ImageFolder
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def describe(self, index: int) -> str:
+        return self.source.locate(index)
+
+    def do(self, rows: range, heartbeat: Heartbeat) -> np.ndarray:
+        sizes = np.zeros((len(rows), 2), np.int32)
+        for at, row in enumerate(rows):
+            with suppress(OSError):
+                with open_file(self.source.locate(row)) as file:
+                    header = read_header(file.read(_HEADER_BYTES))
+                if header:
+                    turned = self.source.decoding.exif and header.orientation > 4
+                    sizes[at] = header[1::-1] if turned else header[:2]
+        return sizes

@@ -15,8 +15,9 @@ from anyloader._core.kinds import renamed_field
 from anyloader._core.trees import Sample, Several, leaves, sequence_length
 from anyloader._dataset.column_scans import Steps, field_values, stored_name
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.jobs import read_samples
+from anyloader._dataset.jobs import Reading
 from anyloader._dataset.order import Order, bind
+from anyloader._jobs.job import IfWorthIt, JobWorkers
 from anyloader._media.pixels import Pixels
 from anyloader._orders.image_sizes import own_file
 from anyloader._orders.packed_rows import Costs, PackedRows, ShuffledRows
@@ -28,7 +29,6 @@ from anyloader.sampler.orders import Schedule, Setting
 from anyloader.transforms._base import require_field
 
 _PROBES = 64
-_MEASURED_AT_ONCE = 1 << 19
 _UNLIMITED = 1 << 62
 
 
@@ -87,15 +87,16 @@ class PackedSequences:
         packing = packing._replace(per_token=self._per_token(list(probes.values())))
         lists = [v for sample in probes.values() for v in sample.values() if isinstance(v, Several)]
         max_images = min((each.slots for each in lists if each.slots), default=_UNLIMITED)
-        images = np.zeros(len(data), np.uint16)
+        images, workers = np.zeros(len(data), np.uint16), IfWorthIt(setting.workers)
         if self.sizes is not None:
-            sizes = self._given_sizes(data)
+            sizes = self._given_sizes(data, workers)
             if max_images != _UNLIMITED:
-                images = self._measure(data, step)[1]
+                images = self._measure(data, step, workers)[1]
         elif texts and all(texts) and not lists:
-            sizes = token_counts(data, texts[0])[0]  # The longest, of several captions.
+            sizes = token_counts(data, texts[0], workers)[0]  # The longest, of several captions.
         else:
-            sizes, images = self._measure(data, step)  # Under other draws than the probes had.
+            # The samples are measured under other draws than the probes had.
+            sizes, images = self._measure(data, step, workers)
             for row, sample in probes.items():
                 if self._size(sample) != sizes[row]:
                     raise PipelineError(
@@ -164,9 +165,9 @@ class PackedSequences:
         given = [self.per_token] if isinstance(self.per_token, str) else self.per_token
         return tuple(dict.fromkeys([self.field, *(others if given is None else given)]))
 
-    def _given_sizes(self, data: Dataset) -> np.ndarray:
-        sizes = field_values(data, self.sizes) if isinstance(self.sizes, str) else self.sizes
-        sizes = np.asarray(sizes)
+    def _given_sizes(self, data: Dataset, workers: JobWorkers) -> np.ndarray:
+        given = self.sizes
+        sizes = np.asarray(field_values(data, given, workers) if isinstance(given, str) else given)
         if sizes.shape != (len(data),) or sizes.dtype.kind not in "iu" or sizes.min() < 0:
             raise ValueError(f"sizes must be {len(data)} whole numbers from 0 up, not {sizes!r}.")
         return sizes
@@ -179,18 +180,21 @@ class PackedSequences:
         files = (own_file(value) for _, value in found if isinstance(value, Pixels))
         return size, sum(lists.values()), list(filter(None, files))
 
-    def _measure(self, data: Dataset, step: StepChoices) -> tuple[np.ndarray, np.ndarray]:
+    def _measure(
+        self, data: Dataset, step: StepChoices, workers: JobWorkers
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's length, and its number of images."""
 
         def fill(found: dict[str, np.ndarray], depend_on: DependOn = lambda _: None) -> Index:
             """Measure the samples that have no length yet."""
-            for start in range(0, len(data), _MEASURED_AT_ONCE):
-                rows = start + np.flatnonzero(found["sizes"][start:][:_MEASURED_AT_ONCE] < 0)
-                if len(rows):
-                    costs = read_samples(data, rows, self._cost, (-1, 0, []), step=step)
-                    found["sizes"][rows], found["images"][rows], files = zip(*costs, strict=True)
-                    for location in chain.from_iterable(files):
-                        depend_on(location)
+            is_left = found["sizes"] < 0
+            left = range(len(data)) if is_left.all() else np.flatnonzero(is_left)
+            reading = Reading(data, left, self._cost, bad=(-1, 0, []), step=step)
+            for run, costs in reading.runs("Measuring lengths", workers):
+                rows = np.asarray(left[run.start : run.stop])
+                found["sizes"][rows], found["images"][rows], files = zip(*costs, strict=True)
+                for location in chain.from_iterable(files):
+                    depend_on(location)
             return Index(found)
 
         found: dict[str, np.ndarray] = {

@@ -11,6 +11,7 @@ from anyloader._core.errors import check_integer
 from anyloader._core.randomness import Rng, make_key
 from anyloader._dataset.column_scans import field_values
 from anyloader._dataset.dataset import Dataset
+from anyloader._jobs.job import IfWorthIt
 from anyloader._orders.blocks import Blocked
 from anyloader.sampler._permutation import permute_range
 from anyloader.sampler.orders import Setting
@@ -80,7 +81,9 @@ class Weighted:
     epoch_size: int | None = None
 
     def schedule(self, data: Dataset, setting: Setting) -> SystematicSampling:
-        given = field_values(data, self.weights) if isinstance(self.weights, str) else self.weights
+        given = self.weights
+        if isinstance(given, str):
+            given = field_values(data, given, IfWorthIt(setting.workers))
         weights = np.asarray(given, np.float64)
         if weights.shape != (len(data),):
             raise ValueError(
@@ -123,7 +126,7 @@ class ClassBalanced:
             raise ValueError(f"power must be from 0 to 1, not {self.power!r}.")
 
     def schedule(self, data: Dataset, setting: Setting) -> SystematicSampling:
-        labels = field_values(data, self.field)
+        labels = field_values(data, self.field, IfWorthIt(setting.workers))
         if labels.ndim != 1 or not len(labels) or labels.dtype == object:
             raise ValueError(
                 f"ClassBalanced needs one number or string in {self.field!r} for every sample. "

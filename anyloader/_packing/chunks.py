@@ -1,111 +1,112 @@
-"""Runs of samples, which workers turn into tar bytes."""
+"""Chunks: runs of samples as tar bytes. Their bounds do not depend on the workers."""
 
+import subprocess
 import tarfile
+import time
+import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from tqdm import tqdm
 
-from anyloader._core.context import Context
-from anyloader._core.errors import (
-    BadSampleError,
-    PipelineError,
-    cause_of,
-    is_samples_fault,
-)
-from anyloader._core.kinds import Kind
+from anyloader._core.errors import PipelineError
+from anyloader._core.kinds import FieldKinds, Kind
 from anyloader._core.trees import Sample
-from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import BuiltInSource
-from anyloader._loader.loader import Loader
-from anyloader._packing.inputs import input_hash, is_stored
-from anyloader._packing.recoding import Recoder, Recoding
+from anyloader._media.jpeg.tiles import INSTALL_JPEGTRAN, find_jpegtran
+from anyloader._packing.recoding import Recoder
+from anyloader._packing.samples import Samples
 from anyloader._sources.tar.pack_members import to_members
-from anyloader._sources.tar.pack_reader import Pack
-from anyloader.sampler._plan import draw_keys
+from anyloader._storage.watching import FilesRead, watching
+from anyloader._workers.work import Heartbeat
+
+_CHUNK_BYTES = 1 << 23
+_CHUNK_SAMPLES = 256
+_USUAL_SAMPLE_BYTES = 1 << 17
+
+
+@dataclass
+class Contents:
+    """What a chunk or a shard holds, and what went into it."""
+
+    hashes: list[bytes] = field(default_factory=list)  # Of every sample, the skipped ones too.
+    skipped: list[dict[str, Any]] = field(default_factory=list)
+    fields: list[str] = field(default_factory=list)
+    kinds: dict[str, Kind] = field(default_factory=dict)
+    files: FilesRead = field(default_factory=FilesRead)
+
+    def extend(self, later: "Contents") -> None:
+        self.hashes += later.hashes
+        self.skipped += later.skipped
+        self.fields = self.fields or later.fields
+        merge_kinds(self.kinds, later.kinds)
+        self.files.extend(later.files)
+
+
+class Chunk(NamedTuple):
+    rows: range
+    tar: np.ndarray
+    contents: Contents
+    first_bytes: int  # What its first sample takes of `tar`, or 0 if that was left out.
+    seconds: float  # That it took to make.
 
 
 @dataclass(frozen=True)
-class Chunks(BuiltInSource):
-    """A source whose item n is the tar bytes of the n-th run of `size` samples after `start`."""
+class Chunks:
+    """Makes the chunks of a pack. It is sent to the workers.
 
-    data: Dataset
-    recoding: Recoding
+    Attributes:
+        jpegtran: What that program says of its version, or None to do without it.
+        size: The number of samples in a chunk.
+    """
+
+    samples: Samples
     jpegtran: str | None
-    skip_bad: bool
-    start: int = 0
-    size: int = 1
-    only_inputs: bool = False  # Whether to hash the samples, and leave the tar empty.
-    finished: Pack | None = None  # A pack to compare the samples with.
+    size: int
 
-    def __len__(self) -> int:
-        return -(-(len(self.data) - self.start) // self.size)
+    @classmethod
+    def of(cls, samples: Samples) -> Self:
+        """Chunks of a few megabytes, going by the first sample, or of one video each."""
+        program = find_jpegtran()
+        jpegtran = program and _version_of(program)
+        trial = cls(replace(samples, skip_bad=True), jpegtran, 1)
+        first = trial(range(1), lambda index: None).tar.tobytes()
+        if not jpegtran and b".jpg\0" in first:
+            warnings.warn(
+                "jpegtran was not found, so progressive JPEGs are stored as they are and no codes "
+                f"are shortened. It comes with libjpeg-turbo: {INSTALL_JPEGTRAN}.",
+                stacklevel=5,
+            )
+        is_video = b".mp4\0" in first[: tarfile.BLOCKSIZE]
+        fitting = _CHUNK_BYTES // (len(first) or _USUAL_SAMPLE_BYTES)
+        return cls(samples, jpegtran, 1 if is_video else min(max(fitting, 1), _CHUNK_SAMPLES))
 
-    def __getitem__(self, number: int) -> Sample:
-        indices = self._indices(number)
-        recoder, skipped = Recoder(self.recoding, self.jpegtran), []
+    def within(self, start: int, stop: int) -> Iterator[range]:
+        """The rows of each chunk from `start` up to `stop`."""
+        return (range(at, min(at + self.size, stop)) for at in range(start, stop, self.size))
+
+    def __call__(self, rows: range, heartbeat: Heartbeat) -> Chunk:
+        recoder = Recoder(self.samples.recoding, self.jpegtran and _own_jpegtran(self.jpegtran))
+        contents, first_bytes, started = Contents(), 0, time.perf_counter()
         parts: list[bytes] = []
-        fields: list[str] = []
-        kinds: dict[str, Kind] = {}
-        differing = []
-        inputs = [b""] * len(indices)
-        self.data._reader.prefetch(indices)
-        for index, key in zip(
-            indices, draw_keys(0, 0, indices[0], indices.stop).tolist(), strict=True
-        ):
-            try:
-                with self.data._reader.keep_globals():
-                    sample = self.data._reader.load(index, key, context := Context())
-                self.recoding.check(sample, context.kinds)
-                inputs[index - indices[0]] = input_hash(sample, context.kinds)
-                if self.only_inputs:
-                    continue
-                members = to_members(sample, partial(recoder, context.kinds))
-            except Exception as error:
-                if not is_samples_fault(error):
-                    raise
-                problem = cause_of(error)
-                if not self.skip_bad:
-                    raise BadSampleError(
-                        f"{self.data._reader.describe(index)} cannot be packed. {problem} "
-                        "Repair it and run this again, or leave such samples out with --skip-bad "
-                        "(skip_bad=True)."
-                    ) from error
-                skipped.append({"index": index, "reason": problem})
-                if self.finished and self.finished.row_of(index) is not None:
-                    differing.append(index)
-                continue
-            if self.finished:
-                if not is_stored(self.finished, index, members, context.kinds):
-                    differing.append(index)
-                continue
-            fields = fields or list(sample)
-            merge_kinds(kinds, context.kinds.shared())
+
+        def add(index: int, sample: Sample, kinds: FieldKinds) -> None:
+            nonlocal first_bytes
+            members = to_members(sample, partial(recoder, kinds))
+            contents.fields = contents.fields or list(sample)
+            merge_kinds(contents.kinds, kinds.shared())
             for extension, content in members.items():
                 member = tarfile.TarInfo(f"{index:09}.{extension}")
                 member.size = len(content)
-                parts += member.tobuf(), content, bytes(-len(content) % tarfile.BLOCKSIZE)
+                parts.extend((member.tobuf(), content, bytes(-len(content) % tarfile.BLOCKSIZE)))
+            if index == rows.start:
+                first_bytes = sum(map(len, parts))
+
+        with watching() as contents.files:
+            contents.hashes, contents.skipped = self.samples.load(rows, heartbeat, add)
         tar = np.frombuffer(bytearray().join(parts), np.uint8)
-        return {
-            "tar": tar,
-            "samples": len(indices) - len(skipped),
-            "skipped": skipped,
-            "fields": fields,
-            "kinds": kinds,
-            "inputs": inputs,
-            "differing": differing,
-        }
-
-    def locate(self, number: int) -> str:
-        indices = self._indices(number)
-        return f"the {len(indices)} samples from {self.data._reader.describe(indices[0])}"
-
-    def _indices(self, number: int) -> range:
-        first = self.start + number * self.size
-        return range(first, min(first + self.size, len(self.data)))
+        return Chunk(rows, tar, contents, first_bytes, time.perf_counter() - started)
 
 
 def merge_kinds(kinds: dict[str, Kind], more: Mapping[str, Kind]) -> None:
@@ -117,25 +118,21 @@ def merge_kinds(kinds: dict[str, Kind], more: Mapping[str, Kind]) -> None:
             )
 
 
-@contextmanager
-def running(
-    chunks: Chunks, num_workers: int | None, progress: bool | None
-) -> Iterator[Iterator[Sample]]:
-    """The chunks in order, made by workers, under a progress bar."""
-    title = "Comparing" if chunks.only_inputs or chunks.finished else "Packing"
-    hidden = None if progress is None else not progress
-
-    def stream() -> Iterator[Sample]:
-        for chunk in loader if len(chunks) else ():
-            bar.update(len(chunk["inputs"]))
-            yield chunk
-
-    with (
-        Loader(Dataset(chunks), 1, collate_fn=_only, num_workers=num_workers, timeout=0) as loader,
-        tqdm(None, title, len(chunks.data), initial=chunks.start, disable=hidden) as bar,
-    ):
-        yield stream()
+def _own_jpegtran(wanted: str) -> str:
+    """This machine's jpegtran, which must write the same bytes as the caller's."""
+    program = find_jpegtran()
+    if not program or _version_of(program) != wanted:
+        found = f"the jpegtran of {_version_of(program)}" if program else "no jpegtran"
+        raise PipelineError(
+            f"A worker has {found}, and the machine that called pack has that of {wanted}. The "
+            f"pack would depend on who made which part. Install the same one on every node: "
+            f"{INSTALL_JPEGTRAN}."
+        )
+    return program
 
 
-def _only(samples: list[Sample]) -> Sample:
-    return samples[0]
+@cache
+def _version_of(program: str) -> str:
+    """Such as "libjpeg-turbo version 2.1.5". The date of the build is left out."""
+    done = subprocess.run([program, "-version"], input="", capture_output=True, text=True)
+    return (done.stderr + done.stdout).partition("\n")[0].partition(" (build")[0] or program

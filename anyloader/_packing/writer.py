@@ -1,56 +1,47 @@
-"""`al.pack`: workers turn chunks of samples into tar bytes, and this process writes the shards."""
+"""`al.pack`: what to do with the destination as it is found, from the lock to the last manifest."""
 
 import errno
 import logging
 import os
-import shutil
-import tarfile
-import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import asdict, replace
-from functools import partial
-from itertools import chain, islice
-from pathlib import Path
+import re
+import tempfile
+from collections.abc import Generator
+from contextlib import closing, nullcontext, suppress
+from dataclasses import asdict, dataclass, replace
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
-from anyloader._core.digest import digest, fingerprint
-from anyloader._core.errors import (
-    BadSampleError,
-    check_integer,
-)
-from anyloader._core.trees import map_leaves
+from anyloader import _storage as storage
+from anyloader._core.errors import BadSampleError, PipelineError, check_integer
 from anyloader._dataset.dataset import Dataset
 from anyloader._dataset.wrap import Indexable, wrap
-from anyloader._media.jpeg.tiles import INSTALL_JPEGTRAN, find_jpegtran
-from anyloader._media.pixels import Pixels
-from anyloader._packing.chunks import Chunks, merge_kinds, running
+from anyloader._jobs.job import IfWorthIt, Job
+from anyloader._jobs.saved_runs import Run, record_of
+from anyloader._packing import comparing
+from anyloader._packing.chunks import Chunks
+from anyloader._packing.indexing import PlainScan, Scanning, as_plain, scans, write_portable
 from anyloader._packing.recoding import Recoding
-from anyloader._sources.folder import ImageFolder
-from anyloader._sources.tar.index import INDEX_NAME, Portable
-from anyloader._sources.tar.pack_manifest import MANIFEST, Manifest, shard_name
-from anyloader._sources.tar.pack_reader import Pack, open_pack
-from anyloader._sources.tar.scan import scan_shard
-from anyloader._sources.tar.shards import TarShards
-from anyloader._sources.tar.webdataset import WebDataset
-from anyloader._storage import Stamp, stamp
-from anyloader._storage.files import atomic_write, file_lock
-from anyloader._storage.index import write_index
+from anyloader._packing.refusals import check_source
+from anyloader._packing.samples import Samples
+from anyloader._packing.shard_files import KEY_RULE, ShardFiles
+from anyloader._packing.shards import ShardWriter
+from anyloader._sources.tar.index import INDEX_NAME
+from anyloader._sources.tar.pack_manifest import MANIFEST, Manifest
+from anyloader._sources.tar.pack_reader import open_pack
+from anyloader._sources.tar.scan import Shard
+from anyloader._storage import Stamp
+from anyloader._storage.folders import LOCK, Folder, folder_at
+from anyloader._storage.threads import Threads
+from anyloader._workers.options import Workers, one_of
+from anyloader._workers.parallel import keep_cluster
 
-_CHUNK_BYTES = 1 << 23
-_CHUNK_SAMPLES = 256
-_CHECKED_SAMPLES = 64
-_TRIAL_DRAWS = 12
-_FROZEN = (
-    "Packing would freeze one outcome of {} for all epochs. Pack the data without it, and map it "
-    "over al.webdataset(dest)."
-)
-_LOCK = ".lock"
-_NEXT = ".next"
-_END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
+_NEXT = ".next"  # The folder inside a stale pack in which its successor is made.
+_NAMES = rf"shard-\d{{6,}}\.tar|{re.escape(INDEX_NAME)}|{re.escape(MANIFEST)}"
+_PART_OF_A_PACK = re.compile(rf"{_NAMES}|\.({_NAMES})\.\w+\.partial")
 
+_threads = Threads(16)
 logger = logging.getLogger("anyloader")
 
 
@@ -63,10 +54,11 @@ def pack(
     raw: bool = False,
     skip_bad: bool = False,
     shard_bytes: int = 1 << 30,
+    workers: Workers | None = None,
     num_workers: int | None = None,
     progress: bool | None = None,
 ) -> Dataset:
-    """Write `data` to the folder `dest` as WebDataset shards, and return `al.webdataset(dest)`.
+    """Write `data` to `dest` as WebDataset shards, and return `al.webdataset(dest)`.
 
     By default that gives the same batches as `data`, byte for byte. An interrupted pack in `dest`
     is continued. A finished one is compared with `data`, and returned if it holds the same samples.
@@ -75,14 +67,18 @@ def pack(
 
     Args:
         data: A dataset with no random transforms, or anything that `al.wrap` takes.
-        dest: A new or empty folder, or an earlier pack of the same dataset.
+        dest: A new or empty folder, or an earlier pack of the same dataset. It may be a URL of an
+            object store, such as `s3://bucket/train`.
         max_side: Shrinks images and videos whose longer side is over this many pixels.
         quality: Encodes every image and video anew, at this quality from 1 to 100. With this or
             `max_side`, videos get a keyframe every 8 frames.
         raw: Stores decoded pixels.
         skip_bad: Leaves out the samples that cannot be read, and lists them in the manifest.
-        shard_bytes: The size after which a new shard is started.
-        num_workers: The processes that recode. By default, one for each core.
+        shard_bytes: The size after which a new shard is started. From the 17th shard on, it
+            is estimated in advance, so that workers can write whole shards side by side.
+        workers: The number of processes that recode, or an `al.RayWorkers`. By default there is
+            one for each core. The pack has the same bytes with any workers.
+        num_workers: Another name for `workers`, where that is a number.
         progress: Whether to show a bar. By default, only on a terminal.
 
     Raises:
@@ -93,78 +89,175 @@ def pack(
         >>> len(packed), packed.classes
         (12, ['ant', 'bee', 'cat'])
     """
-    data, folder = wrap(data), Path(dest).expanduser().absolute()
-    recoding = Recoding(max_side, quality, raw)
+    folder = write_pack(
+        Samples(wrap(data), Recoding(max_side, quality, raw), skip_bad),
+        dest,
+        shard_bytes,
+        one_of(workers, num_workers),
+        progress,
+    )
+    return open_pack(folder.location)
+
+
+def write_pack(
+    samples: Samples,
+    dest: str | os.PathLike[str],
+    shard_bytes: int,
+    workers: Workers | None,
+    progress: bool | None,
+) -> Folder:
+    """As `pack`, without opening the result, which takes memory for each sample."""
+    data, folder = samples.data, folder_at(dest)
     check_integer("shard_bytes", shard_bytes, 1)
-    _check_source(data, folder)
+    check_source(data, folder)
     sources = [each.source for each in data._reader.walk() if not each.parts]
     wanted = Manifest(
         data._reader.identity,
         len(data),
-        asdict(recoding),
+        asdict(samples.recoding),
         [],
         None if data.source.classes is None else data.classes,
         keypoint_pairs=_agreed([each.keypoint_pairs for each in sources]),
         category_ids=_agreed([each.category_ids for each in sources]),
     )
-    checks = Chunks(data, recoding, None, skip_bad, 0, _CHECKED_SAMPLES, only_inputs=True)
+    _read_or_claim(folder, wanted)  # A refusal should not have to wait for a cluster to start.
+    hashing = Job(comparing.Hashing(samples), comparing.TITLE, progress=progress)
     try:
-        # No lock is made in a stranger's folder or in a finished pack, which may be read-only.
-        is_finished = _read_or_claim(folder, wanted).complete
-        with nullcontext() if is_finished else file_lock(folder / _LOCK):
-            found = _read_or_claim(folder, wanted)
-            kept = found.first_shards(_count_fresh(checks, folder, found, num_workers, progress))
-            if not found.complete:
-                manifest = replace(kept, **wanted.names)
-                manifest.write(folder)
-                shards = {folder / shard["name"] for shard in manifest.shards}
-                for pattern in (".*.partial", INDEX_NAME, f"shard-{'[0-9]' * 6}.tar"):
-                    for leftover in set(folder.glob(pattern)) - shards:
-                        leftover.unlink()
-                chunks = _plan_chunks(data, recoding, skip_bad, manifest)
-                _write_shards(chunks, folder, manifest, shard_bytes, num_workers, progress)
-            elif cause := _difference(checks, folder, found, kept, wanted, num_workers, progress):
-                if "inputs" not in found.shards[0]:
-                    raise FileExistsError(
-                        f"{folder} holds a pack of version 1, and {cause}. It was left as it is. "
-                        "Pack into a new folder, or delete that one once no job reads it. To load "
-                        "it as it is, call al.webdataset(dest)."
-                    )
-                logger.warning("%s is packed again, since %s.", folder, cause)
-                options = asdict(recoding)
-                options.update(skip_bad=skip_bad, shard_bytes=shard_bytes)
-                again = partial(pack, data, **options, num_workers=num_workers, progress=progress)
-                _replace(folder, found, again)
-    except BadSampleError as error:
-        vars(error).pop("__notes__", None)  # The loader's, which takes a chunk for a sample.
-        raise
+        with keep_cluster(workers), hashing:
+            _Packer(samples, wanted, shard_bytes, workers, progress, hashing).bring_up_to_date(
+                folder
+            )
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
+        places = [] if storage.is_remote(folder.location) else [folder.location]
         raise OSError(
             error.errno,
-            f"The disk of {folder} is full. The finished shards are kept: make room, and run the "
-            "same command again to continue",
+            f"The disk of {' or of '.join([*places, tempfile.gettempdir()])} is full. The finished "
+            "shards are kept: make room, and run the same command again to continue",
         ) from None
-    return open_pack(str(folder))
+    return folder
 
 
-def _replace(folder: Path, stale: Manifest, write: Callable[[Path], object]) -> None:
-    """Make a new pack inside `folder`, and only then put it in the place of the `stale` one."""
-    with file_lock(folder / _LOCK):
-        if Manifest.read(str(folder)) != stale:  # Another process was quicker.
-            return
-        shutil.rmtree(new := folder / _NEXT, ignore_errors=True)  # Left by a run that was killed.
-        try:
-            write(new)
+@dataclass(frozen=True)
+class _Packer:
+    samples: Samples
+    wanted: Manifest  # As a new pack of the dataset starts out.
+    shard_bytes: int
+    workers: Workers | None
+    progress: bool | None
+    hashing: Job[list[bytes]]
+
+    def bring_up_to_date(self, folder: Folder) -> None:
+        # No lock is made in a stranger's folder or in a finished pack, which may be read-only.
+        is_finished = _read_or_claim(folder, self.wanted).complete
+        with nullcontext("") if is_finished else folder.locked() as token:
+            found = _read_or_claim(folder, self.wanted)
+            if is_finished and not found.complete:  # Another process has begun to replace it.
+                return self.bring_up_to_date(folder)
+            skip_bad = self.samples.skip_bad
+            fresh = comparing.count_fresh(self.hashing, skip_bad, folder, found, self.workers)
+            kept = found.first_shards(fresh)
+            if not found.complete:
+                return self._finish(folder, token, replace(kept, **self.wanted.names))
+        cause = comparing.difference(
+            self.samples, folder, found, kept, self.wanted, self.workers, self.progress
+        )
+        if cause and "inputs" not in found.shards[0]:
+            raise FileExistsError(
+                f"{folder} holds a pack of version 1, and {cause}. It was left as it is. Pack "
+                "into a new folder, or delete that one once no job reads it. To load it as it is, "
+                "call al.webdataset(dest)."
+            )
+        if cause:
+            logger.warning("%s is packed again, since %s.", folder, cause)
+            self._replace(folder, found)
+        return None
+
+    def _finish(self, folder: Folder, token: str, manifest: Manifest) -> None:
+        """Add the shards that `manifest` lacks, then the index, and last mark it as complete."""
+        manifest.write(folder)
+        _remove_leftovers(folder, manifest)
+        files = ShardFiles(Chunks.of(self.samples), folder, token)
+        locations = [folder.path(shard["name"]) for shard in manifest.shards]
+        scanning = Scanning(locations, storage.stamps(locations), KEY_RULE, folder.location)
+        with Job(scanning, "Indexing", "shards", self.progress) as job:
+            with closing(self._index_entries(files, manifest, job)) as entries:
+                write_portable(folder.path(INDEX_NAME), entries, KEY_RULE)
+            _remove_leftovers(folder, manifest, INDEX_NAME)  # Those of workers that were killed.
+            if lost := comparing.missing_shards(folder, manifest):
+                raise PipelineError(
+                    f"{folder.path(lost[0])} was written, but is now missing or has another size. "
+                    "Run the same command again to continue from there."
+                )
+            files.check_lock()
+            replace(manifest, complete=True).write(folder)
+
+    def _index_entries(
+        self, files: ShardFiles, manifest: Manifest, scanning: Job[list[PlainScan]]
+    ) -> Generator[tuple[str, Shard, Stamp], None, None]:
+        """What the index needs of each shard. New shards are written as this is asked for them."""
+
+        def entry(number: int, scan: Shard) -> tuple[str, Shard, Stamp]:
+            shard = manifest.shards[number]
+            # The stamp has no date, so that packing twice gives the same bytes.
+            return shard["name"], scan, Stamp(0, 0, shard["bytes"])
+
+        yield from starmap(entry, enumerate(scans(scanning, IfWorthIt(self.workers))))
+        writer = ShardWriter(files, manifest, self.shard_bytes, self.workers, self.progress)
+        with closing(writer.write_all()) as shards:
+            for number, (rows, shard) in enumerate(shards, len(manifest.shards)):
+                if rows.stop < len(self.samples):  # A resumed run then need not read it again.
+                    self.hashing.keep(
+                        Run(rows.start, rows.stop, shard.contents.hashes, shard.files)
+                    )
+                    location = files.folder.path(manifest.shards[number]["name"])
+                    record = record_of({location: storage.stamp(location)})
+                    scanning.keep(Run(number, number + 1, [as_plain(shard.scan)], record))
+                yield entry(number, shard.scan)
+        if not manifest.samples:
+            raise BadSampleError(f"No sample could be packed. {manifest.skipped[0]['reason']}")
+
+    def _replace(self, folder: Folder, stale: Manifest) -> None:
+        """Make a new pack inside `folder`, and only then put it in the place of the stale one."""
+        with folder.locked():
+            if Manifest.read(folder.location) != stale:  # Another process was quicker.
+                return
+            new = folder.inside(_NEXT)
+            if MANIFEST in new.sizes() and Manifest.read(new.location).complete:
+                replace(Manifest.read(new.location), complete=False).write(new)  # To check it.
+            try:
+                self.bring_up_to_date(new)
+            except BaseException:
+                with suppress(OSError, ValueError):  # It stays only if it has shards to go on from.
+                    if not Manifest.read(new.location).samples:
+                        _remove_successor(folder)
+                raise
             # From here until the new manifest is in place, the folder is an unfinished pack.
-            replace(stale.first_shards(0), complete=False).write(folder)
-            for shard in stale.shards:
-                (folder / shard["name"]).unlink(missing_ok=True)
-            for path in sorted(new.iterdir(), key=lambda path: path.name == MANIFEST):
-                path.replace(folder / path.name)
-        finally:
-            shutil.rmtree(new, ignore_errors=True)
+            (emptied := stale.first_shards(0)).write(folder)
+            _remove_leftovers(folder, emptied, _NEXT)
+            names = [shard["name"] for shard in Manifest.read(new.location).shards]
+            _threads.map(lambda name: folder.take(name, new), [*names, INDEX_NAME])
+            folder.take(MANIFEST, new)
+            _remove_successor(folder)
+
+
+def _remove_leftovers(folder: Folder, manifest: Manifest, *others: str) -> None:
+    """Remove the files that packing has made, but for those of `manifest` and these `others`."""
+    present = folder.sizes().keys() - {MANIFEST, *others}
+    present -= {shard["name"] for shard in manifest.shards}
+    _threads.map(folder.remove, filter(_PART_OF_A_PACK.fullmatch, present))
+    if _NEXT in present:
+        _remove_successor(folder)
+
+
+def _remove_successor(folder: Folder) -> None:
+    new = folder.inside(_NEXT)
+    ours = (n for n in new.sizes() if _PART_OF_A_PACK.fullmatch(n) or n.startswith(LOCK))
+    _threads.map(new.remove, [name for name in ours if name != MANIFEST])
+    new.remove(MANIFEST)  # Last, or what is left after a kill would look like a stranger's files.
+    if not new.sizes():
+        folder.remove(_NEXT)
 
 
 def _agreed(values: list[Any]) -> Any:
@@ -173,52 +266,10 @@ def _agreed(values: list[Any]) -> Any:
     return first if all(each == first for each in others) else None
 
 
-def _check_source(data: Dataset, folder: Path) -> None:
-    if not len(data):
-        raise ValueError("The dataset has no samples to pack.")
-    for each in data._reader.walk():
-        for step in each.pipeline.transforms:
-            stages = (inner._batch_stage() for inner in step._walk())
-            if step.effects().draws or any(stage and stage.shapes_batch for stage in stages):
-                raise ValueError(_FROZEN.format(step))
-        root = isinstance(each.source, ImageFolder) and os.path.realpath(each.source.root)
-        if root and folder.resolve().is_relative_to(root):
-            raise ValueError(f"{folder} would become a class of {root}. Pack to another place.")
-        tars = each.source.tars if isinstance(each.source, WebDataset) else each.source
-        if isinstance(tars, TarShards) and any(
-            Path(location).resolve().parent == folder.resolve() for location in tars.locations
-        ):
-            raise ValueError(f"{folder} is what the dataset reads. Pack to another place.")
-    if data._reader.runs_user_code and _is_random(data):
-        raise ValueError(_FROZEN.format("a random step of the dataset"))
-
-
-def _is_random(data: Dataset) -> bool:
-    """Whether the first sample changes with the draws. Users' code does not declare that."""
-
-    def outcome(_: Any, leaf: Any) -> Any:
-        if not isinstance(leaf, Pixels):
-            return (
-                digest(leaf)
-                if isinstance(leaf, np.ndarray | np.number | str | int | float)
-                else None
-            )
-        source: Any = leaf._source
-        content = getattr(source, "numbers", getattr(source, "array", None))
-        return leaf._resized, leaf._window, leaf._flipped, digest(content)
-
-    try:
-        with data._reader.keep_globals():
-            samples = (data._reader.load(0, key) for key in range(_TRIAL_DRAWS))
-            return len({repr(map_leaves(outcome, each)) for each in samples}) > 1
-    except Exception:  # It is reported when that sample is packed.
-        return False
-
-
-def _read_or_claim(folder: Path, wanted: Manifest) -> Manifest:
+def _read_or_claim(folder: Folder, wanted: Manifest) -> Manifest:
     """The manifest to go on with: that of an earlier run of the same job, or `wanted`."""
-    if (folder / MANIFEST).exists():
-        found = Manifest.read(str(folder))
+    if MANIFEST in (names := folder.sizes()):
+        found = Manifest.read(folder.location)
         for name in ("source", "source_samples", "settings"):
             if (old := getattr(found, name)) != (new := getattr(wanted, name)):
                 raise FileExistsError(
@@ -226,118 +277,6 @@ def _read_or_claim(folder: Path, wanted: Manifest) -> Manifest:
                     "Choose a new folder, or delete that one."
                 )
         return found
-    names = os.listdir(folder) if folder.exists() else []
-    if any(name != "lost+found" and not name.startswith((_LOCK, f".{MANIFEST}")) for name in names):
+    if any(name != "lost+found" and not name.startswith((LOCK, f".{MANIFEST}")) for name in names):
         raise FileExistsError(f"{folder} is not empty. Pack into a new or empty folder.")
     return wanted
-
-
-def _count_fresh(
-    checks: Chunks, folder: Path, manifest: Manifest, workers: int | None, progress: bool | None
-) -> int:
-    """How many of the first shards are there, and hold what the dataset gives now."""
-    if not manifest.shards or "inputs" not in manifest.shards[0]:  # Version 1 has no hashes.
-        return 0
-    with running(checks, workers, progress) as stream:
-        inputs = chain.from_iterable(chunk["inputs"] for chunk in stream)
-        for number, shard in enumerate(manifest.shards):
-            covered = shard["source_samples"]
-            if (
-                (covered != shard["samples"] and not checks.skip_bad)
-                or not _is_whole(folder, shard)
-                or shard["inputs"] != fingerprint(list(islice(inputs, covered)))
-            ):
-                return number
-    return len(manifest.shards)
-
-
-def _is_whole(folder: Path, shard: dict[str, Any]) -> bool:
-    return (path := folder / shard["name"]).exists() and path.stat().st_size == shard["bytes"]
-
-
-def _difference(
-    checks: Chunks,
-    folder: Path,
-    found: Manifest,
-    kept: Manifest,
-    wanted: Manifest,
-    workers: int | None,
-    progress: bool | None,
-) -> str | None:
-    """How a finished pack differs from the dataset, if it does.
-
-    Hashes vouch for the shards in `kept`. Any later sample is compared by its values.
-    """
-    if lost := [shard["name"] for shard in found.shards if not _is_whole(folder, shard)]:
-        return f"its {lost[0]} is missing or damaged"
-    if other := [name for name, value in wanted.names.items() if found.names[name] != value]:
-        return f"its {other[0]} are not the dataset's"
-    if len(kept.shards) < len(found.shards):
-        start = kept.samples + len(kept.skipped)
-        checks = replace(checks, start=start, only_inputs=False, finished=Pack(str(folder)))
-        with running(checks, workers, progress) as stream:
-            for index in chain.from_iterable(chunk["differing"] for chunk in stream):
-                return f"{checks.data._reader.describe(index)} is not the same in it"
-    return None
-
-
-def _plan_chunks(data: Dataset, recoding: Recoding, skip_bad: bool, manifest: Manifest) -> Chunks:
-    """The work that is left, in chunks whose size a resumed run chooses alike."""
-    jpegtran = find_jpegtran()
-    probe = Chunks(data, recoding, jpegtran, skip_bad=True)[0]["tar"].tobytes()
-    if not jpegtran and b".jpg\0" in probe:
-        warnings.warn(
-            "jpegtran was not found, so progressive JPEGs are stored as they are and no codes are "
-            f"shortened. It comes with libjpeg-turbo: {INSTALL_JPEGTRAN}.",
-            stacklevel=3,
-        )
-    is_video = "video" in manifest.fields or b".mp4\0" in probe[: tarfile.BLOCKSIZE]
-    size = 1 if is_video else min(max(_CHUNK_BYTES // (len(probe) or 1 << 17), 1), _CHUNK_SAMPLES)
-    return Chunks(
-        data, recoding, jpegtran, skip_bad, manifest.samples + len(manifest.skipped), size
-    )
-
-
-def _write_shards(
-    chunks: Chunks,
-    folder: Path,
-    manifest: Manifest,
-    shard_bytes: int,
-    num_workers: int | None,
-    progress: bool | None,
-) -> None:
-    with running(chunks, num_workers, progress) as stream:
-        for first in stream:
-            shard: dict[str, Any] = {"name": shard_name(len(manifest.shards)), "samples": 0}
-            inputs: list[bytes] = []
-            with atomic_write(folder / shard["name"]) as file:
-                for chunk in chain([first], stream):
-                    file.write(chunk["tar"])
-                    shard["samples"] += chunk["samples"]
-                    manifest.skipped += chunk["skipped"]
-                    manifest.fields = manifest.fields or chunk["fields"]
-                    merge_kinds(manifest.kinds, chunk["kinds"])
-                    inputs += chunk["inputs"]
-                    if file.tell() >= shard_bytes:
-                        break
-                file.write(_END_OF_ARCHIVE)
-                shard["bytes"] = file.tell()
-            manifest.shards.append(
-                shard | {"source_samples": len(inputs), "inputs": fingerprint(inputs)}
-            )
-            manifest.write(folder)
-    if not manifest.samples:
-        raise BadSampleError(f"No sample could be packed. {manifest.skipped[0]['reason']}")
-    _write_index(folder, manifest)
-    manifest.complete = True
-    manifest.write(folder)
-
-
-def _write_index(folder: Path, manifest: Manifest) -> None:
-    """So that no host has to scan the pack, wherever it is copied to."""
-    entries = {}
-    for name in (shard["name"] for shard in manifest.shards):
-        now = stamp(path := str(folder / name))
-        # Without dates, so that packing twice gives the same bytes.
-        entries[name] = scan_shard(path, now, "first_dot"), Stamp(0, 0, now.size)
-    write_index(folder / INDEX_NAME, Portable.make(entries, "first_dot"))

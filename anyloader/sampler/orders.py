@@ -8,6 +8,7 @@ import numpy as np
 
 from anyloader._core.context import NO_CHOICES, StepChoices
 from anyloader._core.randomness import Rng, make_key
+from anyloader._workers.options import Workers
 from anyloader.sampler._batching import Batching, Rows
 from anyloader.sampler._permutation import permute_range
 
@@ -31,6 +32,7 @@ class Setting:
         batching: How an epoch is cut into steps. `batching.size` is the global batch size.
         processes: The number of processes. Use it only to turn a size for each process into a
             global one, since an order must be the same on any number of processes.
+        workers: The loader's `workers`, for an order that has to read every sample first.
 
     Examples:
         >>> class Watched(al.ClassBalanced):
@@ -46,6 +48,7 @@ class Setting:
     seed: int
     batching: Batching
     processes: int = 1  # Only to turn a size per process into a global one.
+    workers: Workers | None = None
 
 
 class Schedule(ABC):

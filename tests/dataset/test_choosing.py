@@ -8,7 +8,7 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader._dataset import jobs
+from anyloader._jobs import job as jobs
 from anyloader._storage import index
 from tests.helpers import encode, numbers, picture
 from tests.tars import write_tar
@@ -61,7 +61,7 @@ def test_a_tars_column_is_read_once_until_the_tar_changes(tmp_path, monkeypatch)
     os.utime(path, (1, 1))
     assert al.webdataset(path).column("json.score").tolist() == [0.1, 0.2]
     with monkeypatch.context() as patch:
-        patch.setattr("anyloader._dataset.column_scans.read_samples", None)
+        patch.setattr("anyloader._dataset.column_scans.Reading", None)
         assert al.webdataset(path).column("json.score").tolist() == [0.1, 0.2]
     write_shard(path, [0.3, 0.4])
     os.utime(path, (2, 2))

@@ -84,7 +84,7 @@ def test_sizes_are_read_once_and_again_when_a_file_changes(tmp_path, monkeypatch
     expected = [[20, 44], [50, 24], [50, 24], [0, 0]]
     assert sizing.image_sizes(data, None).tolist() == expected
     with monkeypatch.context() as patch:
-        patch.setattr(sizing, "_read_headers", None)
+        patch.setattr(sizing, "_JpegHeaders", None)
         assert sizing.image_sizes(data.subset([2, 0]), None).tolist() == [[50, 24], [20, 44]]
     (tmp_path / "000.jpg").write_bytes(encode(picture(9, 7)))
     assert sizing.image_sizes(data, None)[0].tolist() == [9, 7]

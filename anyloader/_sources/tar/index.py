@@ -1,16 +1,18 @@
 """The index of many tar shards: joined from scans, or from a file that travels with the data."""
 
 import logging
+import math
 import os
 import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from anyloader import _storage as storage
 from anyloader._core.digest import digest
@@ -36,6 +38,7 @@ KIND = "tar1"
 _EACH_HOST_REMOTE_BYTES = 1 << 30
 _EACH_HOST_BYTES = 64 << 30
 _FOLDERS_UP = 3
+_ARRAY_BYTES_IN_MEMORY = 16 << 20  # While a portable index is made.
 
 _threads = Threads(16)
 logger = logging.getLogger("anyloader")
@@ -50,44 +53,86 @@ def load_index(stamps: Mapping[str, Stamp], rule: KeyRule, portable: str | None)
         _refuse_scan_by_every_host({location: stamps[location].size for location in missing})
         scans = _map(lambda each: scan_shard(each, stamps[each], rule), missing)
         shards |= zip(missing, scans, strict=True)
-        return join_shards({location: shards[location] for location in stamps})
+        return join_shards((location, shards[location]) for location in stamps)
 
     return cached_index("tars2", (digest("\0".join(stamps)), rule), build, stamps)
 
 
-def join_shards(shards: Mapping[str, Shard]) -> Index:
-    """One index, in which members, layouts and keys are numbered through all the shards."""
-    layouts: dict[tuple[str, ...], int] = {}
-    parts = shards.values()
-    samples = np.concatenate([each.samples for each in parts])
-    members = np.concatenate([each.members for each in parts])
-    key_ends = np.zeros(len(samples) + 1, np.int64)
-    starts, rows, key_bytes = [0], 0, 0
-    for location, shard in shards.items():
-        start, stop = starts[-1], starts[-1] + len(shard.samples)
-        numbers = [layouts.setdefault(each, len(layouts)) for each in shard.layouts]
+class _Growing:
+    """An array that is made piece by piece. Past `in_memory` bytes, it lies in a file."""
+
+    def __init__(self, dtype: DTypeLike, in_memory: float) -> None:
+        self._dtype, self._in_memory = np.dtype(dtype), in_memory
+        self._bytes = bytearray()
+        self._file: IO[bytes] | None = None
+
+    def add(self, values: np.ndarray) -> None:
+        self._bytes += np.ascontiguousarray(values, self._dtype).view(np.uint8).data
+        if len(self._bytes) > self._in_memory:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.write(self._bytes)
+            self._bytes.clear()
+
+    def finish(self) -> np.ndarray:
+        if self._file is None:
+            return np.frombuffer(self._bytes, self._dtype)
+        with self._file as file:
+            file.write(self._bytes)
+            file.flush()
+            return np.asarray(np.memmap(file, self._dtype, "r"))
+
+
+def join_shards(shards: Iterable[tuple[str, Shard]], in_memory: float = math.inf) -> Index:
+    """One index, in which members, layouts and keys are numbered through all the shards.
+
+    The shards are taken one at a time, each with its name for messages. An array of more than
+    `in_memory` bytes is made in a temporary file, and mapped.
+    """
+    dtypes = SAMPLE, MEMBER, np.uint8, np.int64, MEMBER["size"], SAMPLE["layout"]
+    columns = samples, members, keys, key_ends, sizes, numbers = [
+        _Growing(dtype, in_memory) for dtype in dtypes
+    ]
+    key_ends.add(np.zeros(1))
+    layouts: dict[tuple[str, ...], list[int]] = {}  # The number, samples and first sample of each.
+    starts, rows, key_bytes, ignored, tails, unnamed = [0], 0, 0, [], [], []
+    for location, shard in shards:
+        own, renumbered = shard.samples.copy(), []
+        counts = np.bincount(own["layout"], minlength=len(shard.layouts)).tolist()
+        for number, (layout, count) in enumerate(zip(shard.layouts, counts, strict=True)):
+            if layout not in layouts:
+                first = starts[-1] + int(np.argmax(own["layout"] == number))
+                layouts[layout] = [len(layouts), 0, first]
+            layouts[layout][1] += count
+            renumbered.append(layouts[layout][0])
         if len(layouts) > MAX_LAYOUTS:
             raise too_many_extensions(location)
-        samples["first"][start:stop] += rows
-        samples["layout"][start:stop] = np.take(numbers, shard.samples["layout"])
-        key_ends[start + 1 : stop + 1] = shard.keys.ends[1:] + key_bytes
-        starts.append(stop)
+        own["first"] += rows
+        own["layout"] = np.take(renumbered, own["layout"])
+        samples.add(own)
+        numbers.add(own["layout"])
+        members.add(shard.members)
+        sizes.add(shard.members["size"])
+        keys.add(shard.keys.data)
+        key_ends.add(shard.keys.ends[1:] + key_bytes)
+        starts.append(starts[-1] + len(own))
         rows, key_bytes = rows + len(shard.members), key_bytes + len(shard.keys.data)
-    keys = np.concatenate([each.keys.data for each in parts])
-    _, firsts, counts = np.unique(samples["layout"], return_index=True, return_counts=True)
+        ignored.append(shard.ignored)
+        tails.append(shard.tail)
+        unnamed.append(shard.unnamed)
+    all_samples, all_members, all_keys, ends, *digested = (each.finish() for each in columns)
     arrays = {
-        "samples": samples.view(np.uint8),
-        "members": members.view(np.uint8),
-        "keys.data": keys,
-        "keys.ends": key_ends,
+        "samples": all_samples.view(np.uint8),
+        "members": all_members.view(np.uint8),
+        "keys.data": all_keys,
+        "keys.ends": ends,
         "starts": np.array(starts),
-        "ignored": np.array([each.ignored for each in parts]),
-        "tails": np.array([each.tail for each in parts]),
-        **Strings.pack("unnamed", (each.unnamed for each in parts)),
+        "ignored": np.array(ignored),
+        "tails": np.array(tails),
+        **Strings.pack("unnamed", unnamed),
     }
     notes = {
-        "layouts": list(zip(layouts, counts.tolist(), firsts.tolist(), strict=True)),
-        "digest": digest(keys, key_ends, members["size"], samples["layout"], list(layouts)),
+        "layouts": [(layout, count, first) for layout, (_, count, first) in layouts.items()],
+        "digest": digest(all_keys, ends, *digested, list(layouts)),
     }
     return Index(arrays, notes)
 
@@ -137,11 +182,19 @@ class Portable:
         self.numbers = {name: number for number, name in enumerate(Strings(self._index, "names"))}
 
     @staticmethod
-    def make(shards: Mapping[str, tuple[Shard, Stamp]], rule: KeyRule) -> Index:
-        """The contents of the file, from each shard's relative name, scan and stamp."""
-        index = join_shards({name: shard for name, (shard, _) in shards.items()})
-        stamps = np.array([stamp for _, stamp in shards.values()], np.int64)
-        arrays = index.arrays | Strings.pack("names", shards) | {"shard stamps": stamps}
+    def make(shards: Iterable[tuple[str, Shard, Stamp]], rule: KeyRule) -> Index:
+        """The contents of the file, from each shard's relative name, scan and stamp in turn."""
+        names, stamps = [], []
+
+        def scans() -> Iterator[tuple[str, Shard]]:
+            for name, shard, stamp in shards:
+                names.append(name)
+                stamps.append(stamp)
+                yield name, shard
+
+        index = join_shards(scans(), _ARRAY_BYTES_IN_MEMORY)
+        arrays = index.arrays | Strings.pack("names", names)
+        arrays["shard stamps"] = np.array(stamps, np.int64)
         return Index(arrays, index.notes | {"kind": KIND, "key": rule})
 
     def entry(self, name: str) -> tuple[Shard, Stamp]:

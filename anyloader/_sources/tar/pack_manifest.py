@@ -2,12 +2,11 @@
 
 import json
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from anyloader import _storage as storage
 from anyloader._core.kinds import KINDS, Kind
-from anyloader._storage.files import atomic_write
+from anyloader._storage.folders import Folder
 
 MANIFEST = "anyloader-pack.json"
 VERSION = 2  # Version 1 is the same without the last three keys and the hashes of the inputs.
@@ -37,6 +36,11 @@ class Manifest:
     def samples(self) -> int:
         return sum(shard["samples"] for shard in self.shards)
 
+    @property
+    def covered(self) -> int:
+        """How many of the source's samples have been packed or left out."""
+        return self.samples + len(self.skipped)
+
     def first_shards(self, count: int) -> "Manifest":
         """The manifest as it was when only this many shards had been written."""
         shards = self.shards[:count]
@@ -45,8 +49,8 @@ class Manifest:
         kept = replace(self, shards=shards, skipped=skipped, complete=False)
         return kept if kept.samples else replace(kept, fields=[], kinds={})
 
-    def write(self, folder: Path) -> None:
-        with atomic_write(folder / MANIFEST) as file:
+    def write(self, folder: Folder) -> None:
+        with folder.writing(MANIFEST) as file:
             file.write(json.dumps({"version": VERSION, **asdict(self)}, indent=1).encode())
 
     @classmethod

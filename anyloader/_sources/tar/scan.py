@@ -62,37 +62,40 @@ class Shard(NamedTuple):
 
 
 def scan_shard(location: str, version: Stamp, rule: KeyRule) -> Shard:
+    """The index of the tar file at `location`."""
+    with open_file(location, version) as file:
+        return scan_file(file, location, rule)
+
+
+def scan_file(file: BinaryIO, location: str, rule: KeyRule) -> Shard:
     """Group the members by key. They need not be next to each other: `tar` does not sort."""
     groups: list[tuple[str, dict[str, Member]]] = []
     by_key: dict[str, dict[str, Member]] = {}
     ignored, unnamed = 0, ""
-    with open_file(location, version) as file:
-        end = file.seek(0, 2)
-        for name, member in _files(file, end, location):
-            folder, slash, base = name.rpartition("/")
-            stem, dot, extension = (
-                base.partition(".") if rule == "first_dot" else base.rpartition(".")
+    end = file.seek(0, 2)
+    for name, member in _files(file, end, location):
+        folder, slash, base = name.rpartition("/")
+        stem, dot, extension = base.partition(".") if rule == "first_dot" else base.rpartition(".")
+        if (is_clutter := _is_clutter(name, folder, base)) or not dot:
+            ignored += 1
+            if not (unnamed or is_clutter or _DOCUMENT.fullmatch(base)):
+                unnamed = name
+            continue
+        if isinstance(member, str):
+            raise ValueError(f"{location}, member {name!r}: {member}.")
+        key, extension = folder + slash + stem, extension.lower()
+        group = by_key.get(key)
+        if group is not None and extension in group and group is groups[-1][1]:
+            raise ValueError(
+                f"{location}, member {name!r}: the sample {key!r} already has a "
+                f"{extension!r}. Give each sample its own key, and write the shard again."
             )
-            if (is_clutter := _is_clutter(name, folder, base)) or not dot:
-                ignored += 1
-                if not (unnamed or is_clutter or _DOCUMENT.fullmatch(base)):
-                    unnamed = name
-                continue
-            if isinstance(member, str):
-                raise ValueError(f"{location}, member {name!r}: {member}.")
-            key, extension = folder + slash + stem, extension.lower()
-            group = by_key.get(key)
-            if group is not None and extension in group and group is groups[-1][1]:
-                raise ValueError(
-                    f"{location}, member {name!r}: the sample {key!r} already has a "
-                    f"{extension!r}. Give each sample its own key, and write the shard again."
-                )
-            if group is None or extension in group:  # A key may come again for another sample.
-                groups.append((key, group := {}))
-                by_key[key] = group
-            group[extension] = member
-        file.seek(max(end - TAIL_BYTES, 0))
-        return Shard(*_tabulate(location, groups), ignored, zlib.crc32(file.read()), unnamed)
+        if group is None or extension in group:  # A key may come again for another sample.
+            groups.append((key, group := {}))
+            by_key[key] = group
+        group[extension] = member
+    file.seek(max(end - TAIL_BYTES, 0))
+    return Shard(*_tabulate(location, groups), ignored, zlib.crc32(file.read()), unnamed)
 
 
 def _is_clutter(name: str, folder: str, base: str) -> bool:

@@ -1,0 +1,266 @@
+"""A job: one function over all the rows of something, in parallel, and resumed after a failure."""
+
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+
+from anyloader._jobs.keys import UnkeyableError, installation, key_of
+from anyloader._jobs.saved_runs import Run, SavedRuns, is_current, record_of
+from anyloader._storage.watching import watching
+from anyloader._workers.options import Workers, count_of, one_of, with_count
+from anyloader._workers.parallel import parallel_map
+from anyloader._workers.work import Heartbeat
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+# The first rows are done in this process. Their pace says whether workers would repay their start.
+_TRIAL_SECONDS, _WORTH_SECONDS = 0.2, 2
+# A run takes about this long. With more workers than this, it takes longer in proportion.
+_RUN_SECONDS, _MANY_WORKERS = 0.25, 64
+_MOST_ROWS = 16384
+# The most that is hashed for a key, which takes far less time than doing the rows.
+_KEY_BYTES, _KEY_BYTES_FOR_A_ROW = 64 << 20, 1024
+
+_T = TypeVar("_T")
+logger = logging.getLogger("anyloader")
+
+
+@dataclass(frozen=True)
+class IfWorthIt:
+    """Workers that are started only if this process would need more than two seconds."""
+
+    workers: Workers | None = None
+
+
+IF_WORTH_IT = IfWorthIt()
+# Any other workers are always started, and None is one for each core.
+JobWorkers = Workers | IfWorthIt | None
+
+
+def asked_for(workers: Workers | None) -> JobWorkers:
+    """The workers that a user has given, checked, or else local ones if they are worth it."""
+    return IF_WORTH_IT if workers is None else one_of(workers, None)
+
+
+class RowWork(ABC, Generic[_T]):
+    """What a job does with a run of rows. It is sent to each worker once.
+
+    Attributes:
+        fewest_rows: The length of the shortest run that is worth making.
+        version: The user's name for the state of all that a key cannot cover, if there is one.
+    """
+
+    fewest_rows = 1
+    version: str | None = None
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of rows."""
+
+    @abstractmethod
+    def do(self, rows: range, heartbeat: Heartbeat) -> _T:
+        """The result for these rows, made of plain values and arrays."""
+
+    @abstractmethod
+    def describe(self, index: int) -> str:
+        """For messages: what the index that was given to the heartbeat stands for."""
+
+    def retry_bad(self, rows: range, result: _T, heartbeat: Heartbeat) -> _T:
+        """A saved result, with its bad rows done again: their cause may not show in any stamp."""
+        return result
+
+    def inputs(self) -> object:
+        """All that the results depend on, apart from the files that are read by name."""
+        return self
+
+
+class _Task(NamedTuple):
+    rows: range
+    saved: Run | None = None
+
+
+class _Done(NamedTuple):
+    run: Run
+    seconds: float | None  # None if the saved run was still good.
+
+
+@dataclass(frozen=True)
+class _Runner:
+    work: RowWork[Any]
+    is_saved: bool
+
+    def __call__(self, task: _Task, heartbeat: Heartbeat) -> _Done:
+        (rows, saved), started = task, time.perf_counter()
+        if saved and is_current(saved.files or b""):
+            result = self.work.retry_bad(rows, saved.result, heartbeat)
+            return _Done(saved._replace(result=result), None)
+        record = None
+        if self.is_saved:
+            with watching() as files:
+                result = self.work.do(rows, heartbeat)
+            record = record_of(files.stamps) if files.are_settled else None
+        else:
+            result = self.work.do(rows, heartbeat)
+        return _Done(Run(rows.start, rows.stop, result, record), time.perf_counter() - started)
+
+
+class Job(Generic[_T]):
+    """Use it in a `with` block. If that ends in an error, the finished runs stay in the cache.
+
+    Args:
+        work: What to do with each run of rows.
+        title: For the progress bar and for messages, such as "Checking".
+        unit: What a row is, for the progress bar.
+        progress: Whether to show a bar. By default, only on a terminal.
+    """
+
+    def __init__(
+        self, work: RowWork[_T], title: str, unit: str = "samples", progress: bool | None = None
+    ) -> None:
+        self._work, self._title, self._unit, self._progress = work, title, unit, progress
+        self._seconds_a_row, self._longest = 0.0, 0
+        self._is_rechecked = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if saved := vars(self).get("_saved"):
+            saved.flush() if kind else saved.clear()
+
+    def results(
+        self, workers: JobWorkers, start: int = 0, stop: int | None = None
+    ) -> Generator[tuple[range, _T], None, None]:
+        """Each run of rows from `start` up to `stop`, in order, with its result."""
+        stop = len(self._work) if stop is None else stop
+        with progress_bar(self._title, self._unit, start, stop, self._progress) as bar:
+            if isinstance(workers, IfWorthIt):
+                for rows, result in self._trial(start, stop):
+                    yield rows, result
+                    start = rows.stop
+                    bar.update(len(rows))
+                workers = workers.workers
+            workers = one_of(workers, None)
+            with closing(self._in_workers(workers, start, stop)) as runs:
+                for run in runs:
+                    yield range(run.start, run.stop), run.result
+                    bar.update(run.stop - run.start)
+
+    def keep(self, run: Run) -> None:
+        """Save a result that was found along the way of other work, for a later `results`."""
+        if self._saved:
+            self._saved.add(run)
+            self._saved.flush()
+
+    @cached_property
+    def _saved(self) -> SavedRuns | None:
+        """The runs under the key of this job, or None if it has no key."""
+        try:
+            self._key = self._make_key()
+        except UnkeyableError as error:
+            logger.info("%s would start over after a failure, because %s.", self._title, error)
+            return None
+        return SavedRuns(self._key)
+
+    def _make_key(self) -> str:
+        work = self._work
+        most_bytes = _KEY_BYTES + _KEY_BYTES_FOR_A_ROW * len(work)
+        inputs = type(work), work.inputs(), work.version, installation()
+        return key_of(inputs, most_bytes, is_vouched_for=work.version is not None)
+
+    def _trial(self, start: int, stop: int) -> Iterator[tuple[range, _T]]:
+        """Do rows here, until all are done or it is clear that the rest would take long."""
+        runner, spent = _Runner(self._work, is_saved=False), 0.0
+        while start < stop:
+            is_first = not self._longest  # That run may import and compile, so it is not timed.
+            rows = range(start, min(start + self._run_length(1, stop - start), stop))
+            run, seconds = done = runner(_Task(rows), lambda index: None)
+            self._note_pace(done)
+            yield rows, run.result
+            start, spent = rows.stop, 0 if is_first else spent + (seconds or 0)
+            if spent > _TRIAL_SECONDS and self._seconds_a_row * (stop - start) > _WORTH_SECONDS:
+                return
+
+    def _in_workers(
+        self, workers: Workers | None, start: int, stop: int
+    ) -> Generator[Run, None, None]:
+        if start == stop:
+            return
+        count = min(count_of(workers), -(-(stop - start) // self._work.fewest_rows))
+        workers = workers and with_count(workers, count)
+        runner = _Runner(self._work, is_saved=self._saved is not None)
+        entries: deque[str | None] = deque()  # Where each task in the making was saved, if it was.
+
+        def tasks() -> Iterator[_Task]:
+            for entry, task in self._tasks(count, start, stop):
+                entries.append(entry)
+                yield task
+
+        with closing(parallel_map(runner, tasks(), workers, describe=self._work.describe)) as dones:
+            for done in dones:
+                self._note_pace(done)
+                if workers == 0:
+                    self._stop_saving_if_changed()
+                if self._saved:
+                    self._saved.add(done.run, entries[0], is_new=done.seconds is not None)
+                entries.popleft()
+                yield done.run
+
+    def _tasks(self, count: int, start: int, stop: int) -> Iterator[tuple[str | None, _Task]]:
+        """The saved runs, each with its entry, and new runs for the rows between them."""
+
+        def new(until: int) -> Iterator[tuple[None, _Task]]:
+            nonlocal start
+            while start < until:
+                rows = range(start, min(start + self._run_length(count, stop - start), until))
+                start = rows.stop
+                yield None, _Task(rows)
+
+        for entry, run in self._saved or ():
+            if start <= run.start and run.stop <= stop:
+                yield from new(run.start)
+                start = run.stop
+                yield entry, _Task(range(run.start, run.stop), run)
+        yield from new(stop)
+
+    def _run_length(self, count: int, left: int) -> int:
+        """How many rows the next run gets. Runs start short, and are short again near the end."""
+        seconds = _RUN_SECONDS * max(count / _MANY_WORKERS, 1)
+        length = min(int(seconds / (self._seconds_a_row or 1)), _MOST_ROWS)
+        if count > 1:
+            length = min(length, max(left // (2 * count), length // 8))
+        return max(min(length, 4 * self._longest), self._work.fewest_rows)
+
+    def _note_pace(self, done: _Done) -> None:
+        if done.seconds is not None:
+            rows = done.run.stop - done.run.start
+            self._seconds_a_row, self._longest = done.seconds / rows, max(self._longest, rows)
+
+    def _stop_saving_if_changed(self) -> None:
+        """A function that keeps state, such as the ids that it has seen, must get every row."""
+        if self._saved and not self._is_rechecked:
+            self._is_rechecked = True
+            try:
+                is_same = self._make_key() == self._key
+            except UnkeyableError:
+                is_same = False
+            if not is_same:
+                self._saved = None
+
+
+def progress_bar(
+    title: str, unit: str, start: int, stop: int, is_shown: bool | None
+) -> "tqdm[Any]":
+    """A bar on standard error. With `is_shown=None`, only on a terminal and after a second."""
+    from tqdm import tqdm
+
+    hidden = None if is_shown is None else not is_shown
+    delay = 0 if is_shown else 1
+    return tqdm(None, title, stop, unit=f" {unit}", initial=start, disable=hidden, delay=delay)

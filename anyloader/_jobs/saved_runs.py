@@ -1,0 +1,122 @@
+"""The finished runs of rows of an unfinished job, kept in the disk cache.
+
+A job has a folder there, named by its key. Each entry in it is a pickled list of consecutive runs,
+and is named by the first row. The cache's checksums find damage, and its one budget covers them.
+"""
+
+import io
+import pickle
+import time
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, NamedTuple
+
+from anyloader import _storage as storage
+from anyloader._core.errors import PipelineError
+from anyloader._storage import Stamp
+from anyloader._storage.disk_cache import disk_cache
+
+_FOLDER = "runs1"  # It ends in the version of the format.
+# Runs are written this often, so that a job that is killed loses about this much.
+_SECONDS_BETWEEN_WRITES = 1.0
+# All that an entry may name, so that reading one cannot run code.
+_ALLOWED = {
+    "anyloader._core.trees": {"Record"},
+    "builtins": {"complex"},
+    "collections": {"Counter"},
+    "datetime": {"date", "datetime", "time", "timedelta", "timezone"},
+    "decimal": {"Decimal"},
+    "numpy": {"_frombuffer", "_reconstruct", "dtype", "ndarray", "scalar"},
+}
+
+
+class Run(NamedTuple):
+    """The result for the rows from `start` up to `stop`."""
+
+    start: int
+    stop: int
+    result: Any
+    files: bytes | None  # From `record_of`. None if the result must not be used again.
+
+
+def record_of(stamps: Mapping[str, Stamp | None]) -> bytes:
+    """The files that a run read, with their stamps, in few bytes and without any credentials."""
+    plain = {str(name): stamp and tuple(stamp) for name, stamp in stamps.items()}
+    return zlib.compress(pickle.dumps(plain), 1) if plain else b""
+
+
+def is_current(record: bytes) -> bool:
+    """Whether each file of a record is as it was."""
+    then = _Unpickler(io.BytesIO(zlib.decompress(record))).load() if record else {}
+    present = [name for name, stamp in then.items() if stamp]
+    try:
+        if storage.stamps(present) != [then[name] for name in present]:
+            return False
+    except (FileNotFoundError, NotADirectoryError, PermissionError, PipelineError):
+        return False
+    return not any(storage.exists(name) for name, stamp in then.items() if not stamp)
+
+
+class SavedRuns:
+    """The runs under one key. A fault of the disk only means that some are done again."""
+
+    def __init__(self, key: str) -> None:
+        self._cache, self._folder = disk_cache(), f"{_FOLDER}/{key}"
+        self._waiting: list[Run] = []
+        self._is_new = False  # Whether any waiting run is not on the disk as it is.
+        self._entry: str | None = None  # The one that the waiting runs were read from.
+        self._written_at = time.monotonic()
+
+    def __iter__(self) -> Iterator[tuple[str, Run]]:
+        """Each run and the name of its entry, mostly in order. Entries are read one at a time."""
+        for name in sorted(self._cache.names(self._folder)):
+            runs = []
+            with suppress(Exception):  # It is missing or damaged.
+                content = self._cache.read(f"{self._folder}/{name}") or b""
+                runs = [Run(*each) for each in _Unpickler(io.BytesIO(content)).load()]
+            yield from ((name, run) for run in runs)
+
+    def add(self, run: Run, entry: str | None = None, is_new: bool = True) -> None:
+        """Keep the next run. One that takes the place of a saved one names that one's `entry`."""
+        if entry != self._entry:
+            self.flush()
+        self._entry, self._is_new = entry, self._is_new or is_new
+        if run.files is not None:
+            self._waiting.append(run)
+        if not entry and time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write the runs that are waiting."""
+        runs, is_new, self._waiting, self._is_new = self._waiting, self._is_new, [], False
+        self._written_at = time.monotonic()
+        if runs and is_new:
+            with suppress(pickle.PicklingError):  # A result holds an object of another kind.
+                _Pickler(content := io.BytesIO(), 5).dump([*map(tuple, runs)])
+                name = self._entry or f"{runs[0].start:015}"
+                self._cache.write(f"{self._folder}/{name}", content.getvalue())
+
+    def clear(self) -> None:
+        """Remove every run."""
+        self._waiting = []
+        self._cache.remove_folder(self._folder)
+
+
+def _check_allowed(module: str, name: str) -> None:
+    if name not in _ALLOWED.get("numpy" if module.startswith("numpy.") else module, ()):
+        raise pickle.PicklingError(f"{module}.{name} has no place in a saved run.")
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | FunctionType | BuiltinFunctionType):
+            _check_allowed(value.__module__ or "", value.__name__)
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        _check_allowed(module, name)
+        return super().find_class(module, name)
