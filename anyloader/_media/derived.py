@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from anyloader._media.pixels import Box, Pixels, PixelSource
+from anyloader._media import kernels
+from anyloader._media.pixels import Across, Box, Pixels, PixelSource
 from anyloader._media.unnormalized import Patch
 from anyloader._media.video.timing import Timing
 
@@ -114,13 +115,29 @@ class Padded(PixelSource):
         shown = Box(top - place.top, left - place.left, height, width)
         if (height, width) == box[2:]:
             return self._inner.read(shown)
-        out = np.empty((box.height, box.width, self.shape[2]), self.dtype)
-        out[0] = self._fill
-        out[1:] = out[0]  # NumPy is slow to repeat one pixel, and quick to repeat a row.
+        out = self._canvas(box.height, box.width)
         if min(height, width) > 0:
             inside = Box(top - box.top, left - box.left, height, width)
             inside.cut(out)[...] = self._inner.read(shown)
         return out
+
+    def read_resized(self, box: Box, across: Across) -> np.ndarray | None:
+        """Only the rows that cross the image are resized, since the others would stay plain."""
+        top = max(box.top, self._place.top)
+        height = min(box.top + box.height, self._place.top + self._place.height) - top
+        if self.dtype != np.uint8 or self.shape[2] != 3 or not 0 < height < box.height:
+            return None
+        band = self.read(Box(top, box.left, height, box.width))
+        resized = kernels.resize.resize_across(band[None], *across)[0]
+        out = self._canvas(box.height, resized.shape[1])
+        out[top - box.top :][:height] = resized
+        return out
+
+    def _canvas(self, height: int, width: int) -> np.ndarray:
+        canvas = np.empty((height, width, self.shape[2]), self.dtype)
+        canvas[0] = self._fill
+        canvas[1:] = canvas[0]  # NumPy is slow to repeat one pixel, and quick to repeat a row.
+        return canvas
 
 
 class Shared(Derived):

@@ -6,5 +6,5 @@ importing one loads Numba, which is slow.
 
 from lazy_loader import attach
 
-_MODULES = ["alpha", "color", "filters", "maps", "png", "resize", "warp", "write"]
+_MODULES = ["alpha", "boxes", "color", "filters", "maps", "png", "resize", "warp", "write"]
 __getattr__, __dir__, __all__ = attach(__name__, _MODULES)

@@ -243,8 +243,11 @@ def mix(
 @kernel((_FRAMES, int64, int64, int64))
 def reorder(frames: np.ndarray, first: int, second: int, third: int) -> None:
     """Put the three channels in this order."""
-    for pixel in frames.reshape(-1, 3):
-        pixel[0], pixel[1], pixel[2] = pixel[first], pixel[second], pixel[third]
+    values, planes = frames.reshape(-1), np.empty((3, _RUN), np.uint8)
+    for start in range(0, len(values), 3 * _RUN):
+        run = values[start : start + 3 * _RUN]
+        channels = _split(run, planes)
+        _merge(run, channels[first], channels[second], channels[third])
 
 
 # The kernels that change frames in place by one amount, under the names that transforms draw.

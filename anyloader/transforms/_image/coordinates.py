@@ -20,8 +20,9 @@ def as_boxes(value: Any) -> np.ndarray:
 def check_corners(name: str, value: Any) -> None:
     """Refuse to move boxes that cannot be corners, such as COCO's x, y, width, height."""
     boxes = as_boxes(value)
-    wrong = boxes if isinstance(value, OtherBoxes) else boxes[(boxes[:, 2:] < boxes[:, :2]).any(1)]
-    if len(wrong):
+    is_reversed = (boxes[:, 2:] < boxes[:, :2]) | isinstance(value, OtherBoxes)
+    if np.count_nonzero(is_reversed):
+        wrong = boxes[is_reversed.any(1)]
         raise ValueError(
             f"{name!r} has the box {wrong[0].tolist()}, which is not x1, y1, x2, y2. Convert "
             "x, y, width, height or any other format to those corners, in pixels, before the "

@@ -9,6 +9,7 @@ import numpy as np
 from anyloader._core.errors import PipelineError, check_integer, check_probability, check_range
 from anyloader._core.randomness import Rng
 from anyloader._core.trees import Sample
+from anyloader._media import kernels
 from anyloader._media.pixels import Box, Pixels, as_pixels
 from anyloader.transforms._base import Effects, as_names, require_field
 from anyloader.transforms._image.coordinates import as_boxes
@@ -258,42 +259,24 @@ class RandomIoUCrop(Geometric):
     def _draw_beside(self, rng: Rng, size: tuple[int, int], boxes: Any) -> Geometry:
         if boxes is None:
             return self.draw(rng, *size)
-        boxes, extent = as_boxes(boxes), np.array(size[::-1])
+        boxes = np.ascontiguousarray(as_boxes(boxes))
         options = self.sampler_options or (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1)
+        scales = float(self.min_scale), float(min(self.max_scale, 1))
+        ratios = float(self.min_aspect_ratio), float(self.max_aspect_ratio)
         for _ in range(_ROUNDS if len(boxes) else 0):
             if (least := options[rng.below(len(options))]) >= 1:
                 break
-            # All the trials at once: (trials, 2) widths and heights, then their corners.
-            shares, places = rng.randoms(4 * self.trials).reshape(2, -1, 2)
-            shares = self.min_scale + (min(self.max_scale, 1) - self.min_scale) * shares
-            sides = (extent * shares).astype(int).clip(1)
-            starts = ((extent - sides) * places).astype(int)
-            crops = np.concatenate([starts, starts + sides], 1)[:, None]
-            overlaps = np.where(_holds_centre(crops, boxes), _overlap(crops, boxes), -1).max(1)
-            ratios = sides[:, 0] / sides[:, 1]
-            fits = (self.min_aspect_ratio <= ratios) & (ratios <= self.max_aspect_ratio)
-            for trial in np.flatnonzero(fits & (overlaps >= least))[:1]:
-                return Geometry(
-                    crop=Box(*starts[trial, ::-1].tolist(), *sides[trial, ::-1].tolist())
-                )
+            draws = rng.randoms(4 * self.trials).reshape(2, -1, 2)
+            crop = kernels.boxes.first_overlapping_crop(draws, boxes, *size, scales, ratios, least)
+            if any(crop):
+                return Geometry(crop=Box(*crop))
         return Geometry()
 
     def apply_to_boxes(self, boxes: Any, drawn: Geometry, size: tuple[int, int]) -> np.ndarray:
         moved = super().apply_to_boxes(boxes, drawn, size)
         if drawn.crop:
             top, left, height, width = drawn.crop
-            crop = np.array([left, top, left + width, top + height])
-            moved[~_holds_centre(crop, as_boxes(boxes))] = 0
+            corners = as_boxes(boxes)
+            x, y = (corners[:, :2] + corners[:, 2:]).T / 2
+            moved[(x <= left) | (x >= left + width) | (y <= top) | (y >= top + height)] = 0
         return moved
-
-
-def _holds_centre(crops: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-    return ((crops[..., :2] < centres) & (centres < crops[..., 2:])).all(-1)
-
-
-def _overlap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Intersection over union."""
-    shared = (np.minimum(a[..., 2:], b[:, 2:]) - np.maximum(a[..., :2], b[:, :2])).clip(0).prod(-1)
-    areas = (a[..., 2:] - a[..., :2]).prod(-1) + (b[:, 2:] - b[:, :2]).prod(-1)
-    return shared / (areas - shared)
