@@ -36,3 +36,22 @@ def write_shards(folder, counts, images=True, padding=0):
         paths.append(write_tar(folder / f"{shard:03}.tar", members))
         start += count
     return paths
+
+
+def everything(tars):
+    """Each sample's key and the bytes of its members."""
+    return [(tars.key(i), tars.members(i)) for i in range(len(tars))]
+
+
+def labels(data):
+    return [data[i]["label"] for i in range(len(data))]
+
+
+class Trap:
+    """Unpickling it makes a folder."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
