@@ -302,7 +302,7 @@ def test_the_command(photos, tmp_path, capsys):
 def test_a_copy_of_a_pack_opens_without_a_scan(photos, tmp_path, monkeypatch):
     packed = al.pack(al.image_folder(photos), tmp_path / "pack", num_workers=0)
     copy = shutil.copytree(tmp_path / "pack", tmp_path / "copy")
-    monkeypatch.setattr("anyloader._sources.tar.index.scan_shard", None)
+    monkeypatch.setattr("anyloader._sources.tar.scanning.scan_shard", None)
     assert_same(al.webdataset(copy)[3], packed[3])
 
 

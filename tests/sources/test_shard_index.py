@@ -9,11 +9,10 @@ import pytest
 
 import anyloader as al
 from anyloader._cli import main
-from anyloader._sources.tar import index as tar_index
+from anyloader._sources.tar import scanning
 from anyloader._sources.tar.shards import TarShards
 from tests.helpers import run_script, start_script
-from tests.sources.test_webdataset import everything, labels
-from tests.tars import write_shards, write_tar
+from tests.tars import everything, labels, write_shards, write_tar
 
 
 def run_index(*words):
@@ -23,13 +22,13 @@ def run_index(*words):
 @pytest.fixture
 def scanned(monkeypatch):
     """The names of the shards that opening a dataset has scanned."""
-    names, scan = [], tar_index.scan_shard
+    names, scan = [], scanning.scan_shard
 
     def counted(location, stamp, rule):
         names.append(os.path.basename(location))
         return scan(location, stamp, rule)
 
-    monkeypatch.setattr(tar_index, "scan_shard", counted)
+    monkeypatch.setattr(scanning, "scan_shard", counted)
     return names
 
 
@@ -87,7 +86,7 @@ def test_read_only_data(tmp_path, scanned, monkeypatch, capsys):
 
 def test_the_hosts_of_a_job_do_not_each_scan_a_large_dataset(tmp_path, scanned, monkeypatch):
     write_shards(tmp_path, [2, 1], images=False)
-    monkeypatch.setattr(tar_index, "_EACH_HOST_BYTES", 15000)
+    monkeypatch.setattr(scanning, "_EACH_HOST_BYTES", 15000)
     monkeypatch.setenv("WORLD_SIZE", "16")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     with pytest.raises(ValueError, match=r"2 shards .* every host .* `anyloader index"):
@@ -102,14 +101,14 @@ def test_of_two_jobs_one_scans_and_a_killed_one_blocks_nobody(tmp_path):
     code = """
         import sys, time
         import anyloader as al
-        from anyloader._sources.tar import index as tar_index
+        from anyloader._sources.tar import scanning
 
-        def slow(location, stamp, rule, scan=tar_index.scan_shard):
+        def slow(location, stamp, rule, scan=scanning.scan_shard):
             print("scan", flush=True)
             time.sleep(float(sys.argv[2]))
             return scan(location, stamp, rule)
 
-        tar_index.scan_shard = slow
+        scanning.scan_shard = slow
         print([sample["label"] for sample in al.webdataset(sys.argv[1])])
     """
     with start_script(code, folder, 600) as killed:

@@ -108,7 +108,7 @@ def test_shard_local_reads_an_indexed_pack_alike_from_a_disk_and_a_server(folder
     assert not main(["index", str(tmp_path / "packed")])
     assert_same(batches(packed, order=order), expected)
     with serve(tmp_path) as server, pytest.MonkeyPatch.context() as patch:
-        patch.delattr("anyloader._sources.tar.index.scan_shard")
+        patch.delattr("anyloader._sources.tar.scanning.scan_shard")
         for ending in ("", "/", "?token=abc"):
             far = al.webdataset(f"{server.url}/packed{ending}")
             assert_same(batches(far, order=order), expected)

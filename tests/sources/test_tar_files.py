@@ -9,7 +9,7 @@ import pytest
 
 import anyloader as al
 from anyloader._core.errors import PipelineError
-from anyloader._sources.tar import index as tar_index
+from anyloader._sources.tar import scanning
 from anyloader._storage import index as indexes
 from tests.helpers import assert_same, augmented
 from tests.tars import Trap, labels, write_shards, write_tar
@@ -81,7 +81,7 @@ def test_the_index_is_cached_and_rebuilt_when_stale(tmp_path, monkeypatch):
     paths = write_shards(tmp_path, [2, 2], images=False)
     al.webdataset(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(tar_index, "scan_shard", None)
+        patch.setattr(scanning, "scan_shard", None)
         before = al.webdataset(tmp_path)
     write_tar(paths[1], {"x.txt": "", "x.cls": "8", "y.txt": "", "y.cls": "9"})
     assert labels(al.webdataset(tmp_path)) == [0, 1, 8, 9]

@@ -1,14 +1,16 @@
 """Reading a tar's headers: formats, links and damage, against `tarfile`."""
 
+import os
 import random
 import tarfile
 
 import pytest
 
 import anyloader as al
+from anyloader._sources.tar import quick_tarfile, scanning
 from anyloader._sources.tar.shards import TarShards
 from anyloader._storage import read_range
-from tests.tars import everything, write_tar
+from tests.tars import everything, write_shards, write_tar
 
 
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -117,3 +119,29 @@ def test_a_damaged_tar_is_refused(tmp_path, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ValueError, match=rf"a\.tar.*{message}.*again"):
         al.webdataset(path)
+
+
+def test_the_quick_checksums_are_tarfiles():
+    rng = random.Random(0)
+    for header in (bytes(512), b"\xff" * 512, *(rng.randbytes(512) for _ in range(50))):
+        quick, usual = list(quick_tarfile.checksums(header)), tarfile.calc_chksums(header)
+        assert (quick[0], set(quick)) == (usual[0], set(usual))
+
+
+def test_a_long_scan_goes_to_processes_and_gives_the_same_index(tmp_path, monkeypatch):
+    paths = write_shards(tmp_path, [3, 1, 0, 4, 2], images=False)
+    here, started = TarShards(paths), []
+
+    def parallel_map(function, tasks, workers, real=scanning.parallel_map):
+        started.append(workers)
+        return real(function, tasks, 1)
+
+    settings = {"_TRIAL_SECONDS": 0, "_PROCESS_SECONDS": 1e-9, "_TASK_SECONDS": 0}
+    for name, value in {**settings, "count_of": lambda _: 3, "parallel_map": parallel_map}.items():
+        monkeypatch.setattr(scanning, name, value)
+    monkeypatch.setenv("ANYLOADER_CACHE", str(tmp_path / "emptied"))
+    there = TarShards(paths)
+    assert (everything(there), there.digest, started) == (everything(here), here.digest, [3])
+    os.truncate(paths[3], 1000)
+    with pytest.raises(ValueError, match=r"003\.tar.*cut short"):
+        TarShards(paths)

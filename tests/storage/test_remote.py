@@ -357,7 +357,7 @@ def test_s3(shards, expected, tmp_path, monkeypatch, capsys):
         assert json.loads(capsys.readouterr().out)["index"] == "s3://data/set/anyloader.index"
         with monkeypatch.context() as patch:
             patch.setenv("ANYLOADER_CACHE", str(tmp_path / "another host"))
-            patch.setattr("anyloader._sources.tar.index.scan_shard", None)
+            patch.setattr("anyloader._sources.tar.scanning.scan_shard", None)
             assert_same(epoch(f"s3://data/set/{SHARDS}", num_workers=1), expected)
         with pytest.raises(FileNotFoundError, match=r"s3://data/no\.tar"):
             al.webdataset("s3://data/no.tar")

@@ -2,14 +2,12 @@
 
 import logging
 import math
-import os
 import shutil
 import tempfile
-import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,24 +21,18 @@ from anyloader._sources.tar.scan import (
     TAIL_BYTES,
     KeyRule,
     Shard,
-    scan_shard,
     too_many_extensions,
 )
+from anyloader._sources.tar.scanning import map_files, scan_shards
 from anyloader._storage import Stamp
 from anyloader._storage.index import Index, Strings, cached_index, read_index
 from anyloader._storage.locations import bare
-from anyloader._storage.threads import Threads
 
 INDEX_NAME = "anyloader.index"
 KIND = "tar1"
-# The most that every host of a job may scan for itself. A remote scan downloads everything, and
-# one on a mounted filesystem reads only the headers.
-_EACH_HOST_REMOTE_BYTES = 1 << 30
-_EACH_HOST_BYTES = 64 << 30
 _FOLDERS_UP = 3
 _ARRAY_BYTES_IN_MEMORY = 16 << 20  # While a portable index is made.
 
-_threads = Threads(16)
 logger = logging.getLogger("anyloader")
 
 
@@ -49,10 +41,8 @@ def load_index(stamps: Mapping[str, Stamp], rule: KeyRule, portable: str | None)
 
     def build(_: object) -> Index:
         shards = _from_portable(stamps, rule, portable)
-        missing = [location for location in stamps if location not in shards]
-        _refuse_scan_by_every_host({location: stamps[location].size for location in missing})
-        scans = _map(lambda each: scan_shard(each, stamps[each], rule), missing)
-        shards |= zip(missing, scans, strict=True)
+        missing = {location: stamp for location, stamp in stamps.items() if location not in shards}
+        shards |= zip(missing, scan_shards(missing, rule), strict=True)
         return join_shards((location, shards[location]) for location in stamps)
 
     return cached_index("tars2", (digest("\0".join(stamps)), rule), build, stamps)
@@ -249,7 +239,7 @@ def _from_portable(
             continue
         left = [each for each in stamps if each not in found]
         folder = None if given else storage.parent(location)
-        shards = _map(lambda each: portable.find(each, stamps[each], folder), left)  # noqa: B023
+        shards = map_files(lambda each: portable.find(each, stamps[each], folder), left)  # noqa: B023
         found |= {each: shard for each, shard in zip(left, shards, strict=True) if shard}
         if len(found) == len(stamps):
             break
@@ -264,42 +254,5 @@ def _portables_near(locations: list[str]) -> Iterator[str]:
     own = dict.fromkeys(map(storage.parent, locations))
     for group in (dict.fromkeys(folders), [each for each in own if each not in folders]):
         candidates = [storage.join(folder, INDEX_NAME) for folder in group]
-        present = _map(storage.exists, candidates)
+        present = map_files(storage.exists, candidates)
         yield from (each for each, there in zip(candidates, present, strict=True) if there)
-
-
-def _map(function: Callable[[str], Any], locations: list[str]) -> list[Any]:
-    """In turn while that keeps a core busy, and on threads once it mostly waits for storage."""
-    results, started, worked = [], time.perf_counter(), time.thread_time()
-    for location in locations:
-        waited = time.perf_counter() - started - (spent := time.thread_time() - worked)
-        if storage.is_remote(location) or waited > 2 * spent + 0.1:
-            break
-        results.append(function(location))
-    return results + _threads.map(function, locations[len(results) :])
-
-
-def _refuse_scan_by_every_host(sizes: Mapping[str, int]) -> None:
-    total = sum(sizes.values())
-    remote = sum(size for location, size in sizes.items() if storage.is_remote(location))
-    if (remote > _EACH_HOST_REMOTE_BYTES or total > _EACH_HOST_BYTES) and _on_several_hosts():
-        raise ValueError(
-            f"{len(sizes):,} shards ({total / 1e9:,.1f} GB), such as {next(iter(sizes))}, "
-            "are in no index, and every host of this job would scan them all. Run `anyloader "
-            "index SHARDS` once. If the data is read-only, add `--output FILE` and pass "
-            "index=FILE to webdataset()."
-        )
-
-
-def _on_several_hosts() -> bool:
-    """By what torchrun, Open MPI, Slurm and Cloud TPU tell their processes."""
-
-    def count(name: str) -> int:
-        return int(value) if (value := os.environ.get(name, "")).isdecimal() else 0
-
-    return (
-        0 < count("LOCAL_WORLD_SIZE") < count("WORLD_SIZE")
-        or 0 < count("OMPI_COMM_WORLD_LOCAL_SIZE") < count("OMPI_COMM_WORLD_SIZE")
-        or count("SLURM_STEP_NUM_NODES") > 1
-        or "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-    )

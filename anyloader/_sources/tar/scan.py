@@ -10,6 +10,7 @@ import numpy as np
 
 from anyloader._core.errors import PipelineError
 from anyloader._sources.file_names import is_hidden
+from anyloader._sources.tar.quick_tarfile import TarFile
 from anyloader._storage import Stamp, open_file
 from anyloader._storage.index import Index, Strings
 
@@ -182,7 +183,7 @@ def _headers(file: BinaryIO, end: int, location: str) -> Iterator[tarfile.TarInf
     while position < end:
         file.seek(position)
         try:
-            tar = tarfile.TarFile(fileobj=cast(BinaryIO, _SmallReads(file)), encoding="utf-8")
+            tar = TarFile(fileobj=cast(BinaryIO, _SmallReads(file)), encoding="utf-8")
             while (info := tar.next()) and info.size >= 0:
                 tar.members.clear()  # type: ignore[attr-defined]
                 name, position = info.name, tar.offset
