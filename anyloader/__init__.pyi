@@ -34,7 +34,8 @@ from ._sources.tar.webdataset import webdataset
 from ._sources.tfds.dataset import tfds
 from ._sources.tfds.plain import tfrecord
 from ._sources.video.ava import ava
-from ._sources.video.frame_list import frame_list, something_something
+from ._sources.video.frame_list import frame_list
+from ._sources.video.something_something import something_something
 from ._sources.video.video_list import video_list
 from ._sources.video.views import pool_views, video_views
 from ._text.encoders import Tokenizer

@@ -42,14 +42,9 @@ class Builder:
         Recipe(train: 4 samples)
     """
 
-    # A mapping, or the path of a config file. Where there is one, other keys are refused.
     default_config: ClassVar[Mapping[str, Any] | str | os.PathLike[str] | None] = None
-    # The keys that `build` reads: changing one builds anew, in another folder. None is all.
     build_keys: ClassVar[Sequence[str] | None] = None
-    # Raise it when `build` changes.
     version: ClassVar[int | str] = 1
-
-    # Where `build` writes and `load` reads. It is there if the class has a `build`.
     folder: Path
 
     def build(self, config: Config) -> None:
@@ -68,7 +63,7 @@ class Builder:
         return {}
 
     def keys(self) -> Iterable[str] | None:
-        """The keys that a config may give this builder. None is any."""
+        """The keys that a config may give this builder, or None if it takes any."""
         return None if self.default_config is None else defaults_of(self)
 
 

@@ -67,7 +67,7 @@ def from_config(config: Given) -> Recipe:
 
 
 def from_builder(
-    builder: Builder | type[Builder] | str, config: Given | None = None, **top: Any
+    builder: Builder | type[Builder] | str, config: Given | None = None, **top: object
 ) -> Recipe:
     """Load the splits of one builder.
 
@@ -196,7 +196,7 @@ class _Part:
         return given | {"splits": splits}
 
     def _config(self, layers: Iterable[Config]) -> Config:
-        """What the builder sees."""
+        """The merged layers as the builder gets them: its own keys, and `data_dir`."""
         merged = reduce(merge, layers)
         own = {key: value for key, value in merged.items() if key not in _OURS}
         folder = resolve(merged.get("data_dir") or ".", self._top["data_dir"])
@@ -216,7 +216,7 @@ class _Part:
             if entry
         }
         self.processors = processors | self.processors
-        if hasattr(data, "init_processors"):  # It calls them itself.
+        if hasattr(data, "init_processors"):  # An MMF dataset calls its processors itself.
             for key, processor in processors.items():
                 setattr(data, key, processor)
             data.init_processors()

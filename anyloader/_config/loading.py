@@ -94,13 +94,13 @@ def mixed(
         data = call_with(mix, params | {"datasets": parts}, "mixing.params")
     else:
         data = mix_batches(parts, kind, **params | {"tags": top["tags"]})
-    # An endless strategy must hear of a number of epochs, to refuse it.
+    # Pass num_epochs on, so that a mix that never ends can refuse it.
     epochs = {key: common[key] for key in common.keys() & {"num_epochs"}}
     return data.with_defaults(**override(common, data.defaults) | epochs)
 
 
 def _without_size(data: Dataset, common: Config) -> Dataset:
-    """A batch size that is not the dataset's own stays open to the loader's arguments."""
+    """The dataset without a batch size that only came from the whole config's options."""
     defaults = {
         key: value
         for key, value in data.defaults.items()

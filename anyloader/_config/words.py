@@ -43,7 +43,7 @@ class SimpleWord(Transform):
 
 
 class SimpleSentence(SimpleWord):
-    """The same, then a list of the words and of what stands between them, blanks aside."""
+    """Cleans text as `SimpleWord` does, then splits it into words and runs of punctuation."""
 
     def clean(self, text: str) -> list[str]:
         return [word for piece in _NON_WORD.split(super().clean(text)) if (word := piece.strip())]
@@ -159,9 +159,12 @@ def _processed(processor: Callable[[Sample], Sample], text: str, rng: Rng) -> An
 def _read_words(data_dir: str, file: str | os.PathLike[str]) -> list[str]:
     path = Path(data_dir, os.path.expanduser(file))
     try:
-        return [line.strip() for line in path.read_text("utf-8-sig").rstrip().split("\n")]
+        text = path.read_text("utf-8-sig").rstrip()
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
+    if not text:
+        raise ValueError(f"{path} is empty. It needs one word on each line.")
+    return [line.strip() for line in text.split("\n")]
 
 
 def _vocab_file(vocab: Any) -> str:

@@ -1,6 +1,6 @@
 """Arrays in memory, or memory-mapped, as a dataset."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -107,7 +107,7 @@ def _rows(column: Any, indices: np.ndarray, allocate: Allocate) -> Any:
     return column.take(indices, axis=0, out=out, mode="clip")  # "raise" buffers the output.
 
 
-def from_arrays(columns: Mapping[str, Any]) -> Dataset:
+def from_arrays(columns: Mapping[str, Sized]) -> Dataset:
     """A dataset whose sample i holds row i of each column.
 
     Args:

@@ -2,9 +2,10 @@
 
 import copy
 import os
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 
@@ -23,27 +24,52 @@ from anyloader._storage.index import DependOn, Index, Strings, cached_index
 _FIELDS = ("image", "image_id", "captions")
 
 
-class CocoCaptions(BuiltInSource):
-    def __init__(
-        self, annotations: str, image_root: str, splits: list[str], decoding: Decoding
-    ) -> None:
+class CocoImages(BuiltInSource):
+    """What the sources of COCO's captions and objects share: a sample for each listed image."""
+
+    _maker: str  # The function that opens it.
+
+    def __init__(self, annotations: str, image_root: str, decoding: Decoding, index: Index) -> None:
         self.annotations, self.image_root, self.decoding = annotations, image_root, decoding
-        self.is_remote = is_remote(image_root)
-        index = cached_index("coco2", (annotations, splits), partial(_scan, annotations, splits))
-        self._files, self._captions = Strings(index, "files"), Strings(index, "captions")
+        self.is_remote, self._with_images = is_remote(image_root), True
         self._ids = index.arrays["ids"] if "ids" in index.arrays else Strings(index, "ids")
-        self._starts = index.arrays["starts"]
-        self._digest = index.notes["digest"]
-        self._with_images = True
+        self._files, self._digest = Strings(index, "files"), index.notes["digest"]
 
     def __len__(self) -> int:
-        return len(self._ids)
+        return len(self._files)
 
     def __repr__(self) -> str:
-        return f"coco_captions({self.annotations!r})"
+        return f"{self._maker}({self.annotations!r})"
 
     def __getitem__(self, index: int) -> Sample:
         return self.read_cached(index, None)
+
+    @abstractmethod
+    def read_cached(self, index: int, cache: ImageCache | None) -> Sample: ...
+
+    def own_files(self, indices: Sequence[int]) -> list[str]:
+        paths = (self._files[index] for index in indices if self._with_images)
+        return image_urls(self.image_root, paths)
+
+    def narrow(self, fields: Sequence[str]) -> Self:
+        narrowed = copy.copy(self)
+        narrowed._with_images = "image" in fields
+        return narrowed
+
+    def locate(self, index: int) -> str:
+        return f"{self.annotations}, image {self._ids[index]}"
+
+    def identity(self) -> str:
+        return f"{self._maker}:{self._digest}"
+
+
+class CocoCaptions(CocoImages):
+    _maker = "coco_captions"
+
+    def __init__(self, annotations: str, root: str, splits: list[str], decoding: Decoding) -> None:
+        index = cached_index("coco2", (annotations, splits), partial(_scan, annotations, splits))
+        super().__init__(annotations, root, decoding, index)
+        self._captions, self._starts = Strings(index, "captions"), index.arrays["starts"]
 
     def read_cached(self, index: int, cache: ImageCache | None) -> Sample:
         sample: Sample = {}
@@ -53,27 +79,12 @@ class CocoCaptions(BuiltInSource):
         image_id = self._ids[index] if isinstance(self._ids, Strings) else int(self._ids[index])
         return sample | {"image_id": image_id, "captions": self._texts(index)}
 
-    def own_files(self, indices: Sequence[int]) -> list[str]:
-        paths = (self._files[index] for index in indices if self._with_images)
-        return image_urls(self.image_root, paths)
-
-    def narrow(self, fields: Sequence[str]) -> "CocoCaptions":
-        narrowed = copy.copy(self)
-        narrowed._with_images = "image" in fields
-        return narrowed
-
     def column(self, name: str) -> Any:
         """One field of every sample. Images give their paths."""
         check_choice("name", name, _FIELDS)
         if name == "image_id":
             return list(self._ids) if isinstance(self._ids, Strings) else self._ids.copy()
         return list(self._files if name == "image" else map(self._texts, range(len(self))))
-
-    def locate(self, index: int) -> str:
-        return f"{self.annotations}, image {self._ids[index]}"
-
-    def identity(self) -> str:
-        return f"coco_captions:{self._digest}"
 
     def _texts(self, index: int) -> list[str]:
         return [self._captions[n] for n in range(*self._starts[index : index + 2].tolist())]
@@ -94,6 +105,14 @@ def _scan(location: str, splits: list[str], depend_on: DependOn) -> Index:
         **Strings.pack("captions", (caption for each in images for caption in each.captions)),
     }
     return Index(arrays, {"digest": digest(*arrays.values())})
+
+
+def one_file(annotations: str | os.PathLike[str]) -> str:
+    """The location of the one file that a path, a glob or a folder names."""
+    location, *others = expand(annotations, (".json",))
+    if others:
+        raise ValueError(f"{annotations} names several files. Open each, and concat() them.")
+    return location
 
 
 def coco_captions(
@@ -122,8 +141,7 @@ def coco_captions(
         >>> al.coco_captions("captions.json", "photos")[0]["captions"]
         ['An ant.', 'An insect.']
     """
-    location, *others = expand(annotations, (".json",))
-    if others:
-        raise ValueError(f"{annotations} names several files. Open each, and concat() them.")
     splits = split.split("+") if isinstance(split, str) else list(split or ())
-    return Dataset(CocoCaptions(location, as_root(image_root), splits, Decoding.of(decoding)))
+    return Dataset(
+        CocoCaptions(one_file(annotations), as_root(image_root), splits, Decoding.of(decoding))
+    )

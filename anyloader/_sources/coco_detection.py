@@ -1,6 +1,5 @@
 """COCO's annotations of objects: boxes, masks and keypoints."""
 
-import copy
 import json
 import logging
 import os
@@ -15,14 +14,14 @@ from anyloader._core.digest import digest
 from anyloader._core.errors import Origin, bad_sample, needs_extra
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
-from anyloader._dataset.source import BuiltInSource
 from anyloader._media.decoding import Decoding, ImageOptions
 from anyloader._media.image_cache import ImageCache
 from anyloader._media.instance_masks import InstanceMasks
 from anyloader._media.pixels import Pixels
+from anyloader._sources.coco import CocoImages, one_file
 from anyloader._sources.coco_files import Entry, entries, read_object
-from anyloader._sources.image_paths import as_root, image_urls, open_image_at
-from anyloader._storage import expand, is_remote
+from anyloader._sources.file_names import same_form
+from anyloader._sources.image_paths import as_root, open_image_at
 from anyloader._storage.index import DependOn, Index, Strings, cached_index
 
 # No image is this large, and the time that a polygon takes grows with its coordinates.
@@ -31,7 +30,9 @@ _FARTHEST = 1 << 17
 logger = logging.getLogger("anyloader")
 
 
-class CocoDetection(BuiltInSource):
+class CocoDetection(CocoImages):
+    _maker = "coco_detection"
+
     def __init__(
         self,
         annotations: str,
@@ -40,17 +41,14 @@ class CocoDetection(BuiltInSource):
         classes: Sequence[str] | None,
         decoding: Decoding,
     ) -> None:
-        self.annotations, self.image_root, self.decoding = annotations, image_root, decoding
-        self.is_remote = is_remote(image_root)
         scan = partial(_scan, annotations, *asked)
-        index = cached_index("coco-objects1", (annotations, asked), scan)
+        index = cached_index("coco-objects2", (annotations, asked), scan)
+        super().__init__(annotations, image_root, decoding, index)
         self._arrays, notes = index.arrays, index.notes
-        self._files, self._ids = Strings(index, "files"), Strings(index, "ids")
         self._shapes = Strings(index, "shapes") if asked[0] else None
-        self._has_keypoints, self._with_images = asked[1], True
-        self.keypoint_pairs, self._digest = notes["pairs"], notes["digest"]
-        names = [name for _, name in notes["categories"]]
-        self.classes = ["background", *names] if classes is None else list(classes)
+        self._has_keypoints, self.keypoint_pairs = asked[1], notes["pairs"]
+        names = [same_form(name) for _, name in notes["categories"]]
+        self.classes = ["background", *names] if classes is None else list(map(same_form, classes))
         if unknown := [name for name in names if name not in self.classes]:
             raise ValueError(f"{annotations} has categories that classes lacks: {unknown[:10]}.")
         own = range(1, len(names) + 1) if classes is None else map(self.classes.index, names)
@@ -65,22 +63,13 @@ class CocoDetection(BuiltInSource):
                 *notes["empty"],
             )
 
-    def __len__(self) -> int:
-        return len(self._files)
-
-    def __repr__(self) -> str:
-        return f"coco_detection({self.annotations!r})"
-
-    def __getitem__(self, index: int) -> Sample:
-        return self.read_cached(index, None)
-
     def read_cached(self, index: int, cache: ImageCache | None) -> Sample:
         arrays, origin = self._arrays, Origin(self.locate, index)
         rows = slice(*arrays["starts"][index : index + 2].tolist())
         height, width = arrays["sizes"][index].tolist()
         sample = {"image": self._image(index, (height, width), cache)} if self._with_images else {}
         sample |= {
-            "image_id": json.loads(self._ids[index]),
+            "image_id": json.loads(str(self._ids[index])),
             "boxes": arrays["boxes"][rows],
             "labels": self._labels[arrays["categories"][rows]],
             "iscrowd": arrays["iscrowd"][rows],
@@ -92,23 +81,8 @@ class CocoDetection(BuiltInSource):
             sample["keypoints"] = arrays["keypoints"][rows]
         return sample
 
-    def own_files(self, indices: Sequence[int]) -> list[str]:
-        paths = (self._files[index] for index in indices if self._with_images)
-        return image_urls(self.image_root, paths)
-
-    def narrow(self, fields: Sequence[str]) -> "CocoDetection":
-        narrowed = copy.copy(self)
-        narrowed._with_images = "image" in fields
-        return narrowed
-
-    def locate(self, index: int) -> str:
-        return f"{self.annotations}, image {self._ids[index]}"
-
-    def identity(self) -> str:
-        return f"coco_detection:{self._digest}"
-
     def _image(self, index: int, size: tuple[int, int], cache: ImageCache | None) -> Any:
-        """The image the way up that its annotations were drawn on, as their size tells."""
+        """The image, with or without its EXIF turn: whichever has the size that the file states."""
         opened = partial(open_image_at, self.image_root, self._files[index], self.locate(index))
         if (image := opened(self.decoding, cache)).size == size:
             return image
@@ -139,7 +113,7 @@ def _scan(location: str, masks: bool, keypoints: bool, crowds: bool, depend_on: 
         raise ValueError(f"{location} has no images.")
     sizes = np.array([[e.numbers("height", ()), e.numbers("width", ())] for e in images.values()])
     numbers = {id: n for n, id in enumerate(images)}, {id: n for n, id in enumerate(categories)}
-    objects = [each for each in section("annotations") if crowds or not each.get("iscrowd")]
+    objects = [each for each in section("annotations") if crowds or not each.flag("iscrowd")]
     image, category = (
         np.array([_number(each, name, known) for each in objects], np.int64)
         for name, known in zip(("image_id", "category_id"), numbers, strict=True)
@@ -166,7 +140,7 @@ def _scan(location: str, masks: bool, keypoints: bool, crowds: bool, depend_on: 
     arrays |= {
         "boxes": boxes[rows],
         "categories": category[rows],
-        "iscrowd": np.array([bool(each.get("iscrowd")) for each in kept], np.int64),
+        "iscrowd": np.array([each.flag("iscrowd") for each in kept], np.int64),
     }
     if masks:
         arrays |= Strings.pack("shapes", map(_shape, kept, sizes[image[rows]].tolist()))
@@ -199,11 +173,16 @@ def _shape(entry: Entry, size: list[float]) -> str:
         if isinstance(shape, dict):
             counts = shape["counts"]
             runs = None if isinstance(counts, str) else np.array(counts, np.uint32)
-            if shape["size"] == size and (runs is None or runs.sum() == size[0] * size[1]):
-                return json.dumps({"counts": counts, "size": [int(side) for side in size]})
-        elif shape and all(len(p) % 2 == 0 and np.abs(p).max() < _FARTHEST for p in shape):
+            sides = [int(side) for side in shape["size"]]
+            if sides == size and (runs is None or runs.sum() == size[0] * size[1]):
+                return json.dumps(
+                    {"counts": counts if runs is None else runs.tolist(), "size": sides}
+                )
+        elif (polygons := [np.array(each, np.float64) for each in shape]) and all(
+            p.ndim == 1 and len(p) % 2 == 0 and np.abs(p).max() < _FARTHEST for p in polygons
+        ):
             # Two points enclose nothing, and pycocotools would take them for a box.
-            return json.dumps([p for p in shape if len(p) > 4], separators=(",", ":"))
+            return json.dumps([p.tolist() for p in polygons if len(p) > 4], separators=(",", ":"))
     except (KeyError, TypeError, ValueError, OverflowError):
         pass
     raise ValueError(
@@ -270,13 +249,12 @@ def coco_detection(
         >>> sample["boxes"].tolist(), sample["labels"].tolist(), sample["masks"].shape
         ([[5.0, 5.0, 25.0, 25.0]], [1], (1, 40, 70))
     """
-    location, *others = expand(annotations, (".json",))
-    if others:
-        raise ValueError(f"{annotations} names several files. Open each, and concat() them.")
     if masks:
         with needs_extra("detection"):
             import pycocotools  # noqa: F401
     asked = bool(masks), bool(keypoints), bool(crowds)
     return Dataset(
-        CocoDetection(location, as_root(image_root), asked, classes, Decoding.of(decoding))
+        CocoDetection(
+            one_file(annotations), as_root(image_root), asked, classes, Decoding.of(decoding)
+        )
     )

@@ -1,6 +1,5 @@
-"""Reading the two layouts of JSON in which COCO's captions come: its own, and Karpathy's."""
+"""The entries of COCO's JSON files, and its captions in its own layout and in Karpathy's."""
 
-import json
 import posixpath
 import re
 import unicodedata
@@ -13,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from anyloader._core.errors import suggest
-from anyloader._storage import MAX_RECORD_BYTES, open_file, stamp
+from anyloader._sources.json_files import read_json
 
+_FLAGS = {"0": False, "false": False, "1": True, "1.0": True, "true": True}
 _PLAIN_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,18}")
-_USE_TABLE = "Open a list of rows, or a row on each line, with table()."
 
 
 @dataclass
@@ -61,6 +60,12 @@ class Entry:
             raise self._expected("an integer or text", name)
         return value
 
+    def flag(self, name: str) -> bool:
+        """Whether it is 1 or true, even as text. One that is left out is false."""
+        if (word := str(self.get(name) or 0).lower()) not in _FLAGS:
+            raise self._expected("0 or 1", name)
+        return _FLAGS[word]
+
     def numbers(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """One finite number, or a list of them of this length."""
         with suppress(TypeError, ValueError, OverflowError):
@@ -87,21 +92,8 @@ def entries(location: str, section: str, items: list[Any]) -> Iterator[Entry]:
 
 def read_object(location: str) -> dict[str, Any]:
     """The JSON object that a file of annotations holds."""
-    if stamp(location).size > MAX_RECORD_BYTES:
-        raise ValueError(
-            f"{location} is over the limit of {MAX_RECORD_BYTES:,} bytes. Split it, or save it as "
-            "JSON Lines and open that with table()."
-        )
-    with open_file(location) as file:
-        try:
-            content = json.load(file)
-        except (ValueError, RecursionError) as error:
-            has_lines = isinstance(error, json.JSONDecodeError) and error.msg == "Extra data"
-            remedy = _USE_TABLE if has_lines else "Correct it."
-            raise ValueError(f"{location} is not one valid JSON value: {error}. {remedy}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{location} holds no JSON object, as COCO's files do. {_USE_TABLE}")
-    return content
+    remedy = "Correct it. A list of rows, or a row on each line, is opened with table()."
+    return read_json(location, dict, remedy)
 
 
 def read_captions(location: str, splits: list[str]) -> list[Captioned]:

@@ -102,7 +102,7 @@ def image_folder(
     try:
         source = ImageFolder(root, classes, ignore, Decoding.of(decoding))
     except ValueError:
-        if may_hand_over and _has_metadata(root):  # Which says how its folders are meant.
+        if may_hand_over and _has_metadata(root):  # The metadata says what its folders are.
             return table(root, **decoding)
         raise
     folders = root, source.root, os.path.dirname(source.locate(0))

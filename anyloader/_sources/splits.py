@@ -21,7 +21,7 @@ _SPLIT_NAME = re.compile(
     rf"|h[oe]ld[ _-]?out|unlabell?ed){_FILLER}",
     re.IGNORECASE,
 )
-_LEVELS = 3  # A split's name is this near the end of a path: `val/labels/list.csv`.
+_LEVELS = 3  # How many parts at a path's end may name its split, as in `val/labels/list.csv`.
 
 
 def is_split_name(name: str) -> bool:

@@ -70,7 +70,7 @@ class Tokenizer:
     chat_template: str | None = field(default=None, repr=False)
     special_tokens: Mapping[str, str] = field(default_factory=dict, repr=False)
 
-    def __call__(self, text: str | Iterable[str]) -> Any:
+    def __call__(self, text: str | Iterable[str]) -> list[int] | list[list[int]]:
         """The ids of a text, start and end tokens included, or a list of them for several."""
         ids, counts = self._encoder.encode([text] if isinstance(text, str) else list(text))
         bounds = pairwise(accumulate(counts, initial=0))

@@ -36,7 +36,7 @@ def as_messages(turns: Any) -> list[Message]:
         else:
             messages.append(turn)
     for message in messages:
-        role = str(message.get("role")).lower()
+        role = str(message.get("role")).strip().lower()
         message["role"] = _ROLES.get(role, role)
         content = message.get("content", [] if "tool_calls" in message else None)
         if message["role"] not in _KNOWN_ROLES or not isinstance(content, str | list):

@@ -18,8 +18,8 @@ def train_sentencepiece(
     path: str | os.PathLike[str],
     vocab_size: int = 10_000,
     *,
-    clean: Callable[[Any], Any] | None = None,
-    **options: Any,
+    clean: Callable[[str], str] | None = None,
+    **options: object,
 ) -> Tokenizer:
     """Train a SentencePiece BPE model, whose ids 0 to 3 are <unk>, [SOS], [EOS] and [MASK].
 

@@ -70,6 +70,18 @@ def test_objects_equal_pycocotools(tmp_path):
     assert not al.coco_detection(path, tmp_path, crowds=False)[0]["iscrowd"].any()
 
 
+def test_numbers_that_are_written_as_text_give_the_same_objects(tmp_path):
+    path = write_coco(tmp_path)
+    content = json.loads(path.read_text(), parse_int=str, parse_float=str)
+    (tmp_path / "text.json").write_text(json.dumps(content))
+    for crowds in (True, False):
+        numbers, text = (
+            al.coco_detection(each, tmp_path, True, True, crowds=crowds)[0]
+            for each in (path, tmp_path / "text.json")
+        )
+        assert_same(text, numbers)
+
+
 def test_a_detection_pipeline_has_parity_a_preview_and_a_pack(tmp_path):
     data = al.coco_detection(write_coco(tmp_path), tmp_path, masks=True)
     steps = [

@@ -145,6 +145,13 @@ def test_a_first_row_without_an_extension_is_not_passed_over(opened, row):
         opened(text, videos)
 
 
+@pytest.mark.parametrize("gap", ", ")
+def test_a_label_before_the_path_needs_a_header(opened, gap):
+    with pytest.raises(ValueError, match=r"line 1: there is no file .*'label,path'"):
+        opened(f"run{gap}a.mp4\n")
+    assert opened(f"label{gap}path\nrun{gap}a.mp4\n").classes == ["run"]
+
+
 def test_a_folder_of_class_folders(opened, tmp_path):
     videos = ["train/z/ant/1.MP4", "train/z/bee/x/1.avi", "train/z/bee/2", "val/bee/1.mp4"]
     opened("a.mp4 0\n", [f"set/{name}" for name in videos])

@@ -106,6 +106,7 @@ def test_splits_agree_on_class_numbers(tmp_path):
         ("a.mp4 1\né.mp4 2\n".encode("latin-1"), "line 2: .* UTF-8"),
         ("a" * 20_000, "line 1.* limit"),
         ("\n\n", "no videos"),
+        ("path,label\n", "no videos"),
     ],
 )
 def test_a_doubtful_list_names_the_line(tmp_path, text, problem):
@@ -156,7 +157,7 @@ def test_only_chosen_frames_are_read_and_bad_ones_are_named(tmp_path):
 def test_something_something(tmp_path):
     stem = write_something(tmp_path, 2) / "something-something-v2"
     files = tmp_path / "some.json", f"{stem}-labels.json", tmp_path / "train.csv"
-    records = [{"id": 1, "template": "Putting [something] on [something]"}]
+    records = [{"id": 1, "template": "Putting [something]\xa0on [something] "}]
     files[0].write_text(json.dumps([*records, {"id": "9", "template": "Pushing [something]"}]))
     with pytest.raises(ValueError, match=r"record 1 .* '9' is not in .*skip_missing"):
         al.something_something(*files)
@@ -269,7 +270,7 @@ def test_fuzzed_files_give_a_dataset_or_name_themselves(tmp_path):
 def test_files_past_the_limits_are_refused(tmp_path, monkeypatch):
     frames = write_frame_list(tmp_path / "frames.csv", {"a": 1})
     (long := tmp_path / "long.csv").write_text("a " * 10_000)
-    monkeypatch.setattr("anyloader._sources.video.frame_list._MOST_JSON_BYTES", 1000)
+    monkeypatch.setattr("anyloader._sources.video.something_something._MOST_JSON_BYTES", 1000)
     for read in (
         lambda: al.frame_list(long),
         lambda: al.ava(frames, ground_truth=long),

@@ -35,7 +35,7 @@ _OPEN_QUOTE = (
 )
 # A quoted cell that no program would have quoted, unless it quoted the header too.
 _NEEDLESS_QUOTES = re.compile(rb' *"[^",\t\r\n]*" *')
-# Stray quotes do not pair up more often than this, each pair at the start and the end of a cell.
+# With more cells of several lines than this, the quotes are meant, and not strays that paired up.
 _CHANCE_PAIRS = 3
 _SAMPLE_ROWS = 200  # The header is compared with the first so many, and the totals with the last.
 _WRONG_WIDTH = re.compile(r"Row #(\d+): Expected \d+ columns, got (\d+)")

@@ -1,6 +1,5 @@
 """Which files hold a table's rows. Folders also hold other splits, descriptions and leftovers."""
 
-import json
 import os
 import re
 from fnmatch import fnmatchcase
@@ -11,6 +10,7 @@ import yaml
 from anyloader import _storage as storage
 from anyloader._core.errors import suggest
 from anyloader._sources.file_names import CODECS, OTHER_PACKING, endings
+from anyloader._sources.json_files import read_json
 from anyloader._sources.spark_parts import check_parts
 from anyloader._sources.splits import expand_one_split
 from anyloader._sources.tables.options import FORMATS
@@ -38,7 +38,9 @@ def find_tables(given: str | os.PathLike[str], split: str | None) -> Found:
     """The files with rows that a file, braces, a glob or a folder names, in order."""
     place = storage.resolve(given)
     spelled = re.split(r"[*?\[{]", bare(place))[0]
-    is_far_folder = storage.is_remote(place) and spelled == bare(place) and not _has_ending(place)
+    is_remote_folder = (
+        storage.is_remote(place) and spelled == bare(place) and not _has_ending(place)
+    )
     splits = _declared_splits(place) if os.path.isdir(place) else {}
     try:
         locations = (
@@ -52,12 +54,12 @@ def find_tables(given: str | os.PathLike[str], split: str | None) -> Found:
                 f"{place} names no file that ends in {', '.join(FORMATS)}."
             ) from None
         raise
-    is_folder = os.path.isdir(place) or (is_far_folder and locations != [place])
+    is_folder = os.path.isdir(place) or (is_remote_folder and locations != [place])
     folder = bare(place).rstrip("/") + "/" if is_folder else spelled[: spelled.rfind("/") + 1]
     names = {bare(each).removeprefix(folder): each for each in locations}
     if is_folder or re.search(r"[*?\[]", bare(place)):
         names = _without_leftovers(place, names)
-    if is_folder and is_far_folder:
+    if is_folder and is_remote_folder:
         splits = _declared_splits(place)
     elif not is_folder and not split and len(names) == len(set(locations)):
         return Found(locations)
@@ -124,16 +126,8 @@ def _unpacks_to(packed: str, other: str) -> bool:
 
 
 def _read_json(location: str) -> dict[str, Any]:
-    try:
-        found = json.loads(storage.read_file(location))
-    except (json.JSONDecodeError, UnicodeError):
-        found = None
-    if not isinstance(found, dict):
-        raise ValueError(
-            f"{location} is not the description that a file of this name usually is. If it holds "
-            "rows, pass the files as a list."
-        )
-    return found
+    remedy = "A file of this name describes a dataset. If it holds rows, pass the files as a list."
+    return read_json(location, dict, remedy)
 
 
 def _declared_splits(folder: str) -> dict[str, list[str]]:

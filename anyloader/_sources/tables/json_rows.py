@@ -40,7 +40,7 @@ _ENDLESS = (
 )
 _REMEDY = "Correct or remove this row."
 _TOO_DEEP = f"this row is nested deeper than the limit of {MAX_NESTING} levels"
-# So that rows whose keys all differ cannot make a table of rows times keys.
+# Rows whose keys all differ would otherwise take memory for every key in every row.
 _MAX_CELLS_PER_BYTE = 16
 _BETWEEN_ROWS = re.compile(r"[\0- ,]*")
 # A key and its value, by their quotes and brackets alone.
@@ -223,7 +223,7 @@ def _array(values: list[Any], kinds: set[str]) -> pa.Array:
 
 
 def _placed(window: Window, block: Block, rows: dict[str, int]) -> Kinds:
-    """Kinds, from the first row of each. In JSON, the format itself says what is a number."""
+    """A column's kinds, from the row where each first comes. JSON itself says what a number is."""
     kinds = {kind: f"{window.location}, line {block.lines[row]}" for kind, row in rows.items()}
     if number := next((kind for kind in ("bool", "int64", "float64") if kind in kinds), None):
         kinds[TYPED] = kinds[number]

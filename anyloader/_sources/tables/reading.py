@@ -15,7 +15,7 @@ from anyloader._storage import Stamp, is_remote, local, open_file, stamp, stamps
 from anyloader._storage.index import Index, cached_index
 from anyloader._storage.retries import changed
 
-# The most that opening a table reads only to be able to tell a touched file from a rewritten one.
+# Tables up to this size are hashed when opened, to tell a new date from new content later.
 _HASHED_BYTES = 1 << 28
 _POINTER = b"version https://git-lfs."
 _POINTER_BYTES = 1024
@@ -29,14 +29,14 @@ class TableFile(NamedTuple):
     content: int = 0  # The hash of its bytes, where that is known.
 
     def stamp_now(self) -> Stamp:
-        """Today's stamp of a local file. Remote ones are checked by each read instead."""
+        """The present stamp of a local file. A remote file is checked by each read instead."""
         try:
             return self.stamp if is_remote(self.location) else stamp(self.location)
         except FileNotFoundError:
             raise changed(self.location) from None
 
     def check(self) -> Stamp:
-        """The stamp to read it by. A file whose rows may be other ones by now is refused."""
+        """Its present stamp. This raises if its content may have changed since it was opened."""
         if (now := self.stamp_now()) == self.stamp:
             return self.stamp
         if not self.content:
@@ -54,7 +54,7 @@ def table_files(locations: list[str]) -> list[TableFile]:
 def indexed(
     kind: str, locations: list[str], scan: Callable[[list[TableFile]], Index]
 ) -> tuple[Index, list[TableFile]]:
-    """What `scan` makes of some files, from the cache if it can be, and those files with hashes."""
+    """The cached index that `scan` makes of some files, and those files with their hashes."""
     files = table_files(locations)
 
     def build(_: object) -> Index:
@@ -99,7 +99,7 @@ def refuse_placeholder(file: TableFile) -> None:
 
 @contextmanager
 def as_damage(origin: str, format: str = "Parquet") -> Iterator[None]:
-    """Arrow's complaints as a bad sample. It passes on those of the storage as they are."""
+    """Turns Arrow's errors into a bad sample. Errors of the disk or the store pass through."""
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeError, LookupError, OverflowError) as error:

@@ -56,7 +56,7 @@ def table(
     split: str | None = None,
     columns: Sequence[str] | None = None,
     types: Mapping[str, type | str] | None = None,
-    fill: Mapping[str, Any] | None = None,
+    fill: Mapping[str, object] | None = None,
     image_suffix: str = "",
     format: str | None = None,
     encoding: str | None = None,
@@ -128,7 +128,7 @@ def table(
         }
         if named.isdisjoint(error.names):
             raise
-        # The caller has named one of its cells as a column.
+        # The caller has named one of its cells as a column, so that line is the header.
         parts, lists_images = _open_parts(paths, split, options._replace(header=True))
     kinds: dict[str, Kinds] = {}
     for part in parts:

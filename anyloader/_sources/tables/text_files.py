@@ -266,7 +266,9 @@ class TextFiles:
         if not self._on_disk:
             return batch
         (batch,) = arrow_cache.stored(key, lambda: [batch])
-        if not arrow_cache.is_stored(key):  # Having it again would take parsing the whole file.
+        if not arrow_cache.is_stored(
+            key
+        ):  # The cache is full. To drop the run would mean parsing again.
             with suppress(OSError), tempfile.NamedTemporaryFile() as file:
                 arrow_cache.write_batches(file, [batch])
                 file.flush()

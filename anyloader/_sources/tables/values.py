@@ -124,7 +124,7 @@ def from_bytes(values: list[bytes], kind: pa.DataType) -> pa.Array:
 
 
 def arrow_file(*pieces: bytes) -> pa.BufferReader:
-    """A file of Arrow's own memory. Its threads may still hold that when Python is exiting."""
+    """A copy in Arrow's own memory, since its threads may still read it while Python exits."""
     stream = pa.BufferOutputStream()
     stream.writelines(pieces)
     return pa.BufferReader(stream.getvalue())

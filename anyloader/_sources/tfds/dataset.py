@@ -1,7 +1,6 @@
 """Datasets that TensorFlow Datasets prepared, read without it and without TensorFlow."""
 
 import copy
-import json
 import os
 import re
 import zlib
@@ -20,6 +19,7 @@ from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
 from anyloader._dataset.source import BuiltInSource
 from anyloader._media.decoding import Decoding, ImageOptions
+from anyloader._sources.json_files import read_json
 from anyloader._sources.pieces import Pieces
 from anyloader._sources.tfds.example import parse_example
 from anyloader._sources.tfds.features import Leaf, find_leaves
@@ -135,9 +135,9 @@ def _described_by(folder: str, name: str) -> Iterator[Any]:
     """The content of one of TFDS's JSON files. An error in the block means that it is damaged."""
     if not storage.exists(location := storage.join(folder, name)):
         raise FileNotFoundError(f"{location} is missing. Prepare the dataset again with TFDS 4.")
-    text = storage.read_file(location)
+    content = read_json(location, dict, "Prepare the dataset again.")
     try:
-        yield json.loads(text)
+        yield content
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"{location} is not as TFDS writes it ({error!r:.200}). Prepare the dataset again."

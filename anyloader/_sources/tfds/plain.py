@@ -284,7 +284,7 @@ def tfrecord(
     *,
     first_label: int | None = None,
     types: Mapping[str, FeatureType] | None = None,
-    fill: Mapping[str, Any] | None = None,
+    fill: Mapping[str, object] | None = None,
     **decoding: Unpack[ImageOptions],
 ) -> Dataset:
     """Open TFRecord or ArrayRecord files of `tf.train.Example`, without TensorFlow.

@@ -20,8 +20,7 @@ from anyloader._storage.index import DependOn, Index, cached_index
 
 _HEAD, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 _FRAME_BYTES = _HEAD.size + _CHECKSUM.size
-# Each holds a descriptor.
-_OPEN_READERS = 256
+_OPEN_READERS = 256  # Each holds a file descriptor.
 _AGAIN = "Copy or prepare the dataset again."
 # How every file in Riegeli's format starts.
 _ARRAY_RECORD_START = bytes.fromhex("83af70d10d884a3f00000000")
@@ -228,8 +227,8 @@ class ParquetRecords:
     _COLUMN = "data"
 
     def __init__(self, locations: list[str], counts: list[int]) -> None:
-        with needs_extra("tfds"):
-            from anyloader._sources.tables.parquet import ParquetFiles
+        from anyloader._sources.tables.parquet import ParquetFiles  # It imports Arrow.
+
         self._files = ParquetFiles(locations)
         self._firsts = self._files.files.starts.tolist()
         for location, found, count in zip(locations, np.diff(self._firsts), counts, strict=True):

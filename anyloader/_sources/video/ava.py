@@ -31,7 +31,7 @@ class _Row(NamedTuple):
     line: Line
     video: str
     second: int
-    corners: tuple[str, ...]  # As written: equal text is the same box.
+    corners: tuple[str, ...]  # As written. Rows with the same text belong to one box.
     action: int | None
     last: str
 

@@ -78,7 +78,9 @@ class ListFile:
             columns = self.roles.columns
             self._table = self.read_table(columns, dict.fromkeys(columns, str))
         key = location, separator, self.roles, self._skipped
-        self.index = cached_index("videolist3", key, self._scan)
+        self.index = cached_index("videolist4", key, self._scan)
+        if not self.roles and self.index.notes["names"] == [""]:
+            _refuse_label_first(self.locate(0), Strings(self.index, "paths")[0], root)
 
     def read_table(
         self,
@@ -130,7 +132,8 @@ def _header_among(
 ) -> Header | None:
     """The first header that has a column of videos."""
     delimiters = separator if separator and len(separator) == 1 else f"{DELIMITERS} "
-    for header in find_headers(top, delimiters, lambda n: role_of(n) or n in given.values()):
+    lines = [*top, Line("", 0, "")]  # The header may be all that there is.
+    for header in find_headers(lines, delimiters, lambda n: role_of(n) or n in given.values()):
         has_videos = "video" in map(role_of, header.names) or given.get("video") in header.names
         if header.delimiter != " ":
             has_videos = has_videos or any(map(_is_video, header.first_row))
@@ -155,6 +158,18 @@ def _names_a_file(line: Line, root: str) -> bool:
     return not is_remote(root) and any(
         exists(under(root, unquoted(path))) for path in paths if not is_remote(path)
     )
+
+
+def _refuse_label_first(where: str, path: str, root: str) -> None:
+    """A line such as `run,a.mp4` reads as one path, unless the disk shows where the file is."""
+    if is_remote(root) or is_remote(path) or exists(under(root, path)):
+        return
+    for gap in re.finditer(rf"[\s{DELIMITERS}]+", path):
+        if not is_remote(rest := path[gap.end() :]) and exists(under(root, rest)):
+            raise ValueError(
+                f"{where}: there is no file {path!r:.80}, but its end names one. If other columns "
+                "come before the path, name them in a first line such as 'label,path'."
+            )
 
 
 def _split(line: Line, separator: str | None) -> _Row:

@@ -228,7 +228,7 @@ def video_list(
     roles: Mapping[str, str | None] | None = None,
     columns: Sequence[str] | None = None,
     types: Mapping[str, type | str] | None = None,
-    fill: Mapping[str, Any] | None = None,
+    fill: Mapping[str, object] | None = None,
     ignore: str | Sequence[str] = (),
 ) -> Dataset:
     """The videos that a list names, or those of a folder that has a subfolder for each class.
