@@ -30,7 +30,7 @@ MODULES = {
     "anyloader.testing": "Testing",
 }
 # The names of `anyloader` that come from these packages have pages of their own.
-TOPICS = {"sources": "Sources", "orders": "Orders", "sampler": "Orders", "config": "Configs"}
+TOPICS = {"_sources": "Sources", "_orders": "Orders", "sampler": "Orders", "_config": "Configs"}
 
 
 def public_names() -> Iterator[tuple[str, griffe.Object]]:
@@ -69,6 +69,8 @@ def write_reference(folder: Path) -> list[Path]:
     folder.mkdir()
     pages = []
     for title in dict.fromkeys([MODULES["anyloader"], *TOPICS.values(), *MODULES.values()]):
+        if not entries[title]:
+            sys.exit(f"No public name belongs to the page {title}. Correct TOPICS in {__file__}.")
         pages.append(page := folder / f"{title.lower().replace(' ', '-')}.md")
         page.write_text("\n".join([f"# {title}\n", *entries[title]]))
     return pages
