@@ -26,6 +26,7 @@ MODULES = {
     "anyloader.adapters.torch": "PyTorch",
     "anyloader.adapters.grain": "JAX and Grain",
     "anyloader.adapters.lightning": "Lightning",
+    "anyloader.adapters.accelerate": "Accelerate",
     "anyloader.adapters.transformers": "Hugging Face Trainer",
     "anyloader.testing": "Testing",
 }

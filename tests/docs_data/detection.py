@@ -19,3 +19,4 @@ def prepare(folder):
     content = {"images": images, "annotations": objects, "categories": [{"id": 7, "name": "ant"}]}
     (folder / "instances.json").write_text(json.dumps(content))
     (folder / "VOC/train.txt").write_text("0\n1\n2\n")
+    (folder / "VOC/val.txt").write_text("3\n")

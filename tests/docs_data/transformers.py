@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.docs_data import conversations
@@ -6,3 +8,5 @@ from tests.docs_data import conversations
 def prepare(folder):
     pytest.importorskip("transformers")
     conversations.prepare(folder)
+    rows = json.loads((folder / "llava.json").read_text())
+    (folder / "llava_val.json").write_text(json.dumps(rows[:5]))
