@@ -31,6 +31,13 @@ def prepare(
 
     Returns:
         What `accelerator.prepare` returns. anyloader's loaders come back as the same objects.
+
+    Examples:
+        >>> from accelerate import Accelerator
+        >>> from anyloader.adapters.torch import DataLoader
+        >>> loader = DataLoader(al.wrap(range(8), "x"), batch_size=4)
+        >>> prepare(Accelerator(), loader, device_placement=[False]) is loader
+        True
     """
     placements = None if device_placement is None else list(device_placement)
     for each, placed in zip(objects, placements or [None] * len(objects), strict=True):

@@ -44,7 +44,7 @@ def conversations(
         train: Tables such as LLaVA's or ShareGPT's JSON or Hugging Face's Parquet, or any dataset
             whose conversations `T.Chat` takes, such as a mix or tar shards.
         val: The same, for evaluation. It has one sample in each row, and ends with filler.
-        tokenizer: TokenizerLikething that `al.tokenizer` takes.
+        tokenizer: Anything that `al.tokenizer` takes.
         image_root: Where the tables' paths of images start.
         max_length: The tokens in a row. Longer conversations are cut.
         pack: False gives each training sample a row of its own.
