@@ -23,8 +23,9 @@ from anyloader._media.jpeg.header import read_header
 from anyloader._media.pixels import Pixels, as_pixels
 from anyloader._sources.arrays import Arrays
 from anyloader._sources.folder import ImageFolder
-from anyloader._storage import is_remote, open_file
+from anyloader._storage import is_remote
 from anyloader._storage.index import DependOn, Index, cached_index
+from anyloader._storage.watching import note_local
 from anyloader._workers.work import Heartbeat
 from anyloader.transforms._base import require_field
 
@@ -101,7 +102,8 @@ class _JpegHeaders(RowWork[np.ndarray]):
         sizes = np.zeros((len(rows), 2), np.int32)
         for at, row in enumerate(rows):
             with suppress(OSError):
-                with open_file(self.source.locate(row)) as file:
+                note_local(path := self.source.locate(row))
+                with open(path, "rb", buffering=0) as file:
                     header = read_header(file.read(_HEADER_BYTES))
                 if header:
                     turned = self.source.decoding.exif and header.orientation > 4
