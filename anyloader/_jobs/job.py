@@ -105,7 +105,7 @@ class _Runner:
         if self.is_saved:
             with watching() as files:
                 result = self.work.do(rows, heartbeat)
-            record = record_of(files.stamps) if files.are_settled else None
+            record = record_of(files)
         else:
             result = self.work.do(rows, heartbeat)
         return _Done(Run(rows.start, rows.stop, result, record), time.perf_counter() - started)

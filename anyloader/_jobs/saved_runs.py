@@ -5,22 +5,28 @@ and is named by the first row. The cache's checksums find damage, and its one bu
 """
 
 import io
+import marshal
 import pickle
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_128_digest
+
 from anyloader import _storage as storage
 from anyloader._core.errors import PipelineError
-from anyloader._storage import Stamp
+from anyloader._storage import local
 from anyloader._storage.disk_cache import disk_cache
+from anyloader._storage.locations import reveal
+from anyloader._storage.watching import FilesRead, Version
 
 _FOLDER = "runs1"  # It ends in the version of the format.
 # Runs are written this often, so that a job that is killed loses about this much.
 _SECONDS_BETWEEN_WRITES = 1.0
+_HASH_BYTES = 16
 # All that an entry may name, so that reading one cannot run code.
 _ALLOWED = {
     "anyloader._core.trees": {"Record"},
@@ -41,22 +47,43 @@ class Run(NamedTuple):
     files: bytes | None  # From `record_of`. None if the result must not be used again.
 
 
-def record_of(stamps: Mapping[str, Stamp | None]) -> bytes:
-    """The files that a run read, with their stamps, in few bytes and without any credentials."""
-    plain = {str(name): stamp and tuple(stamp) for name, stamp in stamps.items()}
-    return zlib.compress(pickle.dumps(plain), 1) if plain else b""
+def record_of(files: FilesRead) -> bytes | None:
+    """The files that a run read, as a hash of their versions followed by their compressed names.
+
+    The result is None if a change to one of them might go unnoticed.
+    """
+    if not files.are_settled:
+        return None
+    names = "\0".join(files.versions).encode(errors="surrogatepass")
+    return _hash([*files.versions.values()]) + zlib.compress(names, 1) if names else b""
 
 
 def is_current(record: bytes) -> bool:
     """Whether each file of a record is as it was."""
-    then = _Unpickler(io.BytesIO(zlib.decompress(record))).load() if record else {}
-    present = [name for name, stamp in then.items() if stamp]
-    try:
-        if storage.stamps(present) != [then[name] for name in present]:
-            return False
-    except (FileNotFoundError, NotADirectoryError, PermissionError, PipelineError):
+    if not record:
+        return True
+    names = zlib.decompress(record[_HASH_BYTES:]).decode(errors="surrogatepass").split("\0")
+    far = [name for name in names if storage.is_remote(name)]
+    # After a "#" stands a mark for the URL's query, which only a process that has met it knows.
+    if any("#" in name and reveal(name) == name for name in far):
         return False
-    return not any(storage.exists(name) for name, stamp in then.items() if not stamp)
+    try:
+        stamps = dict(zip(far, storage.stamps(far), strict=True))
+    except (FileNotFoundError, PipelineError):  # Doing the run again says what is wrong.
+        return False
+    versions = [(*stamps[name],) if name in stamps else _local_version(name) for name in names]
+    return _hash(versions) == record[:_HASH_BYTES]
+
+
+def _local_version(path: str) -> Version:
+    try:
+        return (*local.stamp(path),)
+    except OSError:
+        return None
+
+
+def _hash(versions: list[Version]) -> bytes:
+    return xxh3_128_digest(marshal.dumps(versions, 2))  # Later formats depend on objects' identity.
 
 
 class SavedRuns:

@@ -25,7 +25,7 @@ from anyloader._sources.arrays import Arrays
 from anyloader._sources.folder import ImageFolder
 from anyloader._storage import is_remote
 from anyloader._storage.index import DependOn, Index, cached_index
-from anyloader._storage.watching import note_local
+from anyloader._storage.watching import note_open
 from anyloader._workers.work import Heartbeat
 from anyloader.transforms._base import require_field
 
@@ -102,8 +102,8 @@ class _JpegHeaders(RowWork[np.ndarray]):
         sizes = np.zeros((len(rows), 2), np.int32)
         for at, row in enumerate(rows):
             with suppress(OSError):
-                note_local(path := self.source.locate(row))
-                with open(path, "rb", buffering=0) as file:
+                with open(path := self.source.locate(row), "rb", buffering=0) as file:
+                    note_open(path, file.fileno())
                     header = read_header(file.read(_HEADER_BYTES))
                 if header:
                     turned = self.source.decoding.exif and header.orientation > 4

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anyloader import _storage as storage
 from anyloader._core.errors import PipelineError
 from anyloader._jobs.saved_runs import record_of
 from anyloader._packing.chunks import Chunk, Chunks, Contents
@@ -28,8 +29,10 @@ class Written(NamedTuple):
 
     size: int
     contents: Contents
-    files: bytes | None  # The files that its samples came from, as a saved run holds them.
     scan: Shard
+    # For saved runs, from `record_of`: the files that its samples came from, and its own file.
+    sources: bytes | None
+    itself: bytes | None
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,10 @@ class ShardFiles:
             with open(file.name, "r+b") as written:
                 scan = scan_file(written, self.folder.path(name), KEY_RULE)
             self.check_lock()
-        files, contents.files = contents.files, FilesRead()
-        return Written(size, contents, record_of(files.stamps) if files.are_settled else None, scan)
+        sources, contents.files = record_of(contents.files), FilesRead()
+        itself, location = FilesRead(), self.folder.path(name)
+        itself.versions[location] = (*storage.stamp(location),)
+        return Written(size, contents, scan, sources, record_of(itself))
 
     def check_lock(self) -> None:
         """Stop if the folder has gone to another writer, as it may after a long outage."""

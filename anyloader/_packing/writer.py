@@ -18,7 +18,7 @@ from anyloader._core.errors import BadSampleError, PipelineError, check_integer
 from anyloader._dataset.dataset import Dataset
 from anyloader._dataset.wrap import Indexable, wrap
 from anyloader._jobs.job import IfWorthIt, Job
-from anyloader._jobs.saved_runs import Run, record_of
+from anyloader._jobs.saved_runs import Run
 from anyloader._packing import comparing
 from anyloader._packing.chunks import Chunks
 from anyloader._packing.indexing import PlainScan, Scanning, as_plain, scans, write_portable
@@ -208,12 +208,9 @@ class _Packer:
         with closing(writer.write_all()) as shards:
             for number, (rows, shard) in enumerate(shards, len(manifest.shards)):
                 if rows.stop < len(self.samples):  # A resumed run then need not read it again.
-                    self.hashing.keep(
-                        Run(rows.start, rows.stop, shard.contents.hashes, shard.files)
-                    )
-                    location = files.folder.path(manifest.shards[number]["name"])
-                    record = record_of({location: storage.stamp(location)})
-                    scanning.keep(Run(number, number + 1, [as_plain(shard.scan)], record))
+                    hashes = shard.contents.hashes
+                    self.hashing.keep(Run(rows.start, rows.stop, hashes, shard.sources))
+                    scanning.keep(Run(number, number + 1, [as_plain(shard.scan)], shard.itself))
                 yield entry(number, shard.scan)
         if not manifest.samples:
             raise BadSampleError(f"No sample could be packed. {manifest.skipped[0]['reason']}")

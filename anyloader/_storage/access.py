@@ -18,7 +18,7 @@ from anyloader._storage.locations import (
 )
 from anyloader._storage.retries import retrying
 from anyloader._storage.series import check_series
-from anyloader._storage.watching import note, note_local
+from anyloader._storage.watching import note, note_open
 
 
 def expand(given: Locations, suffixes: tuple[str, ...] = ()) -> list[str]:
@@ -63,18 +63,16 @@ def open_file(location: str, version: Stamp | None = None) -> BinaryIO:
     `version` is its `stamp` where the caller has one, as for `read_range`.
     """
     if not is_remote(location):
-        note_local(location)
-        return open(location, "rb")
+        opened = open(location, "rb")  # noqa: SIM115
+        note_open(location, opened.fileno())
+        return opened
     file = remote.file_at(resolve(location), version or stamp(location))
     return io.BufferedReader(remote.Reader(file))
 
 
 def read_file(location: str) -> bytes:
     """The bytes of a sample's own file. A missing or oversized one is a bad sample."""
-    if is_remote(location):
-        return whole_files.read(resolve(location))
-    note_local(location)
-    return local.read_file(location)
+    return whole_files.read(resolve(location)) if is_remote(location) else local.read_file(location)
 
 
 def read_range(location: str, offset: int, size: int, version: object) -> bytes:

@@ -9,6 +9,7 @@ from anyloader._core import copies
 from anyloader._core.errors import bad_sample
 from anyloader._storage.locations import Stamp
 from anyloader._storage.retries import changed
+from anyloader._storage.watching import note, note_status
 
 MAX_RECORD_BYTES = 1 << 30
 # Well under the usual limit of 1,024 for a process.
@@ -69,7 +70,8 @@ def read_file(path: str) -> bytes:
     try:
         descriptor = os.open(path, os.O_RDONLY)  # `open` makes twice as many system calls.
         try:
-            check_size(path, size := os.fstat(descriptor).st_size)
+            note_status(path, status := os.fstat(descriptor))
+            check_size(path, size := status.st_size)
             data = os.read(descriptor, size + 1)
             while len(data) < size and (more := os.read(descriptor, size - len(data))):
                 data += more
@@ -77,6 +79,7 @@ def read_file(path: str) -> bytes:
         finally:
             os.close(descriptor)
     except _UNREADABLE as error:
+        note(path, None)
         raise bad_sample(path, error.strerror) from None
 
 

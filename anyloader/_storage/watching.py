@@ -4,57 +4,67 @@ Only files that are found by name as they are read need this, such as the images
 source that reads records from large files holds those files' stamps itself.
 """
 
+import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from anyloader._storage import local
-from anyloader._storage.files import is_settled
-from anyloader._storage.locations import Stamp
+from anyloader._storage.files import TICK_SECONDS
+
+# The numbers of a `Stamp` as a plain tuple, which is quicker to make. None is a missing file.
+Version = tuple[int, int, int] | None
 
 
 class FilesRead:
     """The files that were read inside `watching`.
 
     Attributes:
-        stamps: The stamp of each from before it was read, or None if it was not there.
-        are_settled: Whether every later change to them is sure to show in a stamp.
+        versions: That of each file when it was first read, by its location without credentials.
+        are_settled: Whether every later change to them is sure to show in a version.
     """
 
     def __init__(self) -> None:
-        self.stamps: dict[str, Stamp | None] = {}
+        self.versions: dict[str, Version] = {}
         self.are_settled = True
 
     def extend(self, later: "FilesRead") -> None:
-        """Add the files of later work. Of a file that both have read, the first stamp counts."""
-        self.stamps.update({n: stamp for n, stamp in later.stamps.items() if n not in self.stamps})
+        """Add the files of later work."""
+        for location, version in later.versions.items():
+            self.versions.setdefault(location, version)
         self.are_settled &= later.are_settled
 
 
-_current: ContextVar[FilesRead | None] = ContextVar("files read", default=None)
+_current: ContextVar[dict[str, Version] | None] = ContextVar("files read", default=None)
 
 
 @contextmanager
 def watching() -> Iterator[FilesRead]:
     """Collect the files that this thread reads inside the block."""
-    token = _current.set(files := FilesRead())
+    files, earliest = FilesRead(), (time.time() - TICK_SECONDS) * 1e9
+    token = _current.set(files.versions)
     try:
         yield files
     finally:
         _current.reset(token)
+    latest = (time.time() + TICK_SECONDS) * 1e9
+    dates = (version[0] for version in files.versions.values() if version)
+    files.are_settled = not any(earliest < date < latest for date in dates)
 
 
-def note(location: str, stamp: Stamp | None) -> None:
+def note(location: str, version: Version) -> None:
     """Tell a watcher, if there is one, that this version of a file is being read."""
-    if (files := _current.get()) is not None and location not in files.stamps:
-        files.stamps[location] = stamp
-        files.are_settled &= stamp is None or is_settled(stamp.date)
+    if (versions := _current.get()) is not None:
+        versions.setdefault(str(location), version and (version[0], version[1], version[2]))
 
 
-def note_local(path: str) -> None:
-    """As `note`, for a local file whose stamp is taken only if there is a watcher."""
+def note_status(path: str, status: os.stat_result) -> None:
+    """As `note`, for a local file that has just been opened."""
+    if (versions := _current.get()) is not None:
+        versions.setdefault(path, (status.st_mtime_ns, status.st_ctime_ns, status.st_size))
+
+
+def note_open(path: str, descriptor: int) -> None:
+    """As `note_status`, where the status would be needed only by a watcher."""
     if _current.get() is not None:
-        try:
-            note(path, local.stamp(path))
-        except (OSError, ValueError):  # The read itself reports this.
-            note(path, None)
+        note_status(path, os.fstat(descriptor))
