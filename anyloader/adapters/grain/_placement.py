@@ -54,7 +54,7 @@ class DevicePlacement:
         self.processes = len(self.members) if shard else 1
         self.multiple = math.lcm(*map(row_shards, shardings.all)) * (microbatches or 1)
         self._rows: dict[int, Rows] = {}
-        self._layouts: dict[tuple[Any, ...], _Layout] = {}
+        self._layouts: dict[tuple[Any, ...], _FieldPieces] = {}
 
     def rows(self, width: int) -> Rows:
         if width not in self._rows:
@@ -151,7 +151,9 @@ class DevicePlacement:
             )
         return narrow
 
-    def _layout(self, width: int, path: Path, shape: tuple[int, ...], dtype: np.dtype) -> "_Layout":
+    def _layout(
+        self, width: int, path: Path, shape: tuple[int, ...], dtype: np.dtype
+    ) -> "_FieldPieces":
         key = (width, path, shape, dtype)
         if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) >= _MAX_LAYOUTS:
@@ -159,7 +161,7 @@ class DevicePlacement:
             layout = self._layouts[key] = self._new_layout(width, path, shape)
         return layout
 
-    def _new_layout(self, width: int, path: Path, local: tuple[int, ...]) -> "_Layout":
+    def _new_layout(self, width: int, path: Path, local: tuple[int, ...]) -> "_FieldPieces":
         held, count = np.asarray(self.rows(width)), self._microbatches
         sharding, rank = self._shardings.of(path), len(local)
         if local[:1] == (len(held),):
@@ -177,7 +179,7 @@ class DevicePlacement:
             shape, leading, held = local, local[:1], np.arange(local[0] if rank else 0)
             sharding = trimmed(sharding, rank if self._shardings.is_given else 0)
         try:
-            return _Layout(sharding, shape, len(leading), held)
+            return _FieldPieces(sharding, shape, len(leading), held)
         except ValueError as error:
             raise ValueError(
                 f"{field_name(path)} has the shape {shape}, which does not divide by "
@@ -186,7 +188,7 @@ class DevicePlacement:
             ) from error
 
 
-class _Layout:
+class _FieldPieces:
     """Cuts the rows that this process holds of one field into its devices' pieces.
 
     Pieces go device by device, so no process waits for another.

@@ -19,7 +19,7 @@ from anyloader._workers.options import with_count
 from anyloader.adapters._trainers import accelerate, internals, lightning
 from anyloader.adapters._trainers.link import Link, Linked
 from anyloader.adapters.torch._processes import GroupPeers, has_store, is_distributed
-from anyloader.adapters.torch._samplers import BatchSampler, Sampler
+from anyloader.adapters.torch._samplers import BatchSampler, LoaderSampler
 from anyloader.adapters.torch._tensors import RANKS, map_tensors, to_device
 from anyloader.adapters.torch._transfer import CudaTransfer, own_gpu
 from anyloader.sampler._batching import Ranks
@@ -172,8 +172,8 @@ class DataLoader(Loader[Any], Linked, torch.utils.data.DataLoader[Any]):
         return self.options.batch_size or whole // self._placement().processes
 
     @property
-    def sampler(self) -> Sampler:  # type: ignore[override]
-        return Sampler(self)
+    def sampler(self) -> LoaderSampler:  # type: ignore[override]
+        return LoaderSampler(self)
 
     @property
     def batch_sampler(self) -> Any:  # type: ignore[override]

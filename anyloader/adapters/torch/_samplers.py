@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from anyloader.adapters.torch._loader import DataLoader
 
 
-class Sampler(torch.utils.data.DistributedSampler):
+class LoaderSampler(torch.utils.data.DistributedSampler):
     """This rank's indices in the coming epoch. Trainers do not shard a loader of this class."""
 
     def __init__(self, loader: "DataLoader") -> None:
@@ -47,9 +47,9 @@ class Sampler(torch.utils.data.DistributedSampler):
 
 
 class BatchSampler(torch.utils.data.BatchSampler):
-    """The indices of a `Sampler`, as the loader cuts them into batches."""
+    """The indices of a `LoaderSampler`, as the loader cuts them into batches."""
 
-    sampler: Sampler
+    sampler: LoaderSampler
 
     def __iter__(self) -> Iterator[list[int]]:
         return self.sampler.batches()
