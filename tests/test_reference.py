@@ -38,8 +38,6 @@ WITH_ARGUMENTS = [
 ]
 # Users never call these two constructors, and the other classes take their base's arguments.
 NOT_OURS_TO_DESCRIBE = ("Dataset", "Pixels", "Order", "Trainer", "TrainerMixin", "Tokenizer")
-# Members of `Loader` that are neither documented nor private yet.
-STILL_TO_HIDE = {"data", "options"}
 
 
 def parameters(value):
@@ -81,7 +79,7 @@ def test_each_member_is_in_the_reference_or_has_an_underscore(name):
         elif any(base is each for each in value.__mro__):
             offered |= described(base) | {each.name for each in public_methods(DEFINED[other])}
     visible = {member for member in DEFINED[name].all_members if not member.startswith("_")}
-    assert not visible - offered - STILL_TO_HIDE
+    assert not visible - offered
 
 
 @pytest.fixture(scope="module")

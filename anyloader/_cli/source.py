@@ -85,7 +85,7 @@ def open_source(arguments: argparse.Namespace) -> Dataset:
             raise ValueError(f"{name} has no split {split!r}. {suggest(split, found)}")
         found = found[split]
     if isinstance(found, Loader):
-        return found.as_one_process()
+        return found._as_one_process()
     return wrap(found)
 
 

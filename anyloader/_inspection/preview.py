@@ -44,8 +44,8 @@ def preview(
     """
     check_integer("rows", rows, 1)
     if isinstance(data, Loader):
-        epoch = data.named_epoch if epoch is None else epoch
-        data = data.as_one_process()
+        epoch = data._named_epoch if epoch is None else epoch
+        data = data._as_one_process()
     data = wrap(data)
     options = override(override({"batch_size": _USUAL_BATCH_SIZE}, data.defaults), options)
     here = {"num_workers": 0, "as_tuple": None, "collate_fn": None, "with_index": True}

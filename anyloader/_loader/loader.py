@@ -18,6 +18,7 @@ from anyloader._loader.options import Options
 from anyloader._loader.progress import Pass, Progress, State, first_epoch, read_state, save_state
 from anyloader._loader.stats import Meter, Stats
 from anyloader._workers import handle
+from anyloader._workers.options import RayWorkers
 from anyloader._workers.resources import default_workers
 from anyloader.sampler._batching import Placement, Ranks
 from anyloader.sampler._plan import Cursor
@@ -97,6 +98,7 @@ class Loader(Generic[Batch]):
 
     Attributes:
         data: The dataset.
+        options: The arguments above, once checked and merged with the dataset's defaults.
         num_workers: The number of workers that was given or chosen.
     """
 
@@ -204,7 +206,7 @@ class Loader(Generic[Batch]):
         )
 
     @property
-    def named_epoch(self) -> int:
+    def _named_epoch(self) -> int:
         """The epoch that was last given to `set_epoch`, or 0."""
         return self._progress.named_epoch
 
@@ -264,7 +266,7 @@ class Loader(Generic[Batch]):
         """
         engine = self._bind()
         schedule = engine.sampler.schedule
-        epoch = self.named_epoch if epoch is None else check_integer("epoch", epoch)
+        epoch = self._named_epoch if epoch is None else check_integer("epoch", epoch)
         engine.sampler.seek(Cursor(epoch, 0))  # Refuses an epoch without steps.
         schedule.check(epoch, 0)
         epoch, step = schedule.locate(epoch, check_integer("step", step))
@@ -282,14 +284,22 @@ class Loader(Generic[Batch]):
         Args:
             reset: Whether to start counting anew after this call.
         """
-        stats = self._meter.stats(
-            self.num_workers, default_workers(self._neighbours()), self.data._reader.columnar
-        )
+        workers, hint = self.num_workers, ""
+        if pool := self._engine and self._engine.pool:
+            workers = pool.running
+        if pool and pool.is_short_of_memory:
+            hint = "Some workers are idle for lack of memory. Pass a larger prefetch_bytes."
+        elif isinstance(self.options.workers, RayWorkers):
+            if workers < self.num_workers:
+                hint = f"The Ray cluster has room for {workers} of the {self.num_workers} workers."
+        elif workers < (most := default_workers(self._neighbours())):
+            hint = f"There are cores for num_workers={most}."
+        stats = self._meter.stats(workers, hint, self.data._reader.columnar)
         if reset:
             self._meter.reset()
         return stats
 
-    def as_one_process(self) -> Dataset:
+    def _as_one_process(self) -> Dataset:
         """The dataset, carrying the arguments under which one process gets the global batches."""
         size = self._bind().sampler.schedule.setting.batching.size
         options = vars(self.options) | {"batch_size": None, "global_batch_size": size}

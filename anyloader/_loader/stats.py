@@ -47,7 +47,7 @@ class Stats:
         waited_share: The same as a share, from 0 to 1.
         startup_seconds: The wait for each worker's first batch. Once there are later batches, no
             other figure includes it.
-        workers: The number of worker processes.
+        workers: The number of workers. On Ray, those that wait for room do not count.
         stages: The seconds that a worker spends on one sample in each stage, longest first.
         bottleneck: The longest stage, or "training" if the loader keeps up. It is None before the
             first batch.
@@ -117,8 +117,8 @@ class Meter:
         for stage, seconds in stages.items():
             self._stages[stage] += seconds
 
-    def stats(self, workers: int, most_workers: int, is_columnar: bool) -> Stats:
-        """The figures so far. This process has cores for `most_workers` workers."""
+    def stats(self, workers: int, hint: str, is_columnar: bool) -> Stats:
+        """The figures so far. `hint` says how more workers could be at work, if they could."""
         seconds = self._trained + self._waited
         share = self._waited / seconds if seconds else 0.0
         stages = {name: total / self._samples for name, total in self._stages.most_common()}
@@ -128,8 +128,8 @@ class Meter:
             bottleneck, advice = None, "No batch has been loaded yet."
         elif is_columnar and bottleneck == READ:
             advice = "Whole batches are sliced from columns. Larger ones cost less for each sample."
-        elif bottleneck != TRAINING and workers < most_workers:
-            advice = f"There are cores for num_workers={most_workers}. {advice}"
+        elif bottleneck != TRAINING and hint:
+            advice = f"{hint} {advice}"
         rate = self._samples / seconds if seconds else 0.0
         counts = self._batches, self._samples, seconds, rate, self._waited, share
         return Stats(*counts, self._startup, workers, stages, bottleneck, advice)

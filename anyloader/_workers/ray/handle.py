@@ -153,21 +153,24 @@ class RayWorker(Worker):
             while step := self._steps.get():
                 step()
                 del step  # It holds a result in Ray's object store.
-        except _LOST:
-            self._cause, self._pulse = "its actor or its node was lost", (NO_SAMPLE, 0)
-        except Exception:
-            if not self._connection.is_alive:
-                error = RuntimeError(
-                    "Ray was shut down while workers were running on it. Call ray.shutdown() "
-                    "only after the last batch."
-                )
-            if not isinstance(error, _Ended):
-                with suppress(OSError):
-                    transport.send(self._replies, Raised(error))
+        except Exception as error:
+            self._end_with(error)
         finally:
             self.is_running = False
             self._arenas.clear()
-            self._replies.close()
+            self._replies.close()  # Which the pool takes for a death.
+
+    def _end_with(self, error: Exception) -> None:
+        if not self._connection.is_alive:
+            error = RuntimeError(
+                "Ray was shut down while workers were running on it. Call ray.shutdown() only "
+                "after the last batch."
+            )
+        if isinstance(error, _LOST):
+            self._cause, self._pulse = "its actor or its node was lost", (NO_SAMPLE, 0)
+        elif not isinstance(error, _Ended):
+            with suppress(OSError):
+                transport.send(self._replies, Raised(error))
 
     def _start(self) -> None:
         """Wait until Ray has placed the actor, check its node, and start the worker process."""
