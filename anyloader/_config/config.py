@@ -107,7 +107,7 @@ def _recipe(config: Mapping[str, Any], folder: str) -> Recipe:
     check_flag(top.setdefault("tags", True), "tags")
     common = cache(lambda split: loader_options(top, split, ""))
     common("train")  # A wrong key is found before a long build.
-    parts = [_Part(name, given, top) for name, given in _datasets(top).items()]
+    parts = [_ConfiguredDataset(name, given, top) for name, given in _datasets(top).items()]
     loaded = {part.name: part.load(common) for part in parts}
     names = list(dict.fromkeys(split for each in loaded.values() for split in each))
     check_keys(top["splits"], names, "splits")
@@ -152,7 +152,7 @@ def _datasets(top: Config) -> dict[str, Any]:
     return {name: configs.get(name) for name in names}
 
 
-class _Part:
+class _ConfiguredDataset:
     """One dataset of a config."""
 
     def __init__(self, name: str, given: Any, top: Config) -> None:

@@ -27,7 +27,7 @@ _COLUMN_WORDS = re.compile(
 _SENTENCE_WORDS = 3
 
 
-class Header(NamedTuple):
+class HeaderLine(NamedTuple):
     """A line that may name the columns, and the cells of the line below it."""
 
     line: Line
@@ -52,7 +52,7 @@ def rank_delimiters(lines: Sequence[Line], choices: str) -> dict[str, tuple[bool
 
 def find_headers(
     lines: Sequence[Line], delimiters: str, is_known: Callable[[str], object]
-) -> Iterator[Header]:
+) -> Iterator[HeaderLine]:
     """The lines above the first name of a file that read as the names of several columns.
 
     Such a line shows two of these signs: a name that `is_known`, a second such name, as many cells
@@ -69,7 +69,7 @@ def find_headers(
             are_words = all(name[0].isalpha() for name in names if name)
             signs = known + fits + (is_above_a_file and are_words and delimiter != " ")
             if signs > 1 and len(trimmed(names)) > 1:
-                yield Header(line, delimiter, trimmed(names), trimmed(row))
+                yield HeaderLine(line, delimiter, trimmed(names), trimmed(row))
 
 
 def trimmed(cells: list[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ def train_sentencepiece(
     vocab_size: int = 10_000,
     *,
     clean: Callable[[str], str] | None = None,
-    **options: object,
+    **options: str | float | Sequence[str],
 ) -> Tokenizer:
     """Train a SentencePiece BPE model, whose ids 0 to 3 are <unk>, [SOS], [EOS] and [MASK].
 
@@ -47,7 +47,7 @@ def train_sentencepiece(
     if not any(texts):
         raise ValueError("There are no captions to train a tokenizer on.")
     model = io.BytesIO()
-    usual: dict[str, Any] = {
+    settings: dict[str, Any] = {
         "model_type": "bpe",
         "character_coverage": 1.0,
         "bos_piece": "[SOS]",
@@ -55,13 +55,14 @@ def train_sentencepiece(
         "control_symbols": ["[MASK]"],
         "max_sentence_length": 1 << 30,  # Longer captions would be left out without a word.
         "minloglevel": 2,
+        **options,
     }
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(list(map(clean, texts)) if clean else texts),
             model_writer=model,
             vocab_size=vocab_size,
-            **usual | options,
+            **settings,
         )
     except RuntimeError as error:
         reason = str(error).rpartition("] ")[2]

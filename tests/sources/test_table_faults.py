@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+import shutil
 import sys
 
 import numpy as np
@@ -70,6 +71,18 @@ def test_what_is_cached_depends_on_every_option(tmp_path):
     ]
     for options, row in cases * 2:
         assert in_a_worker(al.table(path, **options))[0] == row
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_worker_on_another_machine_fills_its_own_cache(tmp_path, monkeypatch, name):
+    WRITERS[name](pa.table({"n": range(500)}), path := tmp_path / name)
+    data = al.table(path)
+    assert column(data, "n") == [*range(500)]
+    sent = pickle.dumps(data)
+    shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+    monkeypatch.setenv("ANYLOADER_CACHE", str(tmp_path / "other"))
+    assert column(pickle.loads(sent), "n") == [*range(500)]
+    assert not (tmp_path / "cache").exists()
 
 
 def test_text_is_read_without_a_usable_cache(tmp_path, monkeypatch):

@@ -50,6 +50,7 @@ def column(data, name):
         "Lima,Peru\nOslo,Norway\nLa Paz,Bolivia\n",
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*is not a plain number")
 def test_a_first_line_that_looks_like_a_row_is_not_taken_for_a_header(tmp_path, text):
     path, lines = write(tmp_path / "t.csv", text), text.splitlines()
     with pytest.raises(ValueError, match=r"t\.csv, line 1: .*names=\[.*header=True"):

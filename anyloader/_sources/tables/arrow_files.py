@@ -26,7 +26,7 @@ _IN_MEMORY = "The table in memory"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
-class _Columns:
+class _StoredColumns:
     """The stored columns of one Arrow table."""
 
     def __init__(self, table: pa.Table) -> None:
@@ -49,7 +49,7 @@ class ArrowFiles(TypedFiles):
     def __init__(self, locations: list[str]) -> None:
         index, self._files = indexed("arrow1", locations, _scan)
         super().__init__(locations, index.notes)
-        self._open: arrow_cache.OpenRuns[_Columns] = arrow_cache.OpenRuns()
+        self._open: arrow_cache.OpenRuns[_StoredColumns] = arrow_cache.OpenRuns()
 
     def _runs_of(self, name: str) -> Pieces:
         return self.files
@@ -58,8 +58,8 @@ class ArrowFiles(TypedFiles):
         self._files[number].check()  # Reading a mapped file that was cut short ends the process.
         return self._open.get(number, self._load).get(name)
 
-    def _load(self, number: int) -> tuple[_Columns, int]:
-        return _Columns(_read(self._files[number])[0]), 0
+    def _load(self, number: int) -> tuple[_StoredColumns, int]:
+        return _StoredColumns(_read(self._files[number])[0]), 0
 
 
 class MemoryTable(TypedFiles):
@@ -88,7 +88,7 @@ class MemoryTable(TypedFiles):
         description.add(_IN_MEMORY, table.schema, len(table), checksum, partial(_survey, table))
         super().__init__([_IN_MEMORY], description.notes())
         self._folder = os.getcwd()
-        self._open: arrow_cache.OpenRuns[_Columns] = arrow_cache.OpenRuns()
+        self._open: arrow_cache.OpenRuns[_StoredColumns] = arrow_cache.OpenRuns()
 
     def location(self, index: int) -> str:
         return os.path.join(self._folder, _IN_MEMORY)  # Paths of images start from that folder.
@@ -99,8 +99,8 @@ class MemoryTable(TypedFiles):
     def _values(self, name: str, number: int) -> Values | None:
         return self._open.get(number, self._load).get(name)
 
-    def _load(self, number: int) -> tuple[_Columns, int]:
-        return _Columns(pa.ipc.open_stream(pa.py_buffer(self._content)).read_all()), 0
+    def _load(self, number: int) -> tuple[_StoredColumns, int]:
+        return _StoredColumns(pa.ipc.open_stream(pa.py_buffer(self._content)).read_all()), 0
 
 
 def _paths_as_text(column: Any) -> Any:

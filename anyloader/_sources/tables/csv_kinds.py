@@ -49,7 +49,7 @@ def typed_block(
             kinds[number][name] = f"{location}, line {lines[row]}"
             if name in _SHOWN_WITH_VALUE:
                 kinds[number][name] += f": {cells[number * len(lines) + row].as_py()[:40]!r}"
-    is_trimmed = view(pc.binary_length(written)) != view(pc.binary_length(cells))
+    is_trimmed = np.diff(_offsets(written)) != np.diff(_offsets(cells))
     is_exact = (found["int64"] & ~found[kind.HUGE] & ~is_trimmed.reshape(shape)).all(1)
     stored = {
         name: column.cast(pa.int64()) if exact else column
@@ -68,10 +68,14 @@ def matches(cells: pa.Array, pattern: str, among: np.ndarray) -> np.ndarray:
     return found
 
 
+def _offsets(cells: pa.Array) -> np.ndarray:
+    """Where each cell starts among the bytes of them all, and where the last one ends."""
+    return np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1)
+
+
 def _classify(cells: pa.Array) -> dict[str, np.ndarray]:
     """For each kind, a mask of the cells that are of it."""
-    offsets = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1)
-    data = np.frombuffer(cells.buffers()[2] or b"\0", np.uint8)
+    offsets, data = _offsets(cells), np.frombuffer(cells.buffers()[2] or b"\0", np.uint8)
     first, last = data.take(offsets[:-1], mode="clip"), data.take(offsets[1:] - 1, mode="clip")
     lengths, masks = np.diff(offsets), []
     left = _MAY_START.take(first) & _MAY_END.take(last)

@@ -187,7 +187,9 @@ class CsvReading:
     def _repeated_headers(self, window: Window, starts: np.ndarray, stops: np.ndarray) -> list[int]:
         """The rows that are the header again, as in files that were joined with `cat`."""
         sizes = stops - starts - 1 - len(self._header)
-        rows = np.flatnonzero((sizes == 0) | (sizes == len(BOM_UTF8))) if self._header else ()
+        rows = (
+            np.flatnonzero((sizes == 0) | (sizes == len(BOM_UTF8))).tolist() if self._header else ()
+        )
         texts = ((row, window.data[starts[row] : stops[row] - 1]) for row in rows)
         return [row for row, text in texts if text.removeprefix(BOM_UTF8) == self._header]
 

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from anyloader._sources.pieces import Pieces
 from anyloader._sources.tables import arrow_cache, parquet_runs
-from anyloader._sources.tables.parquet_runs import InPlaceValues, Run, leaves_of
+from anyloader._sources.tables.parquet_runs import ColumnRun, InPlaceValues, leaves_of
 from anyloader._sources.tables.reading import TableFile, as_damage, indexed
 from anyloader._sources.tables.typed_files import Description, TypedFiles, stored_names, survey_of
 from anyloader._sources.tables.values import Values
@@ -63,7 +63,9 @@ class ParquetFiles(TypedFiles):
     def _load(self, key: tuple[str, int]) -> tuple[Values, int]:
         name, number = key
         file, first, stop, _ = self._runs[name][number].tolist()
-        return parquet_runs.load(Run(self._files[file], name, range(first, stop), self._on_disk))
+        return parquet_runs.load(
+            ColumnRun(self._files[file], name, range(first, stop), self._on_disk)
+        )
 
 
 def _scan(files: list[TableFile]) -> Index:

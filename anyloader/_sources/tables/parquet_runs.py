@@ -27,7 +27,7 @@ _LARGE_VALUE_BYTES = 1024
 _PLACES = "anyloader places"
 
 
-class Run(NamedTuple):
+class ColumnRun(NamedTuple):
     file: TableFile
     column: str  # With a dot for a member of a struct.
     groups: range
@@ -58,7 +58,7 @@ class InPlaceValues(Values):
         return [(self._file.location, int(numbers[0]), int(numbers[1]), self._file.stamp)]
 
 
-def load(run: Run) -> tuple[Values, int]:
+def load(run: ColumnRun) -> tuple[Values, int]:
     """A run's values, and the memory that they take."""
     batches = arrow_cache.stored(run, lambda: _decode(run)) if run.on_disk else [*_decode(run)]
     chunks = [batch.column(0) for batch in batches]
@@ -78,7 +78,7 @@ def leaves_of(metadata: pq.FileMetaData) -> dict[str, list[int]]:
     return below | {path: [number] for number, path in enumerate(paths)}
 
 
-class _Reader(pq.ParquetFile):
+class _OpenParquet(pq.ParquetFile):
     """An open file. Opening takes time for each column, so all the columns share one."""
 
     def __init__(self, file: TableFile) -> None:
@@ -91,11 +91,11 @@ class _Reader(pq.ParquetFile):
 
 
 @lru_cache(maxsize=8)
-def _reader(file: TableFile, process: int, thread: int) -> _Reader:
-    return _Reader(file)
+def _reader(file: TableFile, process: int, thread: int) -> _OpenParquet:
+    return _OpenParquet(file)
 
 
-def _decode(run: Run) -> Iterator[pa.RecordBatch]:
+def _decode(run: ColumnRun) -> Iterator[pa.RecordBatch]:
     origin = f"{run.file.location}, row groups {run.groups[0]} to {run.groups[-1]}"
     with as_damage(origin):
         run.file.check()
@@ -115,14 +115,14 @@ def _decode(run: Run) -> Iterator[pa.RecordBatch]:
         run.file.check()  # What was read while it was being rewritten must not be kept.
 
 
-def _bytes_per_row(run: Run, reader: _Reader) -> float:
+def _bytes_per_row(run: ColumnRun, reader: _OpenParquet) -> float:
     metadata, leaves = reader.metadata, reader.leaves[run.column]
     groups = [metadata.row_group(number) for number in run.groups]
     size = sum(group.column(leaf).total_uncompressed_size for group in groups for leaf in leaves)
     return max(size / max(sum(group.num_rows for group in groups), 1), 1)
 
 
-def _arrays(run: Run, reader: _Reader, groups: range) -> Iterator[pa.Array]:
+def _arrays(run: ColumnRun, reader: _OpenParquet, groups: range) -> Iterator[pa.Array]:
     step = min(int(_STEP_BYTES / _bytes_per_row(run, reader)) + 1, _STEP_ROWS)
     missing = sum(reader.metadata.row_group(number).num_rows for number in groups)
     for batch in reader.iter_batches(step, list(groups), [run.column], use_threads=False):
@@ -134,7 +134,7 @@ def _arrays(run: Run, reader: _Reader, groups: range) -> Iterator[pa.Array]:
         raise pa.ArrowInvalid("it does not have the rows that its footer counts")
 
 
-def _places(run: Run, reader: _Reader) -> pa.Array | None:
+def _places(run: ColumnRun, reader: _OpenParquet) -> pa.Array | None:
     """Where each value lies in the file, if they are large and can all be read alone."""
     metadata = reader.metadata
     leaf, *others = reader.leaves[run.column]

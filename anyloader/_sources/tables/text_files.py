@@ -49,7 +49,7 @@ _SMALL_BYTES = 1 << 18
 _AS_FLOATS = "\0"
 
 
-class _Run:
+class _TextRun:
     """A run's columns by name, and the line of each row, which is stored as the last column."""
 
     def __init__(self, batch: pa.RecordBatch) -> None:
@@ -95,7 +95,7 @@ class TextFiles:
         known = {file.location: file.stamp for file in self._versions}
         is_packed = any(endings(location)[1] for location in locations)
         self._on_disk = is_packed or sum(each.size for each in known.values()) > _SMALL_BYTES
-        self._open: arrow_cache.OpenRuns[_Run] = arrow_cache.OpenRuns()
+        self._open: arrow_cache.OpenRuns[_TextRun] = arrow_cache.OpenRuns()
         index = cached_index("text5", (locations, is_json, options), lambda _: self._scan(), known)
         self.kinds: dict[str, Kinds] = index.notes["kinds"]
         self.digest: str = index.notes["digest"]
@@ -135,13 +135,13 @@ class TextFiles:
         checked.add(self._files[number])
         return [run.many(column, rows) for column in columns]
 
-    def _run(self, number: int, is_checked: bool = False) -> _Run:
+    def _run(self, number: int, is_checked: bool = False) -> _TextRun:
         version = self._versions[file := self._files[number]]
         if not is_checked and (now := version.stamp_now()) != version.stamp:
             self._parse_again(file, now)  # It may only have been touched.
         return self._open.get(self._keys[number], partial(self._load, file))
 
-    def _load(self, file: int, key: int) -> tuple[_Run, int]:
+    def _load(self, file: int, key: int) -> tuple[_TextRun, int]:
         def missing() -> list[pa.RecordBatch]:
             raise _NotStoredError
 
@@ -151,7 +151,7 @@ class TextFiles:
             # One process parses the file again, and the others then find its runs.
             with disk_cache().claim(arrow_cache.entry_name(self.locations[file])):
                 with suppress(_NotStoredError):
-                    return _Run(*arrow_cache.stored(key, missing)), 0
+                    return _TextRun(*arrow_cache.stored(key, missing)), 0
                 self._parse_again(file, self._versions[file].stamp)
         return self._open.get(key, partial(self._load, file)), 0
 
@@ -221,7 +221,7 @@ class TextFiles:
         def finish_run() -> None:
             parsed.keys.append(key := state.intdigest())
             parsed.counts.append(rows)
-            self._open.get(key, lambda _: (_Run(self._keep(key, self._join(pending))), 0))
+            self._open.get(key, lambda _: (_TextRun(self._keep(key, self._join(pending))), 0))
             pending.clear()
 
         for window, blocks in reading:

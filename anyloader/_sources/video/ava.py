@@ -27,7 +27,7 @@ _FIRST_SECOND = 900  # Of the film, at the first frame.
 _SECONDS = range(902, 1799)
 
 
-class _Row(NamedTuple):
+class _BoxRow(NamedTuple):
     line: Line
     video: str
     second: int
@@ -129,7 +129,7 @@ def _scan(query: _Query, names: list[str], depend_on: DependOn) -> Index:
     return Index(arrays, {"digest": digest(*arrays.values())})
 
 
-def _kept_rows(query: _Query) -> Iterator[_Row]:
+def _kept_rows(query: _Query) -> Iterator[_BoxRow]:
     for predicted, locations in enumerate((query.truth, query.predictions)):
         for row in (row for location in locations for row in _rows(location)):
             if predicted and not 0 <= _number(row.last) <= 1:
@@ -139,7 +139,7 @@ def _kept_rows(query: _Query) -> Iterator[_Row]:
                 yield row
 
 
-def _rows(location: str) -> Iterator[_Row]:
+def _rows(location: str) -> Iterator[_BoxRow]:
     started = False
     for count, line in enumerate(read_lines(location)):
         bare = line._replace(text=line.text.lstrip(DELIMITERS))
@@ -164,7 +164,7 @@ def _rows(location: str) -> Iterator[_Row]:
         if not all(-0.5 <= value <= 1.5 for value in values):
             raise line.error("x1, y1, x2 and y2 must be shares of the frame, from 0 to 1.")
         number = as_integer(action)
-        yield _Row(line, cells[0], second, corners, None if number == -1 else number, last)
+        yield _BoxRow(line, cells[0], second, corners, None if number == -1 else number, last)
 
 
 def _number(text: str) -> float:

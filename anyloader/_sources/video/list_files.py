@@ -12,7 +12,7 @@ import numpy as np
 from anyloader._core.digest import digest
 from anyloader._core.errors import Origin
 from anyloader._sources.file_names import VIDEO_EXTENSIONS, endings
-from anyloader._sources.header import TOP_LINES, Header, find_headers, trimmed
+from anyloader._sources.header import TOP_LINES, HeaderLine, find_headers, trimmed
 from anyloader._sources.lines import DELIMITERS, Line, as_integer, read_lines, unquoted
 from anyloader._sources.tables.options import FORMATS
 from anyloader._sources.tables.source import Table
@@ -33,7 +33,7 @@ _SEVERAL_NUMBERS = re.compile(r"[\[(]?[-+.0-9]+(?:[\s,;|]+[-+.0-9]+)+[\])]?|-?[0
 _LAST_WORD = re.compile(rf"(?<![\s{DELIMITERS}])[\s{DELIMITERS}]++[^\s{DELIMITERS}]*+$")
 
 
-class _Row(NamedTuple):
+class _VideoRow(NamedTuple):
     path: str
     label: str
     stretch: tuple[float, ...] = ()
@@ -54,7 +54,7 @@ class ListFile:
     ) -> None:
         self.location, self._separator = location, separator
         self.roles: Roles | None = None
-        self._header: Header | None = None
+        self._header: HeaderLine | None = None
         self._skipped = 0  # The number of the last line above the rows.
         names: Sequence[str] = ()
         form, packing = endings(location)
@@ -111,13 +111,15 @@ class ListFile:
             return _index(self.location, _table_rows(self._table, self.roles), self._table.locate)
         numbers = array("q")
 
-        def rows() -> Iterator[_Row]:
+        def rows() -> Iterator[_VideoRow]:
             for line in read_lines(self.location):
                 if line.number > self._skipped:
                     numbers.append(line.number)
                     cells = trimmed(line.cells(self._header.delimiter)) if self._header else []
                     is_plain = len(cells) == 2
-                    yield _Row(cells[0], cells[1]) if is_plain else _split(line, self._separator)
+                    yield (
+                        _VideoRow(cells[0], cells[1]) if is_plain else _split(line, self._separator)
+                    )
 
         index = _index(self.location, rows(), lambda row: f"{self.location}, line {numbers[row]}")
         return Index(index.arrays | {"lines": np.array(numbers)}, index.notes)
@@ -129,7 +131,7 @@ def _is_video(cell: str) -> bool:
 
 def _header_among(
     top: list[Line], root: str, separator: str | None, given: Mapping[str, str | None]
-) -> Header | None:
+) -> HeaderLine | None:
     """The first header that has a column of videos."""
     delimiters = separator if separator and len(separator) == 1 else f"{DELIMITERS} "
     lines = [*top, Line("", 0, "")]  # The header may be all that there is.
@@ -172,7 +174,7 @@ def _refuse_label_first(where: str, path: str, root: str) -> None:
             )
 
 
-def _split(line: Line, separator: str | None) -> _Row:
+def _split(line: Line, separator: str | None) -> _VideoRow:
     """The path and the label of a line that has nothing else."""
     text, padding = line.text.strip(f" {DELIMITERS}"), f" \xa0{DELIMITERS}"
     if separator is None and (match := _PATH.match(text)):
@@ -189,7 +191,7 @@ def _split(line: Line, separator: str | None) -> _Row:
         raise line.error(f"expected a video file, {between} and a label.")
     if re.fullmatch(rf'[^"]*[{DELIMITERS}].*', label):
         raise line.error(_not_one_label(label))
-    return _Row(unquoted(path), unquoted(label))
+    return _VideoRow(unquoted(path), unquoted(label))
 
 
 def _not_one_label(label: str) -> str:
@@ -199,7 +201,7 @@ def _not_one_label(label: str) -> str:
     )
 
 
-def _table_rows(source: Table, roles: Roles) -> Iterator[_Row]:
+def _table_rows(source: Table, roles: Roles) -> Iterator[_VideoRow]:
     columns = [source.column(name) for name in roles.columns]
     for number, cells in enumerate(zip(*columns, strict=True)):
         row: dict[str | None, str] = {
@@ -215,10 +217,10 @@ def _table_rows(source: Table, roles: Roles) -> Iterator[_Row]:
             stretch = roles.stretch(row) if roles.has_stretch else ()
         except ValueError as error:
             raise ValueError(f"{source.locate(number)}: {error}. Correct the row.") from None
-        yield _Row(path, row.get(roles.label, ""), stretch)
+        yield _VideoRow(path, row.get(roles.label, ""), stretch)
 
 
-def _index(location: str, rows: Iterable[_Row], locate: Callable[[int], str]) -> Index:
+def _index(location: str, rows: Iterable[_VideoRow], locate: Callable[[int], str]) -> Index:
     labels, stretches = array("q"), array("d")
     names: dict[str, int] = {}
 
