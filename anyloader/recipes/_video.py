@@ -12,7 +12,7 @@ from anyloader._core.errors import check_choice, suggest
 from anyloader._dataset.dataset import Dataset
 from anyloader._orders.multigrid import Multigrid
 from anyloader._sources.video import ava as video_ava
-from anyloader._sources.video import frame_list as video_frame_list
+from anyloader._sources.video import something_something as video_something
 from anyloader._sources.video.ava import Files
 from anyloader._sources.video.paths import Location
 from anyloader._sources.video.video_list import video_list
@@ -227,7 +227,7 @@ def something_something(
     def split(name: str, frames: str | None) -> Dataset | None:
         if frames is None:
             return None
-        return video_frame_list.something_something(
+        return video_something.something_something(
             f"{stem}-{name}.json", f"{stem}-labels.json", frames, root, skip_missing=skip_missing
         )
 
