@@ -40,12 +40,19 @@ class CollateError(PipelineError):
 
 
 class Mismatch(Exception):
-    """A value cannot be stacked with an earlier one."""
+    """A value cannot be stacked with an earlier one.
 
-    def __init__(self, earlier: str, value: Any) -> None:
-        self.earlier, self.value = earlier, value
-        self.path: Path = ()
-        self.rows: tuple[int, int] | None = None  # If not the first and the current one.
+    Args:
+        earlier: A description of the earlier value.
+        value: The value that differs from it.
+        rows: The rows of the two. By default, the first row and the one that is being filled.
+        path: Where the values lie in their samples.
+    """
+
+    def __init__(
+        self, earlier: str, value: Any, rows: tuple[int, int] | None = None, path: Path = ()
+    ) -> None:
+        self.earlier, self.value, self.rows, self.path = earlier, value, rows, path
 
     def explain(self, first: str, second: str) -> CollateError:
         return CollateError(
@@ -246,9 +253,7 @@ class _RaggedCollector:
         for row, part in filled[1:]:
             first, model = filled[0]
             if (part.shape[1:], part.dtype) != (model.shape[1:], model.dtype):
-                mismatch = Mismatch(_describe(model), part)
-                mismatch.rows = first, row
-                raise mismatch
+                raise Mismatch(_describe(model), part, (first, row))
         return self._parts
 
 
@@ -320,9 +325,7 @@ def collate_values(values: list[Any]) -> Any:
     for row, array in enumerate(arrays):
         if array is None or array.shape != model.shape or array.dtype != model.dtype:
             shown = [a if np.ndim(a) else values[r] for r, a in ((first, model), (row, array))]
-            mismatch = Mismatch(_describe(shown[0]), shown[1])
-            mismatch.rows = first, row
-            raise mismatch
+            raise Mismatch(_describe(shown[0]), shown[1], (first, row))
     return np.array(arrays)
 
 

@@ -29,7 +29,7 @@ _WORTH_BATCHING = 4
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnReader:
     """Reads `reader` by whole columns. The field `images`, if any, goes as an `ImageBatch`."""
 
     reader: SampleReader
@@ -37,7 +37,7 @@ class Columns:
     files: SmallFiles | None = None  # Gives the columns, if the dataset has none of its own.
 
     @classmethod
-    def choose(cls, reader: SampleReader) -> "Columns | None":
+    def choose(cls, reader: SampleReader) -> "ColumnReader | None":
         """How to read `reader` by columns, or None if it has to go sample by sample."""
         if reader.columnar:
             return cls(reader, None)

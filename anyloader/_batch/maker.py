@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from anyloader._batch.collate import Collator, Mismatch
-from anyloader._batch.columns import Columns
+from anyloader._batch.columns import ColumnReader
 from anyloader._batch.failures import Failure
 from anyloader._batch.packed import PackedBatch
-from anyloader._batch.rows import Load, RowFiller
+from anyloader._batch.rows import LoadSample, RowFiller
 from anyloader._batch.sequences import SequenceCollator, is_uneven
 from anyloader._core.context import Context
 from anyloader._core.errors import OnError, PipelineError, is_samples_fault
@@ -46,8 +46,8 @@ class _Way(NamedTuple):
 
     reader: SampleReader
     collate_fn: CollateFn | None
-    columns: Columns | None
-    load: Load
+    columns: ColumnReader | None
+    load: LoadSample
     defers_normalize: bool
 
 
@@ -121,7 +121,7 @@ def _choose_way(reader: SampleReader, collate_fn: CollateFn | None, defer_normal
     if collate_fn is None:
         defers = defer_normalize and not any(stage.reads_pixels for stage in reader.batch_stages)
         defers &= len(mixing_stages(reader.batch_stages)) < 2  # A device does one mixing.
-        return _Way(reader, None, Columns.choose(reader), reader.load, defers)
+        return _Way(reader, None, ColumnReader.choose(reader), reader.load, defers)
     if mixing_stages(reader.batch_stages):
         raise PipelineError(
             "MixUp and CutMix work on the loader's own batches, which collate_fn replaces. "

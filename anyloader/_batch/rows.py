@@ -25,7 +25,7 @@ from anyloader.sampler._plan import Plan
 _SUBSTITUTES = 100
 
 # Gives one sample from its index, the key of its draws and its context.
-Load = Callable[[int, int, Context], Any]
+LoadSample = Callable[[int, int, Context], Any]
 # Takes a sample for one place of the batch, and decodes it.
 Put = Callable[[int, Any], None]
 
@@ -39,7 +39,7 @@ class RowFiller:
     rows: np.ndarray
     on_error: OnError
     heartbeat: Heartbeat
-    load: Load
+    load: LoadSample
     stopwatch: Stopwatch
     skips_pixels: bool = False
 

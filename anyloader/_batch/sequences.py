@@ -67,7 +67,7 @@ class SequenceCollator:
         """A per-token field of every sample."""
         for place, held in enumerate(self.held):
             if name not in held:
-                raise _mismatch(name, "this field", None, place)
+                raise Mismatch("this field", None, (0, place), (name,))
         return [held[name] for held in self.held]
 
     def finish(self, is_shared: bool) -> Sample:
@@ -155,7 +155,7 @@ class SequenceCollator:
             for item, place, *where in zip(items, places.tolist(), *at, strict=True):
                 if (item.shape, item.dtype) != (model.shape, model.dtype):
                     described = f"shape {model.shape} and dtype {model.dtype}"
-                    raise _mismatch(name, described, item, place, int(places[0]))
+                    raise Mismatch(described, item, (int(places[0]), place), (name,))
                 _write(item, out[(*where, ...)])
         return batch
 
@@ -180,9 +180,8 @@ def lay_out(
     places = zip(arrays, rows.tolist(), starts.tolist(), lengths.tolist(), strict=True)
     for place, (array, row, start, length) in enumerate(places):
         if length and (array.shape[1:], array.dtype) != form:
-            raise _mismatch(
-                name, f"rows of shape {form[0]} and dtype {form[1]}", array, place, first
-            )
+            described = f"rows of shape {form[0]} and dtype {form[1]}"
+            raise Mismatch(described, array, (first, place), (name,))
         if length:
             _write(array, out[row, start : start + length])
     return out
@@ -201,9 +200,3 @@ def _like_tokens(sample: Mapping[str, Any]) -> list[str]:
             others = (n for n, v in sample.items() if n != lead and not isinstance(v, Pixels))
             return [lead, *(name for name in others if sequence_length(sample[name]) == length)]
     return []
-
-
-def _mismatch(name: str, earlier: str, value: Any, place: int, first: int = 0) -> Mismatch:
-    mismatch = Mismatch(earlier, value)
-    mismatch.path, mismatch.rows = (name,), (first, place)
-    return mismatch

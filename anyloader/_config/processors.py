@@ -9,7 +9,7 @@ import anyloader.transforms as transforms
 from anyloader._config.bert import BertTokenizer, MaskedToken
 from anyloader._config.reading import resolve
 from anyloader._config.words import SimpleSentence, SimpleWord, Vocab, VqaAnswer
-from anyloader._core.registry import Entry, Registry, call_with, check_keys, parameters
+from anyloader._core.registry import Registered, Registry, call_with, check_keys, parameters
 from anyloader._text.opening import tokenizer
 from anyloader.transforms._fields import Rename, Select
 
@@ -47,7 +47,7 @@ def _built_in() -> dict[str, Any]:
 PROCESSORS = Registry("processor", "anyloader.processors", _built_in)
 
 
-def register_processor(name: str) -> Callable[[Entry], Entry]:
+def register_processor(name: str) -> Callable[[Registered], Registered]:
     """A decorator that lets a config name a processor of your own.
 
     It decorates a class or a function that takes the config's `params`, and returns a transform or

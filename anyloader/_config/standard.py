@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from anyloader._config.builder import Builder, Config
 from anyloader._config.loading import is_training
 from anyloader._config.reading import resolve
-from anyloader._core.registry import Entry, Registry, call_with, parameters
+from anyloader._core.registry import Registered, Registry, call_with, parameters
 from anyloader._dataset.dataset import Dataset
 from anyloader._sources.classes import Training, UnsureOfClassesError, training_of
 from anyloader.recipes._recipe import Recipe
@@ -107,7 +107,7 @@ _BUILT_IN = {
 BUILDERS = Registry("builder", "anyloader.builders", lambda: _BUILT_IN)
 
 
-def register_builder(name: str) -> Callable[[Entry], Entry]:
+def register_builder(name: str) -> Callable[[Registered], Registered]:
     """A decorator that lets a config name a dataset of your own.
 
     It decorates a subclass of `Builder`, or a function that takes the dataset's keys and returns a

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, Unpack, get_args, get_origin
 
 from anyloader._core.errors import suggest
 
-Entry = TypeVar("Entry", bound=Callable[..., Any])
+Registered = TypeVar("Registered", bound=Callable[..., Any])
 
 
 class Registry:
@@ -16,11 +16,11 @@ class Registry:
         self.kind, self._group, self._built_in = kind, group, built_in
         self._registered: dict[str, Any] = {}
 
-    def register(self, name: str) -> Callable[[Entry], Entry]:
+    def register(self, name: str) -> Callable[[Registered], Registered]:
         if not isinstance(name, str):
             raise TypeError(f'Give the {self.kind} a name, as in @register_{self.kind}("mine").')
 
-        def add(entry: Entry) -> Entry:
+        def add(entry: Registered) -> Registered:
             earlier = self._registered.get(name) or self._built_in().get(name)
             # A notebook cell that runs again defines the same thing anew.
             if earlier and _full_name(earlier) != _full_name(entry):

@@ -87,7 +87,7 @@ def sequence_length(value: Any) -> int | None:
     """The length of an array or of a list of numbers, and None for any other value."""
     if type(value) in (list, tuple):
         return None if value and isinstance(value[0], str | Mapping) else len(value)
-    return next(iter(getattr(value, "shape", ())), None)
+    return next(iter(getattr(value, "shape", ())), None)  # Any value of the user's may come here.
 
 
 class OtherBoxes(np.ndarray):

@@ -6,7 +6,7 @@ import numpy as np
 
 from anyloader._batch.maker import MadeBatch
 from anyloader._core.trees import Allocate, Path, map_leaves
-from anyloader._media.unnormalized import Mix, Unnormalized
+from anyloader._media.unnormalized import PendingMix, Unnormalized
 
 
 def finish_batch(made: MadeBatch, allocate: Allocate) -> MadeBatch:
@@ -37,7 +37,7 @@ def _finished(field: Unnormalized, allocate: Allocate) -> np.ndarray:
     return np.moveaxis(out, -1, field.channel_axis) if is_moved else out
 
 
-def _mix(rows: np.ndarray, spare: np.ndarray, mix: Mix) -> None:
+def _mix(rows: np.ndarray, spare: np.ndarray, mix: PendingMix) -> None:
     """Mix in place, last row first. A partner is an earlier row or a spare one, so it is intact."""
     own, other = mix.weights
     for row, partner in reversed(list(enumerate(mix.partners.tolist()))):

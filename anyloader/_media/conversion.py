@@ -46,9 +46,7 @@ def from_user(tree: Any, path: Path = ()) -> Any:
 
 
 def _as_array(path: Path, leaf: Any) -> Any:
-    if type(leaf) in PLAIN_TYPES or isinstance(leaf, np.ndarray | np.generic):
-        return leaf
-    if isinstance(leaf, Pixels):
+    if type(leaf) in PLAIN_TYPES or isinstance(leaf, np.ndarray | np.generic | Pixels):
         return leaf
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(leaf, pillow.Image):
         from anyloader._media.image import from_pillow

@@ -19,6 +19,7 @@ from anyloader._media.image_cache import ImageCache
 from anyloader._media.jpeg import decode as jpeg
 from anyloader._media.jpeg import header as jpeg_header
 from anyloader._media.jpeg.damage import find_damage
+from anyloader._media.orientation import EXIF_ORIENTATIONS, UPRIGHT
 from anyloader._media.pixels import Across, Box, Decoded, Pixels, PixelSource
 from anyloader._media.rgb import UnknownRangeError, in_srgb, to_rgb
 from anyloader._storage import read_file
@@ -28,18 +29,6 @@ _RANGE_REMEDY = (
     '12 bits or (0, 65535) for 16, or value_range="image" to stretch each image over its own '
     'values. If the field is no picture, declare its kind, as in with_kinds(name="depth").'
 )
-# For each EXIF orientation, how the stored pixels become upright: (reverse the rows, reverse
-# the columns, then transpose).
-_TURNS = {
-    1: (False, False, False),
-    2: (False, True, False),
-    3: (True, True, False),
-    4: (True, False, False),
-    5: (False, False, True),
-    6: (True, False, True),
-    7: (True, True, True),
-    8: (False, True, True),
-}
 
 
 class EncodedImage(PixelSource):
@@ -77,10 +66,11 @@ class EncodedImage(PixelSource):
             self._profile = profile_of(data) if is_converted else b""
         except BadImageError as error:
             raise bad_sample(origin, error) from None
-        self._is_tagged = orientation != 1 and orientation in _TURNS
-        self._turn = _TURNS[orientation if decoding.exif and self._is_tagged else 1]
+        self._is_tagged = orientation in EXIF_ORIENTATIONS
+        is_turned = decoding.exif and self._is_tagged
+        self._orientation = EXIF_ORIENTATIONS[orientation] if is_turned else UPRIGHT
         channels, self.dtype = (self._kept.channels, self._kept.dtype) if self._kept else (3, UINT8)
-        self.shape = (width, height, channels) if self._turn[2] else (height, width, channels)
+        self.shape = (*self._orientation.upright_size(height, width), channels)
 
     @property
     def extension(self) -> str:
@@ -114,22 +104,15 @@ class EncodedImage(PixelSource):
         return self.origin
 
     def read(self, box: Box) -> np.ndarray:
-        upside_down, mirrored, transposed = self._turn
-        top, left, height, width = box
-        rows, columns = self.shape[:2]
-        if transposed:
-            top, left, height, width, rows, columns = left, top, width, height, columns, rows
-        top = rows - top - height if upside_down else top
-        left = columns - left - width if mirrored else left
-        pixels = self._decode(Box(top, left, height, width))
-        if pixels.shape != (height, width, self.shape[2]):  # The kernels rely on this.
+        turn = self._orientation
+        stored = box if turn is UPRIGHT else turn.stored_box(box, self.shape)
+        pixels = self._decode(stored)
+        if pixels.shape != (*stored[2:], self.shape[2]):  # The kernels rely on this.
             raise bad_sample(self.origin, "the image is not of the size that its header gives")
-        if upside_down or mirrored:
-            pixels = pixels[:: -1 if upside_down else 1, :: -1 if mirrored else 1]
-        return pixels.swapaxes(0, 1) if transposed else pixels
+        return turn.upright(pixels)
 
     def read_resized(self, box: Box, across: Across) -> np.ndarray | None:
-        if not self._header or self._header.progressive or self._profile or any(self._turn):
+        if not self._header or self._header.progressive or self._profile or any(self._orientation):
             return None
         return jpeg.decode_baseline(self.data, box, across)
 
@@ -153,7 +136,7 @@ class EncodedImage(PixelSource):
         except BadImageError as error:
             raise bad_sample(self.origin, error) from None
 
-    def _decode_jpeg(self, header: jpeg_header.Header, box: Box) -> np.ndarray | None:
+    def _decode_jpeg(self, header: jpeg_header.JpegHeader, box: Box) -> np.ndarray | None:
         try:
             pixels = jpeg.decode(self.data, header, box)
         except ValueError as error:

@@ -23,8 +23,9 @@ class ImageBatch(Pixels):
             return False
         return column.shape[3] <= 4 and 0 < column.shape[1] * column.shape[2] <= MAX_STACKED_PIXELS
 
-    def crop(self, box: Box) -> Pixels:
+    def crop(self, box: tuple[int, int, int, int]) -> Pixels:
         """The box's top and left may be arrays. If its size is too, `resize` must come next."""
+        box = Box(*box)
         if np.ndim(box.height):
             return ImageBatch(Decoded(self._frames()), None, box, _stopwatch=self._stopwatch)
         return self._moved(box, False) if np.ndim(box.top) else super().crop(box)

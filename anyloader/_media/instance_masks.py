@@ -27,9 +27,9 @@ class InstanceMasks(PixelSource):
         masks = np.zeros(self.shape[:3], np.uint8)
         for mask, text in zip(masks, self._shapes, strict=True):
             code = _run_lengths(json.loads(text), *self._size)
-            if code is not None and not kernels.maps.paint_runs(
-                np.frombuffer(code, np.uint8), mask
-            ):
+            if code is None:
+                continue
+            if not kernels.maps.paint_runs(np.frombuffer(code, np.uint8), mask):
                 raise bad_sample(self._origin, "the run lengths of a mask do not fit its image")
         return box.cut(masks[..., None])
 

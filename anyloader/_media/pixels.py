@@ -98,7 +98,7 @@ class Decoded(PixelSource):
         return box.cut(self.array)
 
 
-class _Resize(NamedTuple):
+class _PendingResize(NamedTuple):
     box: Box  # Of the source.
     height: int
     width: int
@@ -122,7 +122,7 @@ class Pixels:
 
     # The pending work applies in the order of these fields.
     _source: PixelSource
-    _resized: _Resize | None
+    _resized: _PendingResize | None
     _window: Box  # Of the resized image if there is one, else of the source.
     _flipped: bool = False
     # float32 (2, C): each channel's factor and offset. Or a 16-bit float (C, 256) for each byte.
@@ -180,12 +180,14 @@ class Pixels:
         other = self._source.as_kind(kind)
         return other if other and self._is_untouched else self
 
-    def crop(self, box: Box) -> "Pixels":
+    def crop(self, box: tuple[int, int, int, int]) -> "Pixels":
         """Cut out a `Box` of top, left, height and width, which must lie inside the image."""
-        top, left, _, width = self._window
-        left += width - box.left - box.width if self._flipped else box.left
+        (top, left, height, width), window = box, self._window
+        if min(top, left, window.height - top - height, window.width - left - width) < 0:
+            raise ValueError(f"The box {tuple(box)} does not lie inside an image of {self.size}.")
+        left = window.width - left - width if self._flipped else left
         new = self._copy()
-        new._window = Box(top + box.top, left, box.height, box.width)
+        new._window = Box(window.top + top, window.left + left, height, width)
         return new
 
     def flip(self, chosen: bool = True) -> "Pixels":
@@ -203,7 +205,9 @@ class Pixels:
         if self._resized or self._flipped or self._affine is not None:
             return self._holding(self.render()).resize(height, width, filter_, antialias)
         new = self._copy()
-        new._resized = _Resize(self._window, height, width, FILTER_RADIUS[filter_], antialias)
+        new._resized = _PendingResize(
+            self._window, height, width, FILTER_RADIUS[filter_], antialias
+        )
         new._window = Box(0, 0, height, width)
         return new
 

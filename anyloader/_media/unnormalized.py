@@ -24,7 +24,7 @@ class Patch(NamedTuple):
         return frames
 
 
-class Mix(NamedTuple):
+class PendingMix(NamedTuple):
     """Each row is mixed with a partner: another row or, if its place is negative, a spare one."""
 
     partners: np.ndarray
@@ -48,7 +48,7 @@ class Unnormalized:
     table: np.ndarray
     channel_axis: int
     patches: Mapping[int, Patch] = field(default_factory=dict)  # By row.
-    mix: Mix | None = None
+    mix: PendingMix | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Whole steps from several members, as a strategy chooses them.
 
-An epoch is a table of turns. A turn is one step of a member, except that a member's short last step
-shares a turn with the one before it: more ranks may cut those two differently, and so positions
+An epoch is a table of picks. A pick is one step of a member, except that a member's short last step
+shares a pick with the one before it: more ranks may cut those two differently, and so positions
 mean the same on any world size.
 """
 
@@ -20,19 +20,19 @@ from anyloader._orders.sub_schedules import SubSchedule, members_identity, subst
 from anyloader.sampler._batching import Rows
 from anyloader.sampler.orders import Schedule, Setting, Step
 
-# The rows of an array of turns.
+# The rows of an array of picks.
 _SAMPLES, _STEPS, _EPOCH, _POSITION = range(4)
 
 
-class _Table(NamedTuple):
-    """An entry for each turn of an epoch. Memory views give plain ints faster than arrays do."""
+class _Picks(NamedTuple):
+    """An entry for each pick of an epoch. Memory views give plain ints faster than arrays do."""
 
     member: memoryview
     own_epoch: memoryview
     own_position: memoryview
-    starts: memoryview  # Each turn's position in the epoch, followed by the epoch's end.
+    starts: memoryview  # Each pick's position in the epoch, followed by the epoch's end.
     first_steps: memoryview  # The same, counted in steps and not in samples.
-    used: np.ndarray  # How many turns each member has had by the end of this epoch.
+    used: np.ndarray  # How many picks each member has had by the end of this epoch.
 
 
 class BatchInterleave(Schedule):
@@ -52,9 +52,9 @@ class BatchInterleave(Schedule):
             names, batches, steps or int(batches.sum()), setting.seed, setting.shuffle
         )
         self._tables = Recent()
-        self._alike = strategy.endless or (
+        self._has_equal_epochs = strategy.endless or (
             type(strategy).__module__ == Strategy.__module__
-            and all(_has_alike_epochs(member.schedule) for member in members)
+            and all(_epochs_are_equal(member.schedule) for member in members)
         )
 
     def identity(self) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class BatchInterleave(Schedule):
             "choices": digest(np.asarray(self._table(0).member), [each.size for each in batchings]),
         }
         if self._strategy.endless:  # Positions then depend on how the last two steps are cut.
-            cuts = (_turns(member.schedule, 0, False)[_SAMPLES] for member in self._members)
+            cuts = (_member_picks(member.schedule, 0, False)[_SAMPLES] for member in self._members)
             identity["short_batches"] = digest(*cuts)
         return identity
 
@@ -80,10 +80,10 @@ class BatchInterleave(Schedule):
         return self._table(epoch).starts[-1]
 
     def steps(self, epoch: int) -> int:
-        return self._table(0 if self._alike else epoch).first_steps[-1]
+        return self._table(0 if self._has_equal_epochs else epoch).first_steps[-1]
 
     def locate(self, epoch: int, step: int) -> tuple[int, int]:
-        if self._alike:
+        if self._has_equal_epochs:
             return super().locate(epoch, step)
         while step >= (steps := self.steps(epoch)):
             epoch, step = epoch + 1, step - steps
@@ -91,9 +91,9 @@ class BatchInterleave(Schedule):
 
     def position(self, epoch: int, step: int) -> int:
         table = self._table(epoch)
-        turn = bisect_right(table.first_steps, step) - 1
-        position = table.starts[turn]
-        if step > table.first_steps[turn] and (first := self.step(epoch, position)):
+        pick = bisect_right(table.first_steps, step) - 1
+        position = table.starts[pick]
+        if step > table.first_steps[pick] and (first := self.step(epoch, position)):
             position += first.samples
         return position
 
@@ -109,8 +109,8 @@ class BatchInterleave(Schedule):
     def check(self, epoch: int, position: int) -> None:
         table = self._table(epoch)
         current = bisect_right(table.starts, position) - 1
-        for turn in current + np.unique(table.member[current:], return_index=True)[1]:
-            member, *own = self._find(table, max(table.starts[turn], position))
+        for pick in current + np.unique(table.member[current:], return_index=True)[1]:
+            member, *own = self._find(table, max(table.starts[pick], position))
             try:
                 member.schedule.check(*own)
             except ValueError as error:
@@ -123,37 +123,37 @@ class BatchInterleave(Schedule):
     def substitute(self, index: int, rng: Rng) -> int:
         return substitute_within(self._members, index, rng)
 
-    def _find(self, table: _Table, position: int) -> tuple[SubSchedule, int, int]:
+    def _find(self, table: _Picks, position: int) -> tuple[SubSchedule, int, int]:
         """The member at a position, and the member's own epoch and position there."""
-        turn = bisect_right(table.starts, position) - 1
-        own = table.own_position[turn] + position - table.starts[turn]
-        return self._members[table.member[turn]], table.own_epoch[turn], own
+        pick = bisect_right(table.starts, position) - 1
+        own = table.own_position[pick] + position - table.starts[pick]
+        return self._members[table.member[pick]], table.own_epoch[pick], own
 
-    def _table(self, epoch: int) -> _Table:
+    def _table(self, epoch: int) -> _Picks:
         return self._tables.fetch(self._make_table, epoch)
 
-    def _make_table(self, epoch: int) -> _Table:
+    def _make_table(self, epoch: int) -> _Picks:
         schedules, menu = [member.schedule for member in self._members], self._menu
         if self._strategy.endless:
             earlier = self._tables.get((epoch - 1,))
             used = earlier.used if earlier else np.asarray(self._strategy.used(menu, epoch))
             chosen, counts = self._choose(menu, epoch)
-            own = list(map(_stream, schedules, used.tolist(), counts.tolist()))
+            own = list(map(_endless_picks, schedules, used.tolist(), counts.tolist()))
         else:
-            own = [_turns(schedule, epoch, True) for schedule in schedules]
+            own = [_member_picks(schedule, epoch, True) for schedule in schedules]
             menu = menu._replace(batches=np.array([each.shape[1] for each in own], np.int64))
             used = np.zeros_like(menu.batches)
             chosen, counts = self._choose(menu, epoch)
-        turns = np.empty((4, len(chosen)), np.int64)
-        turns[:, np.argsort(chosen, kind="stable")] = np.concatenate(
+        picks = np.empty((4, len(chosen)), np.int64)
+        picks[:, np.argsort(chosen, kind="stable")] = np.concatenate(
             [np.empty((4, 0), np.int64), *(t[:, :n] for t, n in zip(own, counts, strict=True))], 1
         )
-        starts, first_steps = np.pad(np.cumsum(turns[:_EPOCH], 1), ((0, 0), (1, 0)))
-        columns = (chosen, turns[_EPOCH], turns[_POSITION], starts, first_steps)
-        return _Table._make([*(np.array(each).data for each in columns), used + counts])
+        starts, first_steps = np.pad(np.cumsum(picks[:_EPOCH], 1), ((0, 0), (1, 0)))
+        columns = (chosen, picks[_EPOCH], picks[_POSITION], starts, first_steps)
+        return _Picks._make([*(np.array(each).data for each in columns), used + counts])
 
     def _choose(self, menu: Menu, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The member of each turn, and how many turns each member has."""
+        """The member of each pick, and how many picks each member has."""
         chosen, members = np.asarray(self._strategy.choose(menu, epoch), np.int64), len(menu.names)
         if chosen.ndim == 1 and ((chosen >= 0) & (chosen < members)).all():
             counts = np.bincount(chosen, minlength=members)
@@ -165,24 +165,24 @@ class BatchInterleave(Schedule):
             "menu.steps of them if it is endless, and otherwise each at most menu.batches times."
         )
 
-    def _turns(self, epoch: int) -> np.ndarray:
+    def _pick_sizes(self, epoch: int) -> np.ndarray:
         table = self._table(epoch)
         return np.diff([table.starts, table.first_steps])
 
 
-def _has_alike_epochs(schedule: Schedule) -> bool:
+def _epochs_are_equal(schedule: Schedule) -> bool:
     """Whether every epoch has the same number of steps."""
     if isinstance(schedule, BatchInterleave):
-        return schedule._alike
+        return schedule._has_equal_epochs
     return type(schedule).locate is Schedule.locate
 
 
-def _turns(schedule: Schedule, epoch: int, join_tail: bool) -> np.ndarray:
-    """The turns of one epoch of a member, as an array (4, turns)."""
+def _member_picks(schedule: Schedule, epoch: int, join_tail: bool) -> np.ndarray:
+    """The picks of one epoch of a member, as an array (4, picks)."""
     total, steps = schedule.samples(epoch), schedule.steps(epoch)
     batching = schedule.setting.batching
     if join_tail and isinstance(schedule, BatchInterleave):
-        samples, counts = schedule._turns(epoch)
+        samples, counts = schedule._pick_sizes(epoch)
         starts = np.cumsum(samples) - samples
     else:
         starts = np.arange(steps) * batching.size
@@ -198,17 +198,17 @@ def _turns(schedule: Schedule, epoch: int, join_tail: bool) -> np.ndarray:
     return np.stack([samples, counts, np.full_like(starts, epoch), starts])
 
 
-def _stream(schedule: Schedule, used: int, wanted: int) -> np.ndarray:
-    """At least `wanted` turns of a member after its first `used`. It restarts when it runs out."""
+def _endless_picks(schedule: Schedule, used: int, wanted: int) -> np.ndarray:
+    """At least `wanted` picks of a member after its first `used`. It restarts when it runs out."""
     first, skip = schedule.locate(0, used)
     if schedule._has_equal_steps:
-        once = _turns(schedule, first, False)
+        once = _member_picks(schedule, first, False)
         ahead, steps = np.divmod(skip + np.arange(wanted), once.shape[1])
-        turns = once[:, steps]
-        turns[_EPOCH] += ahead
-        return turns
+        picks = once[:, steps]
+        picks[_EPOCH] += ahead
+        return picks
     epochs, pieces, have = count(first), [np.empty((4, 0), np.int64)], -skip
     while have < wanted:
-        pieces.append(_turns(schedule, next(epochs), False))
+        pieces.append(_member_picks(schedule, next(epochs), False))
         have += pieces[-1].shape[1]
     return np.concatenate(pieces, 1)[:, skip:]

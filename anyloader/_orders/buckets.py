@@ -141,7 +141,7 @@ class LengthBuckets(Buckets):
     lengths: Sequence[int] | None = None
     _: KW_ONLY
     sizes: ArrayLike | str | None = None
-    field: str | None = None  # The text to measure, if several are tokenized.
+    field: str | None = None
     scale_batch: bool = False
     _only_grows = True
 
@@ -226,8 +226,7 @@ def _given_sizes(
         raise ValueError(f"sizes must have the shape {(len(data), *shape)}, not {sizes.shape}.")
     if (wrong := np.argwhere(~np.isfinite(sizes))).size:
         raise ValueError(
-            f"{data._reader.describe(int(wrong[0, 0]))} has no size. "
-            "Give it a number in sizes=, or leave "
-            "sizes= out to have it measured."
+            f"{data._reader.describe(int(wrong[0, 0]))} has no size. Give it a number in sizes=, "
+            "or leave sizes= out to have it measured."
         )
     return sizes

@@ -91,12 +91,12 @@ class PackedSequences:
         if self.sizes is not None:
             sizes = self._given_sizes(data, workers)
             if max_images != _UNLIMITED:
-                images = self._measure(data, step, workers)[1]
+                images = self._count_lengths(data, step, workers)[1]
         elif texts and all(texts) and not lists:
             sizes = token_counts(data, texts[0], workers)[0]  # The longest, of several captions.
         else:
             # The samples are measured under other draws than the probes had.
-            sizes, images = self._measure(data, step, workers)
+            sizes, images = self._count_lengths(data, step, workers)
             for row, sample in probes.items():
                 if self._size(sample) != sizes[row]:
                     raise PipelineError(
@@ -180,7 +180,7 @@ class PackedSequences:
         files = (own_file(value) for _, value in found if isinstance(value, Pixels))
         return size, sum(lists.values()), list(filter(None, files))
 
-    def _measure(
+    def _count_lengths(
         self, data: Dataset, step: StepChoices, workers: JobWorkers
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's length, and its number of images."""

@@ -186,8 +186,8 @@ class ShuffledRows(PackedRows):
         places, count = self._places(self._taken(epoch, block)), self._count(epoch, block)
         run = self._edges.searchsorted(places, "right") - 1
         first, key = self._edges[run], make_key("packs", self.setting.seed, epoch)
-        turn = (hash_at(key, run.astype(np.uint64)) >> 2).astype(np.int64)
-        own = self._by_cost[first + (places + turn) % (self._edges[run + 1] - first)]
+        shift = (hash_at(key, run.astype(np.uint64)) >> 2).astype(np.int64)
+        own = self._by_cost[first + (places + shift) % (self._edges[run + 1] - first)]
         for attempt in (*(make_key(key, block, n) for n in range(_ATTEMPTS)), 0):
             rows = self._pack(samples := _mixed(own, attempt))
             if (made := rows.max() + 1) <= count:

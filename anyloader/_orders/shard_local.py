@@ -102,15 +102,15 @@ class _ShardLocalSchedule(Schedule):
 
     def indices(self, epoch: int, start: int, stop: int) -> np.ndarray:
         key = make_key("shard-local", self.setting.seed, epoch)
-        turn, stream = np.divmod(self._positions(key, start, stop), self.streams)
-        first = turn - turn % self.piece
+        depth, stream = np.divmod(self._positions(key, start, stop), self.streams)
+        first = depth - depth % self.piece
         size = np.minimum(self.lengths[stream] - first, self.piece)  # The last may be short.
-        inside = turn - first
+        inside = depth - first
         whole = size == self.piece
         inside[whole] = permute(hash_at(key, 1), self.piece, inside[whole])
         piece = self.starts[stream] + first
-        turned = (hash_at(hash_at(key, 2), piece.astype(np.uint64)) >> 1).astype(np.int64) % size
-        return self._samples(key, piece + (inside + turned) % size)
+        shift = (hash_at(hash_at(key, 2), piece.astype(np.uint64)) >> 1).astype(np.int64) % size
+        return self._samples(key, piece + (inside + shift) % size)
 
     def read_ahead(self, epoch: int, position: int, rows: Rows) -> None:
         """Prefetch the current and the next piece of each stream that feeds `rows`, once each."""
@@ -127,8 +127,8 @@ class _ShardLocalSchedule(Schedule):
         lanes = np.asarray(rows) * self.lanes // self.setting.batching.size
         streams = np.flatnonzero(np.isin(np.arange(self.streams) % self.lanes, lanes))
         for its_epoch, its_number in new:
-            turns = np.arange(its_number * self.piece, (its_number + 1) * self.piece)
-            places = (self.starts[streams, None] + turns)[turns < self.lengths[streams, None]]
+            depths = np.arange(its_number * self.piece, (its_number + 1) * self.piece)
+            places = (self.starts[streams, None] + depths)[depths < self.lengths[streams, None]]
             key = make_key("shard-local", self.setting.seed, its_epoch)
             prefetching.on_this_host(self.data._reader, self._samples(key, places).tolist())
 

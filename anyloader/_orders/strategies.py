@@ -9,7 +9,7 @@ import numpy as np
 
 from anyloader._core.errors import check_choice, check_integer
 from anyloader._core.randomness import make_key
-from anyloader._core.registry import Entry, Registry
+from anyloader._core.registry import Registered, Registry
 from anyloader._orders.shares import Shares, arrange, by_name
 
 
@@ -32,8 +32,8 @@ class Menu(NamedTuple):
     """
 
     names: Sequence[str]
-    batches: np.ndarray  # How often each dataset can be chosen before it runs out.
-    steps: int  # In each epoch of an endless strategy.
+    batches: np.ndarray
+    steps: int
     seed: int
     shuffle: bool
 
@@ -58,8 +58,6 @@ class Strategy(ABC):
         ['b', 'a']
     """
 
-    # An endless one makes `menu.steps` choices in each epoch, and a dataset that runs out starts
-    # again. Any other chooses each dataset at most `menu.batches` times.
     endless: ClassVar[bool] = True
 
     @abstractmethod
@@ -170,7 +168,7 @@ _BUILT_IN = {
 STRATEGIES = Registry("strategy", "anyloader.strategies", lambda: _BUILT_IN)
 
 
-def register_strategy(name: str) -> Callable[[Entry], Entry]:
+def register_strategy(name: str) -> Callable[[Registered], Registered]:
     """A decorator that gives a subclass of `Strategy` a name, for `mix_batches` and for configs.
 
     Args:

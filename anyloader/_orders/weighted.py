@@ -20,7 +20,7 @@ _GOLDEN = 0x9E3779B97F4A7C15  # The golden ratio of 2**64. Its multiples spread 
 
 
 class SystematicSampling(Blocked):
-    """Systematic sampling: `length` evenly spaced teeth over the weights, laid end to end.
+    """Systematic sampling: `length` evenly spaced points over the weights, laid end to end.
 
     So a sample comes within one of its expected number of times in every epoch, and so does any
     stretch of `rows`, the order in which they are laid. The comb moves from epoch to epoch.
@@ -41,11 +41,11 @@ class SystematicSampling(Blocked):
     def block(self, epoch: int, start: int, stop: int) -> np.ndarray:
         seed = self.setting.seed
         shift = (make_key("comb", seed) + epoch * _GOLDEN) % 2**64 / 2**64
-        teeth = permute_range(make_key("teeth", seed, epoch), self.length, start, stop)
+        points = permute_range(make_key("teeth", seed, epoch), self.length, start, stop)
         # A search in ascending order stays in the processor's cache.
-        ascending = np.argsort(teeth)
-        teeth[ascending] = self._under(teeth[ascending] + shift)
-        return teeth
+        ascending = np.argsort(points)
+        points[ascending] = self._under(points[ascending] + shift)
+        return points
 
     def substitute(self, index: int, rng: Rng) -> int:
         return int(self._under(rng.random() * self.length))
@@ -93,8 +93,7 @@ class Weighted:
         if (wrong := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))).size:
             raise ValueError(
                 f"The weight of {data._reader.describe(int(wrong[0]))} is {weights[wrong[0]]}. "
-                "Weights "
-                "must be numbers from 0 up."
+                "Weights must be numbers from 0 up."
             )
         if not weights.any():
             raise ValueError("Weighted needs a sample whose weight is above 0.")

@@ -87,7 +87,7 @@ def retrieval(
         columns = ["image", "caption", "image_id"]
         rows = table(train_files, image_root, columns=columns, types={"image_id": str})
         splits["train"] = (
-            Dataset(_Numbered(rows))
+            Dataset(_NumberedImages(rows))
             .rename(caption="text")
             .map(train_transform, clean, replace(encode, padding=padding))
             .rename(image="images")
@@ -110,7 +110,7 @@ def retrieval(
     )
 
 
-class _Numbered(View):
+class _NumberedImages(View):
     """A table whose `image_id` becomes `idx`: 0, 1, ... by first appearance."""
 
     def __init__(self, rows: Dataset) -> None:

@@ -19,7 +19,7 @@ from anyloader.transforms._image.geometric import Geometry, Size, Sized, as_size
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _ImageNetSettings:
     """The first six are the keys of a timm model's data config."""
 
     input_size: Size = 224
@@ -106,10 +106,10 @@ class _Settings:
         return [T.RandomChoice(mixers) if mixers else T.OneHot(classes, self.label_smoothing)]
 
 
-_DEIT = _Settings(interpolation="bicubic", mixup_alpha=0.8, cutmix_alpha=1.0, repeats=3)
+_DEIT = _ImageNetSettings(interpolation="bicubic", mixup_alpha=0.8, cutmix_alpha=1.0, repeats=3)
 _STYLES = {
-    "torchvision": _Settings(),
-    "torchvision_v2": _Settings(
+    "torchvision": _ImageNetSettings(),
+    "torchvision_v2": _ImageNetSettings(
         crop_pct=0.965,
         train_size=176,
         auto_augment="ta_wide",
@@ -161,7 +161,7 @@ def imagenet(
         ((6, 3, 224, 224), (6, 3))
     """
     check_choice("style", style, _STYLES)
-    known = [each.name for each in fields(_Settings)]
+    known = [each.name for each in fields(_ImageNetSettings)]
     given = check_keys({**(data_config or {}), **settings}, known, "The imagenet recipe")
     chosen = replace(_STYLES[style], **given)
     train_transform, eval_transform = chosen.training(), chosen.evaluation()

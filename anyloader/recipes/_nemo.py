@@ -14,7 +14,7 @@ from anyloader._sources.tar.webdataset import webdataset
 from anyloader._storage import Locations
 from anyloader._text.opening import TokenizerLike
 from anyloader.recipes._megatron import GlobalBatches
-from anyloader.recipes._prompts import Names, Templates, fill, read_names, read_templates
+from anyloader.recipes._prompts import ClassNames, Templates, fill, read_names, read_templates
 from anyloader.recipes._recipe import OwnTransform, Recipe, image_transform
 from anyloader.transforms._fields import Rename
 from anyloader.transforms._image.geometric import Size, as_size
@@ -36,7 +36,7 @@ def clip(
     consumed_samples: int = 0,
     drop_last: bool = True,
     zero_shot_root: str | os.PathLike[str] | None = None,
-    class_names: Names | None = None,
+    class_names: ClassNames | None = None,
     templates: Templates | None = None,
     train_transform: OwnTransform = None,
     eval_transform: OwnTransform = None,

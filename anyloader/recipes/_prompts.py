@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-Names = str | os.PathLike[str] | Iterable[str] | Mapping[str, str]
+ClassNames = str | os.PathLike[str] | Iterable[str] | Mapping[str, str]
 Templates = str | os.PathLike[str] | Iterable[str | Callable[[str], str]]
 
 _PLACE = re.compile(r"\{\w*\}")
 
 
-def read_names(given: Names, folders: Sequence[str] | None) -> list[str]:
+def read_names(given: ClassNames, folders: Sequence[str] | None) -> list[str]:
     """The class names in the order of labels. A mapping gives the name of each folder."""
     names, where = _read(given, "class_names")
     if isinstance(names, Mapping):

@@ -24,7 +24,7 @@ _MODELS = ("timesformer", "slowfast", "c2d", "i3d", "slow", "x3d")
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _VideoSettings:
     """The keyword arguments that the three recipes share."""
 
     model: str = "timesformer"
@@ -58,7 +58,7 @@ class _Settings:
     @classmethod
     def of(
         cls, recipe: Callable[..., Recipe], options: dict[str, Any], **defaults: Any
-    ) -> "_Settings":
+    ) -> "_VideoSettings":
         own = inspect.getfullargspec(recipe)
         known = [*own.args, *own.kwonlyargs, *(each.name for each in fields(cls))]
         for name in options.keys() - known:
@@ -170,7 +170,7 @@ def kinetics(
         >>> al.Loader(recipe.train).batch_at(0)["video"].shape
         (2, 3, 4, 224, 224)
     """
-    settings = _Settings.of(kinetics, options)
+    settings = _VideoSettings.of(kinetics, options)
     train, val, test = (
         None if path is None else video_list(path, root, classes, separator=separator, columns=())
         for path in _found(data_dir, "train.csv", "val.csv", "test.csv")
@@ -221,7 +221,7 @@ def something_something(
         >>> al.recipes.something_something("ssv2", frames=4).val[0]["video"].shape
         (3, 4, 224, 224)
     """
-    settings = _Settings.of(something_something, options, flip=False, inverse_jitter=True)
+    settings = _VideoSettings.of(something_something, options, flip=False, inverse_jitter=True)
     stem = join(resolve(data_dir), "something-something-v2")
 
     def split(name: str, frames: str | None) -> Dataset | None:
@@ -290,7 +290,7 @@ def ava(
     if train_frames is None and val_frames is None:
         raise ValueError("Give train_frames, val_frames or both.")
     usual = {"model": "slowfast", "frames": 32, "alpha": 4, "test_global_batch_size": 1}
-    settings = _Settings.of(ava, options, inverse_jitter=True, **usual)
+    settings = _VideoSettings.of(ava, options, inverse_jitter=True, **usual)
     names: dict[str, list[str]] = {}
 
     def split(name: str, frames: Files, spatial: list[T.Transform], **given: Any) -> Dataset | None:

@@ -43,11 +43,11 @@ class Setting:
         12 7 4
     """
 
-    size: int  # len(data)
+    size: int
     shuffle: bool
     seed: int
     batching: Batching
-    processes: int = 1  # Only to turn a size per process into a global one.
+    processes: int = 1
     workers: Workers | None = None
 
 

@@ -9,7 +9,7 @@ import torch
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader._batch.columns import Columns
+from anyloader._batch.columns import ColumnReader
 from anyloader._core.randomness import Rng, RowsRng
 from anyloader.adapters.torch import DataLoader
 from tests.helpers import assert_same, encode, picture
@@ -18,13 +18,13 @@ from tests.helpers import assert_same, encode, picture
 @pytest.fixture
 def stacked(monkeypatch):
     """The batches whose images went as one `ImageBatch`."""
-    batches, make = [], Columns._with_images
+    batches, make = [], ColumnReader._with_images
 
     def recording(*arguments):
         batches.append(make(*arguments))
         return batches[-1]
 
-    monkeypatch.setattr(Columns, "_with_images", recording)
+    monkeypatch.setattr(ColumnReader, "_with_images", recording)
     return batches
 
 
@@ -65,7 +65,8 @@ def test_any_pipeline_gives_the_bytes_of_the_usual_way(seed):
         data = al.from_arrays(columns).subset(slice(1, None)).map(*steps)
         usual = one_at_a_time(columns).subset(slice(1, None)).map(*steps)
         assert (
-            Columns.choose(data._reader).images == "image" and Columns.choose(usual._reader).files
+            ColumnReader.choose(data._reader).images == "image"
+            and ColumnReader.choose(usual._reader).files
         )
         options = {"seed": seed, "num_workers": 0, "last_batch": "pad", "rank": 1, "world_size": 2}
         expected = list(al.Loader(usual, 6, True, **options))
@@ -85,7 +86,7 @@ def small_files(root, odd=None):
 
 def by_rows(monkeypatch, data, *arguments, **options):
     with monkeypatch.context() as patch:
-        patch.setattr(Columns, "choose", lambda data: None)
+        patch.setattr(ColumnReader, "choose", lambda data: None)
         return list(al.Loader(data, *arguments, **options))
 
 

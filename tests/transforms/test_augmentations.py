@@ -20,7 +20,7 @@ from anyloader._core.randomness import Rng
 from anyloader._media.pixels import Box, Pixels, as_pixels
 from anyloader._media.unnormalized import Unnormalized
 from anyloader.transforms._image.auto_augment import OPERATIONS, Operation
-from anyloader.transforms._image.erasing import Patch
+from anyloader.transforms._image.erasing import Erasure
 from tests.helpers import picture, run_script
 
 NORMALIZE = T.Normalize(T.IMAGENET_MEAN, T.IMAGENET_STD)
@@ -264,7 +264,7 @@ def test_erasing_equals_torchvisions_anywhere_in_the_pipeline(before, value):
     before = [NORMALIZE, T.ChannelsFirst()] if before == "both" else before
     pending = T.Compose(before).transform({"image": Pixels.from_array(picture(20, 30))}, Rng(0))
     image = pending["image"]
-    found = T.RandomErasing(value=value).apply(image, Patch(Box(3, 4, 5, 6), 0)).render()
+    found = T.RandomErasing(value=value).apply(image, Erasure(Box(3, 4, 5, 6), 0)).render()
     axis = 0 if image._planar else -1
     given = torch.from_numpy(np.moveaxis(image.render(), axis, 0))
     expected = F.erase(given, 3, 4, 5, 6, torch.tensor(value).reshape(-1, 1, 1))
@@ -272,7 +272,7 @@ def test_erasing_equals_torchvisions_anywhere_in_the_pipeline(before, value):
 
 
 def test_erasing_noise_is_normal_in_floats_and_uniform_in_bytes():
-    eraser, patch = T.RandomErasing(value="random"), Patch(Box(0, 0, 60, 60), 5)
+    eraser, patch = T.RandomErasing(value="random"), Erasure(Box(0, 0, 60, 60), 5)
     floats = applied(eraser, np.zeros((60, 60, 3), np.float32), patch)
     levels = applied(eraser, np.zeros((60, 60, 3), np.uint8), patch)
     assert np.allclose([floats.mean(), floats.std()], [0, 1], atol=0.04)

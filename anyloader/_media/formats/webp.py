@@ -47,7 +47,7 @@ class _Output(ctypes.Structure):
     )
 
 
-class _Config(ctypes.Structure):
+class _DecoderConfig(ctypes.Structure):
     """`WebPDecoderConfig`."""
 
     _fields_ = (
@@ -82,7 +82,7 @@ class Webp(ImageReader):
         height = min(box.top + box.height + _CHROMA_REACH, self.height) - top
         width = min(box.left + box.width + _CHROMA_REACH, self.width) - left
         pixels = np.empty((height, width, self.channels), np.uint8)
-        config = _Config(use_cropping=True, crop=(left, top, width, height))
+        config = _DecoderConfig(use_cropping=True, crop=(left, top, width, height))
         output = config.output
         output.mode, output.is_external_memory = _MODES[self.channels], True
         output.pixels, output.size = pixels.ctypes.data, pixels.size
@@ -112,7 +112,7 @@ def _library() -> ctypes.CDLL:
     from PIL import _webp
 
     library = ctypes.CDLL(_webp.__file__)  # Its symbols include those of what it is linked to.
-    library.WebPDecode.argtypes = c_char_p, c_size_t, ctypes.POINTER(_Config)
+    library.WebPDecode.argtypes = c_char_p, c_size_t, ctypes.POINTER(_DecoderConfig)
     library.WebPGetFeaturesInternal.argtypes = c_char_p, c_size_t, ctypes.POINTER(_Features), c_int
     return library
 

@@ -9,13 +9,13 @@ import re
 import simplejpeg
 
 from anyloader._media.jpeg.decode import is_sound
-from anyloader._media.jpeg.header import Header
+from anyloader._media.jpeg.header import JpegHeader
 
 _SPARE_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
 _AFTER_CODES = (*range(0xD0, 0xD8), 0xD9)  # The restart markers, and the end of the image.
 
 
-def find_damage(data: bytes, header: Header | None) -> str | None:
+def find_damage(data: bytes, header: JpegHeader | None) -> str | None:
     """What is wrong with the coded data: "" if nothing, and None if only Pillow can tell."""
     if (header and is_sound(data, header)) or not (complaint := _complaint(data)):
         return ""
@@ -40,7 +40,7 @@ def _complaint(data: bytes) -> str:
     return ""
 
 
-def _with_plain_header(data: bytes, header: Header) -> bytes:
+def _with_plain_header(data: bytes, header: JpegHeader) -> bytes:
     """libjpeg tells only its first complaint, so a harmless one would hide any damage."""
     kept = (data[start - 4 : stop] for marker, start, stop in header.segments if marker < 0xE0)
     head = b"".join([data[:2], *kept])

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import simplejpeg
 
-from anyloader._media.jpeg.header import Header
+from anyloader._media.jpeg.header import JpegHeader
 from anyloader._media.pixels import Across, Box
 
 
-def decode(data: bytes, header: Header, box: Box) -> np.ndarray | None:
+def decode(data: bytes, header: JpegHeader, box: Box) -> np.ndarray | None:
     """The RGB pixels under `box`, as stored. None leaves an unusual file to Pillow."""
     if not header.progressive and (pixels := decode_baseline(data, box)) is not None:
         return pixels
@@ -33,7 +33,7 @@ def decode_baseline(data: bytes, box: Box, across: Across | None = None) -> np.n
     return _units().decode_box(data, box, across)
 
 
-def is_sound(data: bytes, header: Header, box: Box | None = None) -> bool:
+def is_sound(data: bytes, header: JpegHeader, box: Box | None = None) -> bool:
     """Whether our own decoder takes the file, and finds its codes in order: all, or up to `box`."""
     box = box or Box(0, 0, header.height, header.width)
     return not header.progressive and _units().check_box(data, box)

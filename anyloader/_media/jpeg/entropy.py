@@ -18,7 +18,7 @@ from anyloader._core.jit import helper
 from anyloader._media.jpeg import workspace as ws
 from anyloader._media.jpeg.tables import MAX_SHORT_BITS
 from anyloader._media.kernels.memory import get64, put64
-from anyloader._media.kernels.vectors import Code, Value, Variable, operation
+from anyloader._media.kernels.vectors import Code, Register, Value, operation
 
 _SIDE_BY_SIDE = 2  # Lanes whose steps alternate. More would not fit into the registers.
 _STEPS_PER_LOAD = 57 // MAX_SHORT_BITS
@@ -31,12 +31,12 @@ def _peek(bit: Value) -> Value:
     return bit.shift_down(3).load(64).call("bswap") << (bit & 7)
 
 
-class _Lane:
+class _HuffmanLane:
     """Writes the instructions of one lane."""
 
     def __init__(self, bit: Value, state: Value) -> None:
-        self.bit, self.state = Variable(bit), Variable(state)
-        self._word, self._table = Variable(bit), Variable((state + ws.TABLE_OF).load(64))
+        self.bit, self.state = Register(bit), Register(state)
+        self._word, self._table = Register(bit), Register((state + ws.TABLE_OF).load(64))
 
     def load(self) -> None:
         """Prepare for up to _STEPS_PER_LOAD steps."""
@@ -76,7 +76,7 @@ class _Lane:
 def _burst(code: Code, checkpoint: Value, tokens: Value, end: Value) -> None:
     """Take every lane BURST symbols on from one checkpoint, and write the next."""
     starts = [checkpoint + 16 * lane for lane in range(ws.LANES)]
-    lanes = [_Lane(at.load(64).at_most(end), (at + 8).load(64)) for at in starts]
+    lanes = [_HuffmanLane(at.load(64).at_most(end), (at + 8).load(64)) for at in starts]
     with code.loop(4 * ws.BURST, 4 * _STEPS_PER_LOAD) as at:
         for first in range(0, ws.LANES, _SIDE_BY_SIDE):
             numbers = range(first, min(first + _SIDE_BY_SIDE, ws.LANES))
@@ -93,7 +93,7 @@ def _burst(code: Code, checkpoint: Value, tokens: Value, end: Value) -> None:
 @operation
 def _steps_until(code: Code, goal: Value, checkpoint: Value, tokens: Value) -> Value:
     """Move one checkpoint on to `goal`, or by MAX_TOKENS. Returns the end of its tokens."""
-    lane, token = _Lane(checkpoint.load(64), (checkpoint + 8).load(64)), Variable(tokens)
+    lane, token = _HuffmanLane(checkpoint.load(64), (checkpoint + 8).load(64)), Register(tokens)
     with code.repeat() as until:
         lane.load()
         lane.step(token.value)

@@ -11,7 +11,7 @@ _WORTH_KEEPING = 4096  # Bytes of a header.
 _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')
 
 
-class Header(NamedTuple):
+class JpegHeader(NamedTuple):
     height: int
     width: int
     orientation: int
@@ -22,10 +22,10 @@ class Header(NamedTuple):
     segments: list[tuple[int, int, int]]  # The marker, start and end of each one's content.
 
 
-_latest: tuple[bytes, Header | None] = b"\0", None
+_latest: tuple[bytes, JpegHeader | None] = b"\0", None
 
 
-def read_header(data: bytes) -> Header | None:
+def read_header(data: bytes) -> JpegHeader | None:
     """The header of an 8-bit grey or colour JPEG. None leaves the file to Pillow."""
     global _latest
     if data[:2] != b"\xff\xd8":
@@ -38,7 +38,7 @@ def read_header(data: bytes) -> Header | None:
     return header
 
 
-def _parse(data: bytes) -> Header | None:
+def _parse(data: bytes) -> JpegHeader | None:
     at, frame_at, kind, exif, xmp = 2, 0, 0, 0, 0
     segments = []
     try:
@@ -64,7 +64,7 @@ def _parse(data: bytes) -> Header | None:
     listed = data[frame_at + 5 : frame_at + 5 + 3 * components]
     if bits != 8 or len(listed) not in (3, 9) or not height or not width:
         return None
-    return Header(
+    return JpegHeader(
         height, width, exif or xmp or 1, kind == _PROGRESSIVE, frame_at, at, listed, segments
     )
 
@@ -85,7 +85,7 @@ def _exif_orientation(tiff: bytes) -> int:
     return 0
 
 
-def is_whole(data: bytes, header: Header) -> bool:
+def is_whole(data: bytes, header: JpegHeader) -> bool:
     """Whether the end marker is there. Cameras may append more after it."""
     if len(data) > header.scan_at and data[-2:] == b"\xff\xd9":
         return True

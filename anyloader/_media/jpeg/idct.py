@@ -4,7 +4,7 @@ Each segment of a vector holds one row of a block, so several blocks are transfo
 """
 
 from anyloader._media.jpeg import workspace as ws
-from anyloader._media.kernels.vectors import Code, Value, Variable, operation
+from anyloader._media.kernels.vectors import Code, Register, Value, operation
 
 # libjpeg's 13-bit factors, multiplied out: what coefficients 1, 3, 5 and 7 add to samples 0 to 3.
 _ODD = (
@@ -51,7 +51,7 @@ def inverse_dct(
     """
     blocks, elements = code.width // 16, code.width // 2
     zero = code.constant(0, 16, elements)
-    excess = Variable(zero)
+    excess = Register(zero)
 
     def for_each_block(offset: int) -> Value:
         return (quantiser + offset).load(16, 8).pick(list(range(8)) * blocks)

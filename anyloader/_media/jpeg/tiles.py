@@ -9,7 +9,7 @@ import simplejpeg
 
 from anyloader._core.limits import MAX_PIXELS
 from anyloader._media.jpeg.decode import is_sound
-from anyloader._media.jpeg.header import Header, is_whole, read_header
+from anyloader._media.jpeg.header import JpegHeader, is_whole, read_header
 
 INSTALL_JPEGTRAN = (
     "apt install libjpeg-turbo-progs (Debian, Ubuntu), dnf install libjpeg-turbo-utils, "
@@ -47,19 +47,19 @@ def tiled(data: bytes, spare_bytes: float, jpegtran: str | None = None) -> bytes
     return _with_restarts(data, header, interval) or data
 
 
-def restart_interval(data: bytes, header: Header) -> int:
+def restart_interval(data: bytes, header: JpegHeader) -> int:
     """The units between restart markers, or 0. A unit is what JPEG calls an MCU."""
     found = [data[start:stop] for marker, start, stop in header.segments if marker == _RESTARTS]
     return int.from_bytes(found[-1]) if found else 0
 
 
-def unit_size(header: Header) -> tuple[int, int]:
+def unit_size(header: JpegHeader) -> tuple[int, int]:
     """The height and width of a unit, in pixels."""
     factors = header.components[1::3] if len(header.components) > 3 else b"\x11"
     return 8 * max(each & 15 for each in factors), 8 * max(each >> 4 for each in factors)
 
 
-def _with_restarts(data: bytes, header: Header, interval: int) -> bytes | None:
+def _with_restarts(data: bytes, header: JpegHeader, interval: int) -> bytes | None:
     """A sound file with a restart every `interval` units. None if its tables cannot code that."""
     from anyloader._media.jpeg.encode import recode_scan
 
@@ -94,7 +94,7 @@ def _same_picture(first: bytes, second: bytes) -> bool:
     return np.array_equal(*pictures)
 
 
-def _interval(header: Header, spare_bytes: float) -> int:
+def _interval(header: JpegHeader, spare_bytes: float) -> int:
     """The units in a tile, which must divide a row. 0 if the file is better left alone."""
     tall, wide = unit_size(header)
     if not tall or not wide or min(header.height, header.width) <= 64:

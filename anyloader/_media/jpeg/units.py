@@ -15,7 +15,7 @@ from anyloader._media.jpeg.samples import finish_row, start_samples, transform_g
 from anyloader._media.jpeg.stream import next_interval, prepare_stream
 from anyloader._media.kernels.memory import get8, get16, get32, put16
 from anyloader._media.kernels.resize import across_table
-from anyloader._media.kernels.vectors import WIDEST, Code, Value, Variable, operation
+from anyloader._media.kernels.vectors import WIDEST, Code, Register, Value, operation
 from anyloader._media.pixels import Across, Box
 
 _BYTE, _NO_TABLE = np.dtype(np.uint8), np.empty((0, 0, 0), np.int32)
@@ -28,11 +28,11 @@ def _find_marks(code: Code, first: Value, stop: Value, marks: Value) -> Value:
 
     Returns the address after the list. Offsets are written six at a time, to save branches.
     """
-    out = Variable(marks)
+    out = Register(marks)
     with code.loop(stop - first, 256) as at:
         found = ((first + at).load(32, 64) & (ws.ROW_BYTES - 1)).compare("==", 0).mask()
         beyond = (at + 256 - (stop - first)).at_least(0) >> 2
-        bits = Variable(found & code.constant(-1).shift_down(beyond))
+        bits = Register(found & code.constant(-1).shift_down(beyond))
         size = bits.value.call("ctpop") * 4
         with code.loop(size.at_least(1), 24) as written:
             for i in range(6):
@@ -46,7 +46,7 @@ def _find_marks(code: Code, first: Value, stop: Value, marks: Value) -> Value:
 @operation
 def _scatter(code: Code, work: Value, first: Value, stop: Value, start: Value) -> Value:
     """Put each token's value in its place. `start` and the result are the current unit's place."""
-    unit, places = Variable(start), work + ws.PLACE_OF
+    unit, places = Register(start), work + ws.PLACE_OF
 
     def put(token: Value) -> None:
         place = places + token.load(16).to(64)

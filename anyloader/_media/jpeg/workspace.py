@@ -57,7 +57,8 @@ def _region(size: int) -> int:
     return start
 
 
-STATES = _region(PLACE_OF + (ERROR_ROW + 1) * ROW_BYTES)  # First, so that a tag is an offset.
+# The states come first, so that the tag of a state is also its offset in the block.
+_region(PLACE_OF + (ERROR_ROW + 1) * ROW_BYTES)
 JOB = _region(512)
 COMPONENTS = _region(512)
 QUANTISERS = _region(3 * QUANTISER_BYTES)

@@ -184,7 +184,7 @@ class Value:
         return builder.bitcast(builder.gep(start, [base.type(offset)]), kind.as_pointer())
 
 
-class Variable:
+class Register:
     """A `Value` that a loop or a branch changes."""
 
     def __init__(self, first: Value) -> None:

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 from anyloader._core.jit import contiguous, kernel, strided
 from anyloader._media.kernels.memory import copy_bytes, keep_alive
 
-Matrix = tuple[float, float, float, float, float, float]
+_Coefficients = tuple[float, float, float, float, float, float]
 
 _BITS = 32  # Of a position's fraction.
 _PHASE_BITS = 10  # Of that fraction, which choose the weights.
@@ -104,7 +104,7 @@ def _with_margin(frame: np.ndarray) -> np.ndarray:
 
 
 @kernel((contiguous(uint8, 4), types.UniTuple(float64, 6), int64, strided(uint8, 1)))
-def warp(frames: np.ndarray, matrix: Matrix, radius: int, fill: np.ndarray) -> np.ndarray:
+def warp(frames: np.ndarray, matrix: _Coefficients, radius: int, fill: np.ndarray) -> np.ndarray:
     """Warp by nearest neighbour (radius 0, any C), bilinearly (1) or bicubically (2).
 
     `fill` is the C bytes of a pixel whose centre falls outside the source.

@@ -34,7 +34,7 @@ class VideoBytes:
         """The container and its main video stream. Everything is closed on the way out."""
         data = self.data
         with open_file(data) if isinstance(data, str) else io.BytesIO(data) as whole:
-            file = _Window(whole, self.offset, self.size)
+            file = _FilePart(whole, self.offset, self.size)
             if (declared := _declared_size(file)) > self.size:
                 problem = f"the video is truncated: it has {self.size:,} of {declared:,} bytes"
                 raise bad_sample(self.origin, problem)
@@ -77,7 +77,7 @@ def demux(container: Any, stream: Any) -> Iterator[Any]:
     return (packet for packet in container.demux(stream) if packet.size)
 
 
-class _Window:
+class _FilePart:
     """A part of a file, as a file."""
 
     def __init__(self, file: Any, offset: int, size: int) -> None:
@@ -99,7 +99,7 @@ class _Window:
         return self._position
 
 
-def _declared_size(file: _Window) -> int:
+def _declared_size(file: _FilePart) -> int:
     """How long an MP4, AVI or Matroska file says it is, or 0.
 
     FFmpeg takes a file that was cut short for a shorter video. Frame counts cannot tell either,

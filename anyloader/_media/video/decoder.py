@@ -21,7 +21,7 @@ from anyloader._media.video.container import VideoBytes, av, demux
 from anyloader._media.video.timeline import NO_TIME, Timeline
 from anyloader._storage.index import DependOn, Index, cached_index
 
-Frames = Generator[tuple[int, Any], None, None]  # Each frame's number, and PyAV's frame.
+NumberedFrames = Generator[tuple[int, Any], None, None]  # Each frame's number, and PyAV's frame.
 Packets = Callable[[int, int], Sequence[Any] | Iterator[Any]]  # From a start up to a stop.
 
 _INTRA = av.video.frame.PictureType.I
@@ -55,7 +55,7 @@ class Decoder:
         self.timeline = Timeline(index or build(lambda _: None))
         self._convert = RgbConverter(self.timeline.height, self.timeline.width)
 
-    def select(self, numbers: list[int]) -> Frames:
+    def select(self, numbers: list[int]) -> NumberedFrames:
         """The frames with these numbers, which rise."""
         done = 0
         with suppress(_Surprise, av.FFmpegError), closing(self._seek(numbers)) as frames:
@@ -68,7 +68,7 @@ class Decoder:
                     if number in wanted:
                         yield number, frame
 
-    def sequence(self) -> Frames:
+    def sequence(self) -> NumberedFrames:
         """Every frame, from a decoder of its own."""
         encoded, count, number = self._encoded, len(self.timeline.ticks), 0
         with encoded.open() as (container, stream), encoded.reporting():

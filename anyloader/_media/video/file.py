@@ -20,8 +20,15 @@ _IN_MEMORY_BYTES = 1 << 24
 _REMEMBERED_BYTES = 1 << 28
 _ROUNDING = 0.001  # In seconds: containers and annotations round times to milliseconds.
 
-# The video that this thread opened last. The views and crops of a test come one after another.
-_recent = threading.local()
+
+class _RecentVideo(threading.local):
+    """The video that this thread opened last. A test takes several views of one in a row."""
+
+    key: object = None
+    file: Any = None
+
+
+_recent = _RecentVideo()
 
 
 class _Clip(NamedTuple):
@@ -51,7 +58,7 @@ class VideoFile:
         self._decoder = Decoder(VideoBytes(source, origin, offset, size), place, keep)
         self.timeline = timeline = self._decoder.timeline
         self._stored = timeline.height, timeline.width
-        self.size = self._stored[::-1] if timeline.transposed else self._stored
+        self.size = timeline.orientation.upright_size(*self._stored)
         self._whole = Box(0, 0, *self._stored)
         self._last: _Clip | None = None
         self._coming: Iterator[tuple[int, Any]] = iter(())
@@ -73,7 +80,7 @@ class VideoFile:
     def frames(self) -> Iterator[np.ndarray]:
         """Every frame in turn, as upright uint8 (H, W, 3), in the memory of one."""
         for _, frame in self._decoder.sequence():
-            yield self._upright(self._decoder.to_rgb(frame, self._whole))
+            yield self.timeline.orientation.upright(self._decoder.to_rgb(frame, self._whole))
 
     def verify(self) -> None:
         """Decode every frame, which finds damage that a clip may never reach."""
@@ -96,15 +103,16 @@ class VideoFile:
         del last
         check_clip_size(self.origin, len(numbers), *self._stored)
         frames = self._frames(set(numbers), upcoming)
+        stored = self.timeline.orientation.stored_box(box, self.size)
         try:
             if len(numbers) * self.size[0] * self.size[1] * 3 > _REMEMBERED_BYTES:
-                return self._convert(numbers, frames, self._as_stored(box))
+                return self._convert(numbers, frames, stored)
             if upcoming:  # The views of a test, which has several crops of each.
                 rgb = self._convert(numbers, frames, self._whole)
                 self._last = _Clip(numbers, [], rgb)
                 return box.cut(rgb)
             self._last = _Clip(numbers, list(frames), None)
-            return self._convert(numbers, self._last.decoded, self._as_stored(box))
+            return self._convert(numbers, self._last.decoded, stored)
         except BaseException:
             self._forget()
             raise
@@ -118,7 +126,7 @@ class VideoFile:
             places.setdefault(number, []).append(place)
         for number, frame in frames:
             out[places[number]] = self._decoder.to_rgb(frame, stored)
-        return self._upright(out)
+        return self.timeline.orientation.upright(out)
 
     def _frames(self, wanted: set[int], upcoming: Sequence[int]) -> Iterator[tuple[int, Any]]:
         first = min(wanted)
@@ -142,21 +150,6 @@ class VideoFile:
 
     def _forget(self) -> None:
         self._coming, self._promised, self._held = iter(()), set(), {}
-
-    def _as_stored(self, box: Box) -> Box:
-        """Where a box of the upright frame lies in the stored one."""
-        timeline, (top, left, height, width) = self.timeline, box
-        top = self.size[0] - top - height if timeline.upside_down else top
-        left = self.size[1] - left - width if timeline.mirrored else left
-        return (
-            Box(left, top, width, height) if timeline.transposed else Box(top, left, height, width)
-        )
-
-    def _upright(self, pixels: np.ndarray) -> np.ndarray:
-        timeline = self.timeline
-        pixels = pixels.swapaxes(-3, -2) if timeline.transposed else pixels
-        down, across = -1 if timeline.upside_down else 1, -1 if timeline.mirrored else 1
-        return pixels[..., ::down, ::across, :]
 
 
 class VideoClip(PixelSource):
@@ -249,7 +242,7 @@ def open_video(
         raise bad_sample(origin, error.strerror or "there is no such file") from None
     extent = extent or (0, version[-1])
     key = os.getpid(), origin, extent, version, data
-    if getattr(_recent, "key", None) != key:
+    if _recent.key != key:
         _recent.key = _recent.file = None
         _recent.file = VideoFile(data, origin, extent, version)
         _recent.key = key

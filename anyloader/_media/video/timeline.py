@@ -10,6 +10,7 @@ import numpy as np
 
 from anyloader._core.errors import bad_sample
 from anyloader._core.limits import MAX_FRAMES, MAX_PIXELS
+from anyloader._media.orientation import Orientation
 from anyloader._media.video.container import VideoBytes, demux
 from anyloader._storage.index import Index
 
@@ -38,7 +39,7 @@ class Timeline:
         self.seek_times, self.positions = arrays["seek_times"], arrays["positions"]
         self.tick, self.rate = Fraction(*notes["tick"]), Fraction(*notes["rate"])
         self.height, self.width = notes["size"]  # As stored.
-        self.transposed, self.upside_down, self.mirrored = notes["turn"]  # Applied in that order.
+        self.orientation = Orientation(*notes["turn"])
         # Whether the times show frames stored in the order of display, which could be false.
         self.assumes_no_reordering = notes["assumes_no_reordering"]
 
@@ -187,7 +188,7 @@ def _index(
         "tick": tick.as_integer_ratio(),
         "rate": rate.as_integer_ratio(),
         "size": size,
-        "turn": _turn(codec.coded_side_data.get("display_matrix")),
+        "turn": _orientation_of(codec.coded_side_data.get("display_matrix")),
         "assumes_no_reordering": assumes_no_reordering,
     }
     return Index(arrays | {"seek_times": seek_times, "positions": table["position"].copy()}, notes)
@@ -198,7 +199,7 @@ def _fraction(value: Any) -> Fraction | None:
     return Fraction(value.numerator, value.denominator) if usable else None
 
 
-def _turn(matrix: bytes | None) -> tuple[bool, bool, bool]:
+def _orientation_of(matrix: bytes | None) -> tuple[bool, bool, bool]:
     """The quarter turn and mirroring nearest to a display matrix."""
     if matrix is None:
         return False, False, False

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from anyloader._core.trees import Path, map_leaves
-from anyloader._media.unnormalized import Mix, Unnormalized
+from anyloader._media.unnormalized import PendingMix, Unnormalized
 
 Move = Callable[[Any], Any]
 
@@ -94,7 +94,7 @@ def _look_up(images: torch.Tensor, table: torch.Tensor, axis: int, channels: int
     return out
 
 
-def _mix(out: torch.Tensor, mix: Mix, axis: int, move: Move) -> None:
+def _mix(out: torch.Tensor, mix: PendingMix, axis: int, move: Move) -> None:
     """Mix the rows of `out` in place."""
     rows: Any = out.movedim(axis, -1)
     spare = move(as_tensor(mix.spare)).movedim(axis, -1)

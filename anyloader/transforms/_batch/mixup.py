@@ -14,7 +14,7 @@ from anyloader._core.randomness import Rng, make_key
 from anyloader._core.trees import Sample
 from anyloader._media import kernels
 from anyloader._media.pixels import Box, as_pixels, is_float
-from anyloader._media.unnormalized import Mix, Unnormalized
+from anyloader._media.unnormalized import PendingMix, Unnormalized
 from anyloader.transforms._base import Effects, Field, Transform, as_names, require_field
 from anyloader.transforms._batch.labels import check_smoothing, one_hot, smoothed
 from anyloader.transforms._image.targets import Targets, annotations_of, as_map, named_targets
@@ -28,7 +28,7 @@ class Blend(NamedTuple):
     box: Box | None = None
 
 
-class Layout(NamedTuple):
+class ImageAxes(NamedTuple):
     """How the rows of a column lie. A column that is no image has no size."""
 
     size: tuple[int, ...] = ()
@@ -47,16 +47,7 @@ class Partners(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RowMixer(Transform):
-    """Leaves samples alone, and mixes the batch that they end up in.
-
-    Args:
-        alpha: The share that a row keeps of itself is drawn from Beta(alpha, alpha).
-        num_classes: Needed if the labels are class numbers. They become float32 (rows, classes).
-        labels_getter: The field of the labels: "default" is "label", and None mixes none.
-        label_smoothing: The share of each label that is spread evenly over all classes, also in
-            the steps that `RandomApply` leaves unmixed.
-        field: The images to mix. By default that is "image" or "video".
-    """
+    """The base of `MixUp` and `CutMix`. It leaves samples alone, and mixes their batch."""
 
     alpha: float = 1.0
     num_classes: int | None = None
@@ -84,7 +75,7 @@ class RowMixer(Transform):
 
     @abstractmethod
     def _apply(
-        self, name: str, images: np.ndarray, partners: Partners, drawn: Blend, layout: Layout
+        self, name: str, images: np.ndarray, partners: Partners, drawn: Blend, axes: ImageAxes
     ) -> None:
         """Mix the contiguous column `name` in place."""
 
@@ -152,7 +143,7 @@ class MixUp(RowMixer):
         return Blend(self._share(rng))
 
     def _apply(
-        self, name: str, images: np.ndarray, partners: Partners, drawn: Blend, layout: Layout
+        self, name: str, images: np.ndarray, partners: Partners, drawn: Blend, axes: ImageAxes
     ) -> None:
         if images.dtype != np.uint8 and not is_float(images.dtype):
             raise PipelineError(
@@ -160,7 +151,7 @@ class MixUp(RowMixer):
             )
         if images.itemsize == 2:  # Mixed in float32, and rounded once.
             wide, spare = images.astype(np.float32), partners.spare.astype(np.float32)
-            self._apply(name, wide, partners._replace(spare=spare), drawn, layout)
+            self._apply(name, wide, partners._replace(spare=spare), drawn, axes)
             images[...] = wide
             return
         real = np.float64 if images.dtype == np.float64 else np.float32
@@ -202,11 +193,11 @@ class CutMix(RowMixer):
         return Blend(1 - rows * columns / (height * width), Box(top, left, rows, columns))
 
     def _apply(
-        self, name: str, images: np.ndarray, partners: Partners, drawn: Blend, layout: Layout
+        self, name: str, images: np.ndarray, partners: Partners, drawn: Blend, axes: ImageAxes
     ) -> None:
         assert drawn.box is not None
         top, left, height, width = drawn.box
-        channels = (slice(None),) if layout.channels_last else ()
+        channels = (slice(None),) if axes.channels_last else ()
         box: Any = (..., slice(top, top + height), slice(left, left + width), *channels)
         patches, spare = images[box], partners.spare[box]
         for row, at in reversed(list(enumerate(partners.places.tolist()))):
@@ -298,20 +289,20 @@ class Mixing(BatchStage):
         earlier[later] = numbers - len(set_aside)
 
         mixed = {name: mix._column(ours, name) for name in targets}
-        size = _layout(mix, mixed, targets, next(iter(mixed)), None).size
-        layouts = {name: _layout(mix, mixed, targets, name, size) for name in mixed}
+        size = _image_axes(mix, mixed, targets, next(iter(mixed)), None).size
+        axes = {name: _image_axes(mix, mixed, targets, name, size) for name in mixed}
         for name, images in mixed.items():
-            _check_alike(mix, name, images, layouts[name].size == size, theirs.get(name, images))
+            _check_alike(mix, name, images, axes[name].size == size, theirs.get(name, images))
         drawn = mix._draw(rng, size)
         for name, images in mixed.items():
             spare = [
                 images[at] if at < len(rows) else theirs[name][at - len(rows)] for at in set_aside
             ]
             if isinstance(images, Unnormalized):
-                mixed[name] = replace(images, mix=Mix(earlier, np.array(spare), *drawn))
+                mixed[name] = replace(images, mix=PendingMix(earlier, np.array(spare), *drawn))
                 continue
             mixed[name] = images = np.ascontiguousarray(images)
-            mix._apply(name, images, Partners(earlier, np.array(spare)), drawn, layouts[name])
+            mix._apply(name, images, Partners(earlier, np.array(spare)), drawn, axes[name])
         if (label := mix._label_field) is not None:
             own = ours[label]
             labels = np.concatenate([own, mix._soft_labels(theirs, label)]) if theirs else own
@@ -319,16 +310,18 @@ class Mixing(BatchStage):
         return mixed
 
 
-def _layout(mix: RowMixer, columns: Sample, targets: Targets, name: str, size: Any) -> Layout:
+def _image_axes(
+    mix: RowMixer, columns: Sample, targets: Targets, name: str, size: Any
+) -> ImageAxes:
     """Only a mixer that pastes boxes has to know where the height and the width are."""
     if not mix._mixes or columns[name].ndim < 2:
-        return Layout()
+        return ImageAxes()
     user, first, kind = type(mix).__name__, columns[name][0], targets[name]
     if kind in PIXEL_MAPS:
         pixels = as_map(user, name, first, kind, size)
     else:
         pixels = as_pixels(first, f"{user} on {name!r}")
-    return Layout(pixels.size, not (pixels._planar or pixels._flat))
+    return ImageAxes(pixels.size, not (pixels._planar or pixels._flat))
 
 
 def _check_alike(

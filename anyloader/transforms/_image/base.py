@@ -26,7 +26,13 @@ from anyloader.transforms._base import Effects, Field, Transform, as_names, requ
 from anyloader.transforms._image.coordinates import check_corners, swap_sides
 from anyloader.transforms._image.lists import listed_targets, transform_each
 from anyloader.transforms._image.objects import USUAL_PER_BOX, drop_emptied
-from anyloader.transforms._image.targets import Size, Targets, annotations_of, as_map, named_targets
+from anyloader.transforms._image.targets import (
+    HeightWidth,
+    Targets,
+    annotations_of,
+    as_map,
+    named_targets,
+)
 
 
 @dataclass(frozen=True)
@@ -92,11 +98,11 @@ class ImageTransform(Transform):
         """As `apply_to_mask`, for depth and for stacks of masks, where 0 fills any new pixels."""
         return self.apply_to_mask(values, drawn)
 
-    def apply_to_boxes(self, boxes: ArrayLike, drawn: Any, size: Size) -> np.ndarray:
+    def apply_to_boxes(self, boxes: ArrayLike, drawn: Any, size: HeightWidth) -> np.ndarray:
         """The new rows of x1, y1, x2, y2, in an image that had this height and width."""
         raise self._lacks("apply_to_boxes")
 
-    def apply_to_keypoints(self, keypoints: ArrayLike, drawn: Any, size: Size) -> np.ndarray:
+    def apply_to_keypoints(self, keypoints: ArrayLike, drawn: Any, size: HeightWidth) -> np.ndarray:
         """The new (..., 2) x and y, or (..., 3) with visibility, in an image that had this size."""
         raise self._lacks("apply_to_keypoints")
 
@@ -152,7 +158,7 @@ class ImageTransform(Transform):
             drop_emptied(sample, context.kinds, targets, boxes)
         return sample
 
-    def _draw_beside(self, rng: Rng, size: Size, boxes: Any) -> Any:
+    def _draw_beside(self, rng: Rng, size: HeightWidth, boxes: Any) -> Any:
         """As `draw`, for a transform that chooses by the sample's boxes. They may be None."""
         return self.draw(rng, *size)
 
@@ -183,7 +189,7 @@ class ImageTransform(Transform):
     def _check_targets(self, sample: Sample, kinds: FieldKinds) -> None:
         """Raise if it cannot be meant for the fields that `field` names."""
 
-    def _lead(self, sample: Sample, targets: Targets) -> tuple[str, Size]:
+    def _lead(self, sample: Sample, targets: Targets) -> tuple[str, HeightWidth]:
         """The field for whose size the draw is made, and that size."""
         user = type(self).__name__
         for name, kind in targets.items():
@@ -203,7 +209,7 @@ class ImageTransform(Transform):
         return kind in PICTURES or (kind == "depth" and not self.moves_pixels)
 
     def _applied(
-        self, sample: Sample, name: str, kind: Kind, drawn: Any, lead: str, size: Size
+        self, sample: Sample, name: str, kind: Kind, drawn: Any, lead: str, size: HeightWidth
     ) -> Any:
         user = type(self).__name__
         value = require_field(sample, name, user)

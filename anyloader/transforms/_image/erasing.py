@@ -16,7 +16,7 @@ from anyloader._media.pixels import Box, Pixels, is_float
 from anyloader.transforms._image.base import ImageTransform
 
 
-class Patch(NamedTuple):
+class Erasure(NamedTuple):
     box: Box
     noise_key: int
 
@@ -66,7 +66,7 @@ class RandomErasing(ImageTransform):
             raise ValueError(f'value must be numbers or "random", not {self.value!r}.')
         return None
 
-    def draw(self, rng: Rng, height: int, width: int) -> Patch | None:
+    def draw(self, rng: Rng, height: int, width: int) -> Erasure | None:
         flattest, tallest = self.ratio
         for _ in range(10 if rng.random() < self.p else 0):
             area = height * width * rng.uniform(*self.scale)
@@ -74,10 +74,10 @@ class RandomErasing(ImageTransform):
             rows, columns = round(math.sqrt(area * tallness)), round(math.sqrt(area / tallness))
             if rows < height and columns < width:
                 top, left = rng.below(height - rows + 1), rng.below(width - columns + 1)
-                return Patch(Box(top, left, rows, columns), rng.bits())
+                return Erasure(Box(top, left, rows, columns), rng.bits())
         return None
 
-    def apply(self, image: Pixels, drawn: Patch | None) -> Pixels:
+    def apply(self, image: Pixels, drawn: Erasure | None) -> Pixels:
         self._check_fits(image)
         if drawn is None:
             return image

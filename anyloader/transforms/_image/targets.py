@@ -11,7 +11,7 @@ from anyloader._core.trees import PLAIN_TYPES, Sample, is_flat_list
 from anyloader._media.pixels import Pixels, as_pixels
 from anyloader.transforms._base import Names, require_field
 
-Size = tuple[int, int]
+HeightWidth = tuple[int, int]
 Targets = dict[str, Kind]
 # Other libraries' names for boxes. They come in several formats, so none implies a kind.
 _BOX_NAMES = frozenset({"bbox", "bboxes", "box", "bounding_boxes", "gt_bboxes", "gt_boxes"})
@@ -54,7 +54,7 @@ def named_targets(
     return dict(sorted(targets.items(), key=lambda item: item[1] not in PICTURES))
 
 
-def _kind_beside(user: str, name: str, value: Any, size: Size, moves: bool) -> Kind:
+def _kind_beside(user: str, name: str, value: Any, size: HeightWidth, moves: bool) -> Kind:
     """The kind of an undeclared field that is listed after a picture of this size."""
     if not isinstance(value, np.ndarray | Pixels):
         return "boxes" if isinstance(value, list | tuple) else "image"
@@ -84,7 +84,7 @@ def _undecided(user: str, name: str) -> PipelineError:
 
 
 def annotations_of(
-    user: str, targets: Targets, sample: Sample, kinds: FieldKinds, size: Size | None
+    user: str, targets: Targets, sample: Sample, kinds: FieldKinds, size: HeightWidth | None
 ) -> Targets:
     """The other fields that move when `targets` do.
 
@@ -132,7 +132,7 @@ def array_fields(
             yield name, kind, value
 
 
-def _has_size(value: Any, size: Size) -> bool:
+def _has_size(value: Any, size: HeightWidth) -> bool:
     if isinstance(value, list | tuple) and value:
         value = value[0]
     if not isinstance(value, np.ndarray | Pixels):
@@ -162,7 +162,7 @@ def check_fill(user: object, fill: int, mask: Pixels) -> int:
     return fill
 
 
-def as_map(user: str, name: str, value: Any, kind: Kind, size: Size | None) -> Pixels:
+def as_map(user: str, name: str, value: Any, kind: Kind, size: HeightWidth | None) -> Pixels:
     """A mask, a stack of masks or a depth map as `Pixels`. `size` is that of its picture."""
     if isinstance(value, Pixels):
         return value._as_kind(kind)

@@ -17,12 +17,11 @@ from anyloader._media.pixels import FILTER_RADIUS, Box, Pixels
 from anyloader.transforms._image.color import ByteTransform
 from anyloader.transforms._image.coordinates import as_boxes, as_keypoints, hide_outside
 from anyloader.transforms._image.geometric import Interpolation, check_padding, filter_name
-from anyloader.transforms._image.targets import check_fill
+from anyloader.transforms._image.targets import HeightWidth, check_fill
 
 Fill = float | Sequence[float] | None
 # (a, b, c, d, e, f): the point (x, y) of the result shows (ax + by + c, dx + ey + f) of the source.
 Matrix = tuple[float, ...]
-Size = tuple[int, int]
 
 
 class Warping(ByteTransform):
@@ -33,10 +32,10 @@ class Warping(ByteTransform):
     mask_fill: int
 
     @abstractmethod
-    def _matrices(self, drawn: Any, size: Size) -> list[Matrix]:
+    def _matrices(self, drawn: Any, size: HeightWidth) -> list[Matrix]:
         """The warps that a draw makes of an image of this size, in order."""
 
-    def _size_after(self, drawn: Any, size: Size) -> Size:
+    def _size_after(self, drawn: Any, size: HeightWidth) -> HeightWidth:
         return size
 
     def apply_to_mask(self, mask: Pixels, drawn: Any) -> Pixels:
@@ -45,7 +44,7 @@ class Warping(ByteTransform):
     def apply_to_values(self, values: Pixels, drawn: Any) -> Pixels:
         return self._warp_map(values, drawn, 0)
 
-    def apply_to_boxes(self, boxes: Any, drawn: Any, size: Size) -> np.ndarray:
+    def apply_to_boxes(self, boxes: Any, drawn: Any, size: HeightWidth) -> np.ndarray:
         boxes, (height, width) = as_boxes(boxes), self._size_after(drawn, size)
         for matrix in self._matrices(drawn, size):
             x, y = _moved(boxes[:, [0, 2, 0, 2]], boxes[:, [1, 1, 3, 3]], matrix)
@@ -53,7 +52,7 @@ class Warping(ByteTransform):
             boxes = np.stack([x.min(1), y.min(1), x.max(1), y.max(1)], axis=1)
         return boxes
 
-    def apply_to_keypoints(self, keypoints: Any, drawn: Any, size: Size) -> np.ndarray:
+    def apply_to_keypoints(self, keypoints: Any, drawn: Any, size: HeightWidth) -> np.ndarray:
         points = as_keypoints(keypoints)
         for matrix in self._matrices(drawn, size):
             # A keypoint numbers a pixel, whose centre is half a pixel further.
@@ -109,28 +108,28 @@ def _moved(x: np.ndarray, y: np.ndarray, matrix: Matrix) -> tuple[np.ndarray, np
     return (e * x - b * y) / area, (a * y - d * x) / area
 
 
-def _grown_to(image: Pixels, size: Size, fill: Any) -> Pixels:
+def _grown_to(image: Pixels, size: HeightWidth, fill: Any) -> Pixels:
     """The kernel keeps an image's size, so a larger result needs room first."""
     down, across = (max(new - old, 0) for new, old in zip(size, image.size, strict=True))
     return image.pad((0, 0, across, down), fill) if down or across else image
 
 
-def _cut_to(image: Pixels, size: Size) -> Pixels:
+def _cut_to(image: Pixels, size: HeightWidth) -> Pixels:
     return image if image.size == size else image.crop(Box(0, 0, *size))
 
 
 class Warp(NamedTuple):
     matrix: Matrix
-    size: Size
+    size: HeightWidth
 
 
 class _OneWarp(Warping):
     center: Sequence[float] | None
 
-    def _matrices(self, drawn: Warp, size: Size) -> list[Matrix]:
+    def _matrices(self, drawn: Warp, size: HeightWidth) -> list[Matrix]:
         return [drawn.matrix]
 
-    def _size_after(self, drawn: Warp, size: Size) -> Size:
+    def _size_after(self, drawn: Warp, size: HeightWidth) -> HeightWidth:
         return drawn.size
 
     def apply(self, image: Pixels, drawn: Warp) -> Pixels:
@@ -142,7 +141,7 @@ class _OneWarp(Warping):
 
     def _about_centre(
         self,
-        size: Size,
+        size: HeightWidth,
         clockwise: float,
         shift: Sequence[float] = (0, 0),
         scale: float = 1,

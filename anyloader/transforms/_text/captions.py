@@ -64,11 +64,11 @@ class CleanText(Transform):
         'cafe'
     """
 
-    strip_accents: bool = False  # Unicode NFKD, then no combining marks.
+    strip_accents: bool = False
     lowercase: bool = False
-    remove: str = ""  # Characters to delete.
-    to_space: str = ""  # Characters that become a space.
-    strip_end: bool = False  # No trailing spaces.
+    remove: str = ""
+    to_space: str = ""
+    strip_end: bool = False
     field: str = "text"
     _columnar = True
 

@@ -25,7 +25,7 @@ from anyloader.transforms._text.tokens import Narrow, Padding, batch_widths
 
 _USUAL_FIELDS = ("messages", "conversations", "json.messages", "json.conversations", "texts")
 _PAIR = ("prefix", "suffix")
-_Encoded = tuple[np.ndarray, np.ndarray]
+_IdsAndAnswers = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ class Chat(Transform):
         planar = len(picture.shape) == 4 and picture.shape[-1] > 4
         return given * (picture.shape[planar] if len(picture.shape) == 4 else 1)
 
-    def _read(self, sample: Sample, counts: Mapping[str, list[int]]) -> _Encoded:
+    def _read(self, sample: Sample, counts: Mapping[str, list[int]]) -> _IdsAndAnswers:
         """The ids, with one for each picture, and which of them are answers."""
         names = as_names(self.field) or _usual_names(sample)
         is_open = self.add_generation_prompt and len(names) == 2 and names[1] not in sample
@@ -188,7 +188,7 @@ class Chat(Transform):
             raise bad_sample(f"The field {names[0]!r}", "it has '<image>', but there is no image")
         return self._pair(values, counts)
 
-    def _pair(self, texts: list[str], counts: Mapping[str, list[int]]) -> _Encoded:
+    def _pair(self, texts: list[str], counts: Mapping[str, list[int]]) -> _IdsAndAnswers:
         """Special tokens go in as ids, because SentencePiece would spell their texts out."""
         found, tokens = self.tokenizer, self._template.tokens
 
@@ -246,7 +246,7 @@ class Chat(Transform):
         tools = tools and json.loads(tools if isinstance(tools, str) else json.dumps(tools))
         return self._template.split(messages, self.add_generation_prompt, tools)
 
-    def _encode(self, pieces: list[str]) -> _Encoded:
+    def _encode(self, pieces: list[str]) -> _IdsAndAnswers:
         """The ids of the whole text, and for each whether any of it lies in an answer."""
         encoder, text = self.tokenizer._encoder, "".join(pieces)
         if isinstance(encoder, HuggingFace) and (found := encoder.encode_with_spans(text)):
@@ -274,7 +274,7 @@ class Chat(Transform):
 
     def _expand(
         self, sample: Sample, ids: np.ndarray, answers: np.ndarray, counts: dict[str, list[int]]
-    ) -> _Encoded:
+    ) -> _IdsAndAnswers:
         """Repeat each picture's token, and cut at `max_length`."""
         times, places = np.ones(len(ids), np.int64), {}
         for kind in ("image", "video"):

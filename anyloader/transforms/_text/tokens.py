@@ -53,14 +53,13 @@ class Tokenize(Transform):
     _: KW_ONLY
     add_start: bool = True
     add_end: bool = True
-    pad_id: int | None = None  # By default, the tokenizer's.
+    pad_id: int | None = None
     field: str = "text"
     keep_text: bool = False
-    # The names of the results. None leaves one out.
     tokens: str = "tokens"
     mask: str | None = "mask"
     lengths: str | None = None
-    reversed_tokens: str | None = None  # Each row backwards, then padded.
+    reversed_tokens: str | None = None
     _columnar = True
 
     def __post_init__(self) -> None:
