@@ -35,15 +35,14 @@ _announced = WeakKeyDictionary["SampleReader", dict[tuple[int, ...], list[_Files
 
 def now(reader: "SampleReader", indices: Iterable[int]) -> None:
     """These samples are loaded next, in this order."""
-    batch = tuple(indices) if reader.is_remote or reader.prefetches_itself else ()
+    batch = tuple(indices) if reader.is_remote or reader.prefetches else ()
     if reader.is_remote:
         files = _announced.get(reader, {}).pop(batch, None)
         for each in _start(reader, batch) if files is None else files:
             each.prefetch(later=False)
-    if reader.prefetches_itself:
-        for leaf, there in _by_source(reader, batch):
-            if not leaf.is_remote:
-                leaf.source.prefetch(there)
+    for leaf, there in _by_source(reader, batch if reader.prefetches else ()):
+        if leaf.prefetches:
+            leaf.source.prefetch(there)
 
 
 def later(reader: "SampleReader", indices: Iterable[int]) -> None:
@@ -61,8 +60,8 @@ def later(reader: "SampleReader", indices: Iterable[int]) -> None:
 
 def on_this_host(reader: "SampleReader", indices: Iterable[int]) -> None:
     """One of this host's workers will load these samples, so their blocks are worth caching."""
-    if reader.is_remote or reader.prefetches_itself:
-        for leaf, there in _by_source(reader, indices):
+    for leaf, there in _by_source(reader, indices if reader.is_remote or reader.prefetches else ()):
+        if leaf.is_remote or leaf.prefetches:
             with without_retries(), storage.block_policy.for_host():
                 leaf.source.prefetch(there)
 

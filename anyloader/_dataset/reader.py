@@ -50,10 +50,7 @@ class SampleReader:
         self.pipeline: Compose = Compose(transforms, earlier=[p.pipeline for p in self.parts])
         self._kinds = FieldKinds({**source.kinds, **options.kinds}, {}, source.keypoint_pairs)
         self.is_remote: bool = source.is_remote or any(each.is_remote for each in self.parts)
-        # Whether a source that is not in a store has a `prefetch`, as a user's may.
-        self.prefetches_itself: bool = any(each.prefetches_itself for each in self.parts) or (
-            source.prefetches and not source.is_remote
-        )
+        self.prefetches: bool = source.prefetches or any(each.prefetches for each in self.parts)
 
     def __len__(self) -> int:
         """The length that the source had when the dataset was made."""

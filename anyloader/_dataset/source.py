@@ -97,8 +97,8 @@ class BuiltInSource(Source):
 
     @property
     def prefetches(self) -> bool:
-        """Whether `prefetch` does anything."""
-        return type(self).prefetch is not Source.prefetch
+        """Whether it has a user's own `prefetch`, which is called just before each batch."""
+        return False
 
     def own_files(self, indices: Sequence[int]) -> list[str]:
         """The files that these samples name by path, once for each time that one is opened."""

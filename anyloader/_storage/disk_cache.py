@@ -92,11 +92,12 @@ class DiskCache:
         """Wait until no other thread or process is making this entry."""
         stack = ExitStack()
         with suppress(OSError):
-            stack.enter_context(file_lock(self._prepare(f"{name}.lock")))
+            stack.enter_context(file_lock(Path(self._prepare(f"{name}.lock"))))
         return stack
 
-    def is_claimed(self, name: str) -> bool:
-        return self.has(f"{name}.lock")
+    def is_needed(self, name: str) -> bool:
+        """Whether this entry is missing, and nobody is making it."""
+        return not self.has(name) and not self.has(f"{name}.lock")
 
     def read(self, name: str, offset: int = 0, size: int | None = None) -> bytes | None:
         """An entry or a part of it, or None if it is missing or that part is damaged."""
@@ -126,28 +127,14 @@ class DiskCache:
         return data[offset - start : end - start]
 
     def write(self, name: str, data: bytes) -> None:
-        """Keep `data` if there is room for it. This runs for every image, so it avoids `Path`."""
+        """Keep `data` if there is room for it."""
         if not self.takes_more:
             return
         sums = _checksums(name, len(data), memoryview(data))
-        path = f"{self.root}/{name}"
-        partial_path, flags = f"{path}.{os.urandom(6).hex()}", os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
-            try:
-                descriptor = os.open(partial_path, flags, 0o666)
-            except FileNotFoundError:
-                self._prepare(name)
-                descriptor = os.open(partial_path, flags, 0o666)
-            try:
-                self._count(path, size := len(data) + len(sums))
-                if os.writev(descriptor, [data, sums]) < size:
-                    raise OSError(errno.ENOSPC, "it is full")
-                os.replace(partial_path, path)
-            except BaseException:
-                os.unlink(partial_path)
-                raise
-            finally:
-                os.close(descriptor)
+            self._count(path := self._prepare(name), len(data) + len(sums))
+            with atomic_write(path, durable=False) as file:
+                file.writelines([data, sums])
         except OSError as error:
             self._rest(error)
 
@@ -205,12 +192,15 @@ class DiskCache:
             self._rest(error)
             return None
 
-    def _prepare(self, name: str) -> Path:
-        os.makedirs(self.root, 0o700 if self._evicts else 0o777, exist_ok=True)
-        (path := Path(self.root, name)).parent.mkdir(parents=True, exist_ok=True)
+    def _prepare(self, name: str) -> str:
+        """The path of an entry, whose folder is made if it is missing."""
+        path = f"{self.root}/{name}"
+        if not os.access(folder := path.rpartition("/")[0], os.F_OK):
+            os.makedirs(self.root, 0o700 if self._evicts else 0o777, exist_ok=True)
+            os.makedirs(folder, exist_ok=True)
         return path
 
-    def _count(self, path: str | Path, size: int) -> None:
+    def _count(self, path: str, size: int) -> None:
         """Add a file that is about to appear to the sum of the sizes, and make room for it."""
         added = _on_disk(size)
         if added <= self._prepaid:

@@ -30,18 +30,21 @@ def cache_dir() -> Path:
 
 
 @contextmanager
-def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
+def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator[IO[bytes]]:
     """A file that takes the name `path` only once it is whole and, if `durable`, on disk."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    folder, slash, name = os.fspath(path).rpartition("/")
+    partial = f"{folder}{slash}.{name}.{os.urandom(4).hex()}.partial"
     try:
         with open(partial, "xb") as file:
             yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        os.replace(partial, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(partial)
+        raise
 
 
 def lock(descriptor: int, operation: int = fcntl.LOCK_EX) -> bool:

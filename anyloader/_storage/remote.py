@@ -4,7 +4,7 @@ import io
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
@@ -80,7 +80,6 @@ class RemoteFile:
     def __init__(self, location: str, stamp: Stamp) -> None:
         self.location, self.stamp, self.size = location, stamp, stamp.size
         self.name = f"blocks/{digest(str(location), *stamp)}"
-        self.announced: set[int] = set()  # Blocks that `prefetch` need not look for again.
 
     def read(self, offset: int, size: int) -> bytes:
         """A range, or as much of it as lies inside the file."""
@@ -91,8 +90,6 @@ class RemoteFile:
             return data
         if not disk_cache().takes_more:
             return retrying(self.download, offset, size)
-        if not _queued:  # The block is not merely late, so others may have been evicted too.
-            self.announced.clear()
         first, *others = _blocks(offset, size)
         later = [(number, _threads.submit(self.block, number)) for number in others]
         parts = [retrying(self.block, first)]
@@ -216,33 +213,25 @@ def prefetch(ranges: Sequence[Range], total_bytes: int) -> None:
     keeps = cache.takes_more
     if policy.is_for_host and (policy.is_alone or not keeps):
         return
-    keeps_all = (
-        keeps and fits(cache, total_bytes) and not (policy.is_alone and policy.is_first_epoch)
-    )
-    scattered, seen = [], set()
-    in_blocks = repeat(keeps_all) if keeps_all or not keeps else _in_runs(ranges)
+    if keeps and fits(cache, total_bytes) and not (policy.is_alone and policy.is_first_epoch):
+        in_blocks: Iterable[bool] = repeat(True)
+    else:
+        in_blocks = _in_runs(ranges) if keeps else repeat(False)
+    scattered = []
     for (location, offset, size, version), wants_blocks in zip(ranges, in_blocks, strict=False):
         if not isinstance(version, Stamp):  # Asking for one could wait out a whole outage.
             continue
         file = file_at(location, version)
-        for number in _blocks(offset, min(size, file.size - offset)):
-            if keeps_all and number in file.announced:
-                continue
-            if keeps_all:
-                file.announced.add(number)
-            if (name := file.block_name(number)) in seen or name in _queued:
-                continue
-            if cache.has(name) or cache.is_claimed(name):
-                seen.add(name)
-            elif wants_blocks:
-                _queued.add(name)
+        names = {n: file.block_name(n) for n in _blocks(offset, min(size, file.size - offset))}
+        missing = [n for n, name in names.items() if name not in _queued and cache.is_needed(name)]
+        if wants_blocks:
+            for number in missing:
+                _queued.add(names[number])
                 _threads.submit(_keep, file, number)
-            else:
-                fetch = partial(file.request, store_of(location), offset, size)
-                scattered.append(Wanted((file.name, offset, size), size, fetch))
-                break
-    if not policy.is_for_host:
-        downloads.announce(scattered)
+        elif missing and not policy.is_for_host:
+            fetch = partial(file.request, store_of(location), offset, size)
+            scattered.append(Wanted((file.name, offset, size), size, fetch))
+    downloads.announce(scattered)
 
 
 def _in_runs(ranges: Sequence[Range]) -> Iterator[bool]:
@@ -262,7 +251,7 @@ def _keep(file: RemoteFile, number: int) -> None:
     """An error is left for the read to meet again, when its sample is due."""
     cache, name = disk_cache(), file.block_name(number)
     try:
-        if cache.takes_more and not cache.has(name) and not cache.is_claimed(name):
+        if cache.takes_more and cache.is_needed(name):
             file.block(number)
     finally:
         _queued.discard(name)

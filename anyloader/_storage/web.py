@@ -4,8 +4,12 @@ fsspec's own calls will not do: they report a 503 as a missing file, and take a 
 the range that was asked for.
 """
 
+import asyncio
 import html
+import math
 import re
+import time
+from collections import defaultdict
 from collections.abc import Generator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
@@ -20,6 +24,7 @@ from anyloader._core.errors import PipelineError
 from anyloader._storage.locations import Stamp, bare, join, parent, reveal
 from anyloader._storage.retries import changed
 from anyloader._storage.stores import (
+    CONNECTIONS,
     GZIP_FILES,
     Accepts,
     Download,
@@ -31,9 +36,32 @@ from anyloader._storage.stores import (
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=20, sock_read=30)
 _BUFFER_BYTES = 1 << 21  # With less, aiohttp keeps pausing the socket.
+_FIRST_REQUESTS, _GROWTH = 2, 6  # At the start, and how many more each answer may allow.
+_NEW_PER_SECOND = 200  # Connections to a server that closes each after one answer.
 _NO_VERSION = make_stamp(None, None, 0).version
 _MAX_PAGE_BYTES = 256 << 20
 _LINK = re.compile(r"""href\s*=\s*["']([^"'?#]+)""", re.IGNORECASE)
+
+
+class _Gate(asyncio.Semaphore):
+    """Limits the requests that wait for one server's answer.
+
+    A small server, such as Python's own, drops a burst of new connections, and each drop costs
+    seconds. So the limit starts low. It rises fully if the server keeps its connections open, and
+    otherwise only as far as is needed to hide the time of its quickest answer.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(_FIRST_REQUESTS)
+        self._limit, self._quickest = _FIRST_REQUESTS, math.inf
+
+    def note(self, response: aiohttp.ClientResponse, seconds: float) -> None:
+        """Let more requests through after this answer, which took `seconds`, if they will help."""
+        self._quickest = min(self._quickest, seconds)
+        wanted = CONNECTIONS if _keeps_connection(response) else self._quickest * _NEW_PER_SECOND
+        for _ in range(min(int(wanted) - self._limit, CONNECTIONS - self._limit, _GROWTH)):
+            self._limit += 1
+            self.release()
 
 
 class Web(Store):
@@ -43,6 +71,7 @@ class Web(Store):
         session = {"requote_redirect_url": False, "trust_env": bool(getproxies().keys() - {"no"})}
         super().__init__(scheme, client_kwargs=session)
         self._without_ranges: set[str] = set()
+        self._gates = defaultdict[str, _Gate](_Gate)  # By host.
 
     def find(self, location: str, suffixes: tuple[str, ...]) -> list[str]:
         """A folder is a page of links, and only the last part of a URL may be a glob."""
@@ -90,7 +119,11 @@ class Web(Store):
             headers["Range"] = f"bytes={offset}-{offset + size - 1}"
         # Escapes stay as they were written, since a signature covers them.
         url = URL(quote(address, safe="%/:?=&@!$'()*+,;[]"), encoded=True)
-        response = await (await self.fs.set_session()).get(url, headers=headers, **options)
+        session = await self.fs.set_session()
+        async with (gate := self._gates[url.raw_authority]):
+            started = time.monotonic()
+            response = await session.get(url, headers=headers, **options)
+        gate.note(response, time.monotonic() - started)
         if response.status != 416:  # The range lies outside: the file is empty, or has shrunk.
             response.raise_for_status()
         return response
@@ -143,6 +176,11 @@ class Web(Store):
                 if len(page) > _MAX_PAGE_BYTES:
                     raise PipelineError(f"{location} is a page of over {_MAX_PAGE_BYTES:,} bytes.")
             return page.decode(errors="replace")
+
+
+def _keeps_connection(response: aiohttp.ClientResponse) -> bool:
+    usual = "close" if response.version == aiohttp.HttpVersion10 else "keep-alive"
+    return response.headers.get("Connection", usual).lower() != "close"
 
 
 def _is_encoded(location: str, response: aiohttp.ClientResponse) -> bool:

@@ -17,7 +17,7 @@ from anyloader._storage.disk_cache import DiskCache, disk_cache
 from anyloader._storage.files import is_settled
 from anyloader._storage.local import check_size
 from anyloader._storage.locations import Stamp
-from anyloader._storage.retries import retrying, with_retries
+from anyloader._storage.retries import with_retries
 from anyloader._storage.schemes import store_of
 from anyloader._storage.stores import Accepts, Download, Store, wait
 from anyloader._storage.watching import note
@@ -82,10 +82,7 @@ def read(location: str) -> bytes:
     if data is not None:
         return data
     check_size(location, version.size)
-    file = remote.RemoteFile(location, version)
-    if not is_settled(version.date):  # No later read could use its blocks.
-        return retrying(file.download, 0, version.size)
-    return file.read(0, version.size)
+    return remote.RemoteFile(location, version).read(0, version.size)
 
 
 async def _fetch_stamp(store: Store, location: str, accepts: Accepts) -> Download:
@@ -109,15 +106,9 @@ async def _fetch(
         if (kept := cache.read(name)) and kept.endswith(_STAMP.pack(*version)):
             return Download(version, kept[: -_STAMP.size])
     version, data = found = await store.download(location, accepts)
-    if data is not None and is_settled(version.date) and _fits(cache, total_files, len(data)):
+    # Of a dataset that does not fit, only the smaller files are kept. Keeping all would evict each
+    # one before the next epoch could use it.
+    fits = remote.fits(cache, total_files * version.size)
+    if data is not None and fits and is_settled(version.date):
         cache.write(name, data + _STAMP.pack(*version))
     return found
-
-
-def _fits(cache: DiskCache, total_files: int, size: int) -> bool:
-    """Whether the dataset would fit in the cache if all its files had this size.
-
-    Of a larger dataset, only the smaller files are kept. Keeping all would evict each one before
-    the next epoch could use it.
-    """
-    return remote.fits(cache, total_files * size)

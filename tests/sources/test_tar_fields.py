@@ -66,12 +66,12 @@ def test_dots_in_names(tmp_path):
         al.webdataset([shard("v1.0/a"), stereo])
 
 
-def test_macos_companions_are_counted_and_never_split_a_sample(tmp_path):
+def test_macos_companions_are_ignored_and_never_split_a_sample(tmp_path):
     junk = b"\0\5\26\7"
     members = {"./._a.jpg": junk, "./a.jpg": jpeg(1), "./._a.txt": junk, "__MACOSX/a.jpg": junk}
     members |= {"./a.txt": "cat", "./.DS_Store": junk, "x/__MACOSX/y/a.jpg": junk, "LICENSE": ""}
     data = al.webdataset(write_tar(tmp_path / "a.tar", members))
-    assert (len(data), data.source.tars.ignored) == (1, 6)
+    assert len(data) == 1
     assert_same(data[0], {"image": np.asarray(Image.open(io.BytesIO(jpeg(1)))), "text": "cat"})
 
 

@@ -9,7 +9,6 @@ import pytest
 import anyloader as al
 from anyloader._sources.tar import quick_tarfile, scanning
 from anyloader._sources.tar.shards import TarShards
-from anyloader._storage import read_range
 from tests.tars import everything, write_shards, write_tar
 
 
@@ -33,7 +32,6 @@ def test_members_equal_tarfiles_in_any_format_and_order(tmp_path, format):
     tars = TarShards([path])
     assert everything(tars) == list(expected.items())
     for n, members in enumerate(expected.values()):
-        assert {name: read_range(*place) for name, place in tars.places(n).items()} == members
         assert tars.members(n, frozenset({"bin"})).get("bin") == members.get("bin")
 
 

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import threading
+import time
 from collections import Counter
 from itertools import pairwise
 
@@ -152,12 +153,29 @@ def test_later_batches_are_asked_for_while_the_first_is_awaited(server, tmp_path
         note(request)
         if len(server.asked) == COUNT:
             has_all.set()
-        return 403 if request.path.endswith(".jpg") and not has_all.wait(30) else None
+        return 403 if request.path == "/0.jpg" and not has_all.wait(30) else None
 
     server.fault = hold_back
-    assert_same(epoch(rows(server.url), 2, num_workers=workers), epoch(rows(tmp_path), 2))
+    there, here = rows(server.url), rows(tmp_path)
+    assert_same(epoch(there, 2, shuffle=False, num_workers=workers), epoch(here, 2, shuffle=False))
     if not workers:  # Workers go on into the next epoch.
         assert server.asked == Counter(NAMES)
+
+
+def test_a_server_that_closes_each_connection_gets_no_burst(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.servers.Handler.protocol_version", "HTTP/1.0")
+    monkeypatch.setattr("anyloader._storage.web._NEW_PER_SECOND", 0)
+    waiting, most = set(), []
+
+    def count(request):
+        waiting.add(request)
+        time.sleep(0.002)
+        most.append(len(waiting))
+        waiting.remove(request)
+
+    server.fault = count
+    assert_same(epoch(rows(server.url)), epoch(rows(tmp_path)))
+    assert max(most) <= 2
 
 
 def test_a_failure_is_raised_at_its_own_sample_after_one_round_of_retries(server, tmp_path):

@@ -12,10 +12,11 @@ import anyloader as al
 from anyloader import _storage as storage
 from anyloader._core.errors import PipelineError
 from anyloader._storage import remote, retries, schemes
+from tests.helpers import assert_same
 from tests.servers import KEYS, Handler, serve
 from tests.storage import mock_stores
 from tests.storage.test_remote import check_replacing, settle
-from tests.tars import write_shards, write_tar
+from tests.tars import jpeg, write_shards, write_tar
 
 fsspec = pytest.importorskip("fsspec")
 
@@ -166,6 +167,26 @@ def test_a_replaced_file_is_noticed(store, tmp_path, monkeypatch, kind):
     with store(kind) as (_, folder):
         put = lambda text: write_tar(tmp_path / "data/a.tar", {"a.txt": text})  # noqa: E731
         check_replacing(f"{folder}/a.tar", put, monkeypatch)
+
+
+@pytest.mark.parametrize("kind", ["s3", "gs", "hf"])
+def test_images_that_a_table_names_are_downloaded_once(store, tmp_path, kind):
+    for n in range(4):
+        (path := tmp_path / f"data/{n}.jpg").write_bytes(jpeg(n))
+        os.utime(path, (1e9, 1e9))
+    (table := tmp_path / "rows.csv").write_text("image\n0.jpg\n1.jpg\n2.jpg\n3.jpg\nno.jpg\n")
+
+    def epoch(root):
+        return list(al.Loader(al.table(table, image_root=root), 2, num_workers=0, on_error="mask"))
+
+    with store(kind) as (server, folder):
+        for _ in range(2):
+            assert_same(epoch(folder), epoch(tmp_path / "data"))
+        settle()
+        assert {size for size in server.sent if size > 1} == {len(jpeg(n)) for n in range(4)}
+        server.sent.clear()
+        epoch(folder)
+        assert set(server.sent) <= {1}
 
 
 def test_an_expired_token_of_s3_is_named(store, monkeypatch):

@@ -163,13 +163,9 @@ class Table(BuiltInSource):
         narrowed._columns = {name: self._columns[self._require(name)] for name in fields}
         return narrowed
 
-    @property
-    def prefetches(self) -> bool:
-        return self.is_remote
-
     def prefetch(self, indices: Iterable[int]) -> None:
         names = [column.name for column in self._columns.values()]
-        for part, rows in self._by_part(indices if self.is_remote else ()):
+        for part, rows in self._by_part(indices):
             part.prefetch(rows, names)
 
     def own_files(self, indices: Sequence[int]) -> list[str]:

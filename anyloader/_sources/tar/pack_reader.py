@@ -5,7 +5,6 @@ from bisect import bisect_left, bisect_right
 from fractions import Fraction
 from functools import lru_cache
 from operator import itemgetter
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from anyloader._media.image import EncodedImage
 from anyloader._media.pixels import Pixels, as_pixels
 from anyloader._media.video.file import VideoClip, open_video
 from anyloader._media.video.frames import FrameFiles
+from anyloader._sources.tar.fields import DECODING_ERRORS
 from anyloader._sources.tar.pack_manifest import Manifest
 from anyloader._sources.tar.pack_members import (
     IMAGE_KINDS,
@@ -36,15 +36,7 @@ from anyloader._storage.mapping import MappedFile
 from anyloader._storage.retries import changed
 
 _MAPPED_SHARDS = 256
-_DAMAGE = (
-    ValueError,
-    TypeError,
-    LookupError,
-    ArithmeticError,
-    RecursionError,
-    SyntaxError,
-    TokenError,
-)
+_DAMAGE = (*DECODING_ERRORS, TypeError, LookupError, ArithmeticError)
 
 
 class Pack(TarShards, BuiltInSource):
@@ -103,14 +95,13 @@ class Pack(TarShards, BuiltInSource):
         return None if bisect_right(skipped, index, key=place) > before else index - before
 
     def _map(self, index: int) -> dict[str, memoryview]:
-        places = self.places(index)
-        location, _, _, version = next(iter(places.values()))
+        location, version, rows, _ = self._find(index, None)
         try:
             shard = _mapping(location, version)
             check_unchanged(location, os.stat(location), version)
         except FileNotFoundError:
             raise changed(location) from None
-        return {name: shard[each.offset : each.offset + each.size] for name, each in places.items()}
+        return {name: shard[offset : offset + size] for name, (offset, size, _) in rows}
 
     def identity(self) -> str:
         """The source's, so that a run can move to the pack in mid-epoch."""

@@ -26,15 +26,6 @@ class Layout(NamedTuple):
     first: int  # The index of the first of them.
 
 
-class MemberExtent(NamedTuple):
-    """Where a member's bytes lie. These are the arguments of `storage.read_range`."""
-
-    location: str
-    offset: int
-    size: int
-    version: Stamp
-
-
 class TarShards:
     """The samples of some tar files, in order. Indices must be in range.
 
@@ -68,15 +59,10 @@ class TarShards:
         self.starts: list[int] = found.arrays["starts"].tolist()  # Of each shard, then the end.
         self.layouts = [Layout(tuple(names), *rest) for names, *rest in found.notes["layouts"]]
         self.digest: str = found.notes["digest"]  # Of keys and sizes, and not of locations.
-        self.ignored = int(found.arrays["ignored"].sum())  # Members that are not data.
         # A member that may be data, but cannot be read since it has no extension.
         unnamed = zip(self.locations, Strings(found, "unnamed"), strict=True)
         self.unnamed = next((f"{at}, member {name!r}" for at, name in unnamed if name), None)
         self.nbytes = sum(each.size for each in self._stamps)
-
-    @property
-    def prefetches(self) -> bool:
-        return self.is_remote
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -102,13 +88,6 @@ class TarShards:
             found[extension] = data[offset : offset + size]
         return found
 
-    def places(self, index: int) -> dict[str, MemberExtent]:
-        """Where each of a sample's members lies, by extension."""
-        location, version, rows, _ = self._find(index, None)
-        return {
-            name: MemberExtent(location, offset, size, version) for name, (offset, size, _) in rows
-        }
-
     def key(self, index: int) -> str:
         return self._keys[index]
 
@@ -125,8 +104,6 @@ class TarShards:
 
     def prefetch(self, indices: Iterable[int], wanted: frozenset[str] | None = None) -> None:
         """Start downloading what `members` will read for these samples."""
-        if not self.is_remote:
-            return
         ranges: list[storage.Range] = []
         for index in indices:
             location, version, rows, span = self._find(index, wanted)

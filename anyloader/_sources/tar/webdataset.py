@@ -153,10 +153,6 @@ class WebDataset(BuiltInSource):
         narrowed._choose(fields)
         return narrowed
 
-    @property
-    def prefetches(self) -> bool:
-        return self.is_remote
-
     def prefetch(self, indices: Iterable[int]) -> None:
         self.tars.prefetch(indices, self._wanted)
 
