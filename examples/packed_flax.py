@@ -11,18 +11,20 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import optax
-from chat_task import IMAGE_ID, MAX_LENGTH, PATCH_SIZE, TOKENIZER, recipe
+from chat_task import IMAGE_ID, MAX_LENGTH, PATCH_SIZE, recipe
 from flax import nnx
 
 import anyloader as al
 from anyloader.adapters.grain import DataLoader
+
+WORDS = 1021  # To keep the model small, tokens whose ids are equal modulo this share an embedding.
 
 
 class Model(nnx.Module):
     """One layer of attention, in which each image token stands for one patch."""
 
     def __init__(self, rngs: nnx.Rngs) -> None:
-        self.words = nnx.Embed(TOKENIZER.vocab_size, 32, rngs=rngs)
+        self.words = nnx.Embed(WORDS, 32, rngs=rngs)
         self.places = nnx.Embed(MAX_LENGTH, 32, rngs=rngs)
         self.vision = nnx.Linear(3 * PATCH_SIZE**2, 32, rngs=rngs)
         self.attention = nnx.MultiHeadAttention(2, 32, decode=False, rngs=rngs)
@@ -36,14 +38,13 @@ class Model(nnx.Module):
         nth = jnp.take_along_axis(real, jnp.maximum(is_image.cumsum(1) - 1, 0), 1)
         patches = batch["patches"].reshape(rows, real.shape[1], -1)
         seen = self.vision(jnp.take_along_axis(patches, nth[..., None], 1))
-        x = jnp.where(is_image[..., None], seen, self.words(tokens)) + self.places(
-            batch["positions"]
-        )
+        x = jnp.where(is_image[..., None], seen, self.words(tokens % WORDS))
+        x += self.places(batch["positions"])
         own = nnx.make_attention_mask(segments, segments, jnp.equal)
         x += self.attention(x, mask=nnx.combine_masks(own, nnx.make_causal_mask(tokens)))
         labels = batch["labels"][:, 1:]
         logits = self.words.attend(x[:, :-1])
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels % WORDS)
         return (losses * (labels >= 0)).sum(), (labels >= 0).sum()
 
 

@@ -35,6 +35,8 @@ def anchors(page):
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    # One worker shows as well as several that the page's code reaches it, and starts sooner.
+    monkeypatch.setattr("anyloader._workers.resources._MAX_DEFAULT_WORKERS", 1)
     write_folder(tmp_path / "photos", ["ant", "bee", "cat"], 4)
     if find_spec(name := f"tests.docs_data.{page.stem.lower().replace('-', '_')}"):
         import_module(name).prepare(tmp_path)

@@ -19,6 +19,9 @@ from tests.test_docs import blocks
 def test_the_resumed_run_has_the_rows_of_an_unbroken_one(script, tmp_path):
     photos = write_folder(tmp_path / "photos", ["ant", "bee", "cat"], 4)
     prepare(tmp_path)
+    with (tmp_path / "pipeline.py").open("a") as pipeline:  # Each worker takes a while to start.
+        pipeline.write("train = train.with_defaults(num_workers=1)\n")
+        pipeline.write("val = val.with_defaults(num_workers=0)\n")
     [commands] = [each for each in blocks(ROOT / "docs/tutorial.md", "sh") if script in each]
     with socket.create_server(("127.0.0.1", 0)) as free:
         commands = commands.replace("29600", str(free.getsockname()[1]))
