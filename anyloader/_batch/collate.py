@@ -27,10 +27,13 @@ _NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.fl
 
 
 class Collector(Protocol):
-    """Collects one field of every row."""
+    """Collects one field from every row of a batch."""
 
     def put(self, row: int, value: Any) -> None:
-        """Raises `Mismatch` for a value unlike the first. A row may be put again."""
+        """Store a row's value, or raise `Mismatch` if it cannot be stacked with the first.
+
+        A row is put a second time when a bad sample is replaced.
+        """
 
     def finish(self) -> Any: ...
 
@@ -55,6 +58,7 @@ class Mismatch(Exception):
         self.earlier, self.value, self.rows, self.path = earlier, value, rows, path
 
     def explain(self, first: str, second: str) -> CollateError:
+        """The error for users. `first` and `second` name the two samples."""
         return CollateError(
             f"Cannot collate {field_name(self.path) if self.path else 'the samples'}: {first} has "
             f"{self.earlier}, but {second} has {_describe(self.value)}. Make them alike (resize "
@@ -92,7 +96,7 @@ class Collator:
         self._root: Collector | None = None
 
     def put(self, row: int, sample: Sample) -> None:
-        """Rows come in order. Putting row 0 again starts afresh."""
+        """Add a sample. Rows must come in order, and row 0 decides how each field is collected."""
         if not row or self._root is None:
             self._root = self._collector(sample)
         self._root.put(row, sample)
@@ -126,6 +130,8 @@ def _is_numeric_array(value: Any) -> bool:
 
 
 class _TreeCollector:
+    """Dicts, lists and tuples, with a collector for each of their entries."""
+
     def __init__(self, first: Any, columns: dict[Any, Collector]) -> None:
         self._columns = columns
         self._kind: Any = dict if isinstance(first, Mapping) else type(first)
@@ -199,7 +205,7 @@ class _ArrayCollector:
         return np.moveaxis(self._allocate((rows, *self._shape[1:], self._shape[0]), dtype), -1, 1)
 
     def _normalize_here(self, rows: int) -> None:
-        """Give up deferring, because the samples do not all end in the same `Normalize`."""
+        """Finish the first `rows` rows here, since a device can apply only one `Normalize`."""
         unfinished, self._affine, self._out = self.finish(), None, self._empty(self._dtype)
         for row in range(rows):
             self._out[row] = unfinished[row]
@@ -212,7 +218,10 @@ class _ArrayCollector:
 
 
 def _unpatched(image: Pixels) -> tuple[Pixels, Patch | None]:
-    """The image under an erased box and that box, if erasing is the last that was done to it."""
+    """If `RandomErasing` was the last step, the image before it and the box that it erases.
+
+    Otherwise, the image as it is and None.
+    """
     if isinstance(image._source, Patched) and replace(image, _planar=False)._is_untouched:
         return replace(image._source.image, _planar=image._planar), image._source.patch
     return image, None
@@ -283,7 +292,7 @@ class _RecordCollector:
         if not any(isinstance(each, np.ndarray | Pixels) for each in given):
             collector: Collector = _ValueCollector(len(values))
             faults: tuple[type[Exception], ...] = (Mismatch, PipelineError)
-        else:  # A transform put it there, so it is held to the usual rules.
+        else:  # Arrays do not come from JSON but from a transform, so they must stack as usual.
             collector, faults = self._collator._collector(given[0]), ()
         with suppress(*faults):
             for row, value in enumerate(values):
@@ -307,7 +316,7 @@ class _ValueCollector:
 
 
 def collate_values(values: list[Any]) -> Any:
-    """The batch of one field whose values are no numeric arrays."""
+    """The batch of one field whose values are not numeric arrays, such as numbers or strings."""
     kinds = set(map(type, values))
     kind = kinds.pop() if len(kinds) == 1 else object
     if issubclass(kind, np.integer | np.floating):

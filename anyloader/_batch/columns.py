@@ -24,21 +24,21 @@ from anyloader._workers.work import Heartbeat
 from anyloader.sampler._plan import Plan
 from anyloader.transforms._base import Transform
 
-# Fewer images than this are quicker one at a time.
+# With fewer images than this, it is quicker to transform them one at a time.
 _WORTH_BATCHING = 4
 
 
 @dataclass(frozen=True)
 class ColumnReader:
-    """Reads `reader` by whole columns. The field `images`, if any, goes as an `ImageBatch`."""
+    """Makes batches from whole columns. The field `images`, if any, becomes an `ImageBatch`."""
 
     reader: SampleReader
     images: str | None
-    files: SmallFiles | None = None  # Gives the columns, if the dataset has none of its own.
+    files: SmallFiles | None = None  # Reads the columns, if the source has only single samples.
 
     @classmethod
     def choose(cls, reader: SampleReader) -> "ColumnReader | None":
-        """How to read `reader` by columns, or None if it has to go sample by sample."""
+        """A column reader for this dataset, or None if it has to be read sample by sample."""
         if reader.columnar:
             return cls(reader, None)
         name = _only_image_field(reader.pipeline.transforms)
@@ -78,7 +78,8 @@ class ColumnReader:
             batch = reader.load_columns(indices, allocate, context)
         except ColumnsDiffer:  # Later transforms may make the parts of a concat alike.
             return None
-        # Draws for a whole batch would depend on which rows this process holds.
+        # If the user's `read_batch` drew random numbers, its result would depend on which rows this
+        # process holds. The samples are then loaded one at a time instead.
         return None if reader.runs_user_code and globals_were_drawn_from(0) else batch
 
     def _with_images(
@@ -104,7 +105,8 @@ def _only_image_field(steps: tuple[Transform, ...]) -> str | None:
     is_uint8 = True
     for step in steps:
         effects = step.effects()
-        if step._columnar and not effects.renames:  # After one, a name may be another field's.
+        # After a rename, "image" might be another field.
+        if step._columnar and not effects.renames:
             continue
         if step._batches_images != "any" and not (step._batches_images and is_uint8):
             return None
@@ -130,7 +132,7 @@ def _holds_small(bare: SampleReader, name: str) -> bool:
         whole = next((part for part in bare.parts if len(part)), bare)
         columns = whole.load_columns(first, np.empty, context)
     except Exception as error:
-        if is_samples_fault(error):  # It raises later, in its batch.
+        if is_samples_fault(error):  # The error comes again when that sample is due.
             return False
         raise
     kinds = context.kinds

@@ -1,4 +1,4 @@
-"""Keeping count of the bad samples that `on_error` has covered."""
+"""Counting the bad samples that `on_error` has replaced or masked."""
 
 import logging
 from collections.abc import Iterable

@@ -53,7 +53,7 @@ class _Way(NamedTuple):
 
 @dataclass(frozen=True)
 class _Item:
-    """A wrapped dataset's own tuple, on its way to a `collate_fn` that was written for it."""
+    """An item of a wrapped dataset that is no dict, kept as it is for the user's `collate_fn`."""
 
     value: Any
 
@@ -120,7 +120,8 @@ class BatchMaker:
 def _choose_way(reader: SampleReader, collate_fn: CollateFn | None, defer_normalize: bool) -> _Way:
     if collate_fn is None:
         defers = defer_normalize and not any(stage.reads_pixels for stage in reader.batch_stages)
-        defers &= len(mixing_stages(reader.batch_stages)) < 2  # A device does one mixing.
+        # A device can apply only one MixUp or CutMix.
+        defers &= len(mixing_stages(reader.batch_stages)) < 2
         return _Way(reader, None, ColumnReader.choose(reader), reader.load, defers)
     if mixing_stages(reader.batch_stages):
         raise PipelineError(
@@ -135,10 +136,11 @@ def _choose_way(reader: SampleReader, collate_fn: CollateFn | None, defer_normal
 
 
 def _may_look_at_pixels(reader: SampleReader) -> bool:
-    """Whether users' code, other than a transform of the images alone, runs on the samples."""
+    """Whether a field that is no image may depend on the images, so that they cannot be skipped."""
     sources = (each.source.runs_user_code for each in reader.walk())
     looks = (step._runs_user_code and not step.effects().kinds for step in reader.steps())
-    return any(sources) or any(looks) or reader.obeys("packing")  # Which count tokens by size.
+    # `Chat` and `Patchify` obey "packing", and their tokens depend on the images' sizes.
+    return any(sources) or any(looks) or reader.obeys("packing")
 
 
 @dataclass(frozen=True)
@@ -191,7 +193,8 @@ class _Making:
         batch = self._labelled(self._read(allocate, defers_normalize), slice(None))
         stages = self._stages
         for number, stage in enumerate(stages):
-            self._stages = stages[:number]  # What `batch` takes other rows through.
+            # A stage that asks for other rows gets them after the stages before it.
+            self._stages = stages[:number]
             outer = self.filler.stopwatch.enter(stage.name)
             batch = stage.finish(batch, self)
             self.filler.stopwatch.enter(outer)
@@ -226,7 +229,7 @@ class _Making:
 
     def sample(self, row: int, pixels: bool = True) -> Sample:
         filler = self._other(np.array([row])).filler
-        # Only decoding shows whether the row's owner had to replace it.
+        # The process that holds this row replaces it if it is bad, and only decoding shows that.
         decodes = self._maker.on_error != "raise"
         filler.skips_pixels = not (pixels or decodes or _may_look_at_pixels(self._way.reader))
         found: list[Sample] = []
@@ -299,10 +302,13 @@ class _Making:
             indices = np.where(index < len(reader), index, filler.plan.indices[0])
             first, second = (reader.describe(int(indices[place])) for place in mismatch.rows or ())
             raise mismatch.explain(first, second) from None
-        self.filler = replace(filler)  # Lists are decoded last. One at a time, the bad file shows.
+        # Lists of images are decoded after all samples are loaded, so an error there does not say
+        # which sample is bad. Load the rows again, and this time decode each one at once.
+        self.filler = replace(filler)
         return self._by_rows(allocate, defers, decodes_at_once=True)
 
     def _labelled(self, fields: Sample, places: int | slice) -> Sample:
+        """Add `index` and `valid` to a batch, or to one sample of it."""
         for name in ("index", "valid"):
             if name in fields:
                 raise PipelineError(

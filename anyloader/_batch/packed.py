@@ -34,7 +34,10 @@ class PackedBatch:
         self.plan = plan._replace(at=at, indices=plan.indices.ravel(), samples=plan.samples * slots)
 
     def read_at_once(self, filler: RowFiller) -> list[Sample] | None:
-        """The samples of an untransformed table. After trouble, they are loaded one by one."""
+        """All the samples at once, if they come from a table without transforms. Otherwise None.
+
+        An error also gives None, since loading them one by one finds the bad sample.
+        """
         reader = filler.reader
         with suppress(OSError, ValueError, OverflowError):
             if not reader.is_transformed:
@@ -42,13 +45,13 @@ class PackedBatch:
         return None
 
     def listed(self, sample: Sample) -> Sample:
-        """A sample's one picture counts as a list, since few slots of a row would be filled."""
+        """Make a sample's single picture a list. Stacked by slot, most would be empty padding."""
         for name in sample.keys() & {"image", "video"} - {*self._packing.per_token}:
             sample[name] = as_several(sample[name], name)
         return sample
 
     def by_row(self, samples: list[Any]) -> list[list[Any]]:
-        """A list for each row."""
+        """Group one value for each sample into a list for each row."""
         edges = self._rows.searchsorted(np.arange(self._shape[0] + 1)).tolist()
         return [samples[start:stop] for start, stop in pairwise(edges)]
 
@@ -101,7 +104,7 @@ class PackedBatch:
     def _lengths(
         self, columns: dict[str, list[Any]], collator: SequenceCollator, filler: RowFiller
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each sample's length, and whether it stays, as a substitute does only if it fits."""
+        """Each sample's length, and whether it is kept. A substitute that does not fit is not."""
         packing, rows = self._packing, self._rows
         found = {name: list(map(sequence_length, values)) for name, values in columns.items()}
         sizes = found[packing.field]

@@ -46,7 +46,7 @@ class RowFiller:
     def __post_init__(self) -> None:
         plan, rows = self.plan, self.rows
         self.index, self.valid = plan.indices[rows], rows < plan.samples
-        # Filler repeats the step's first sample: that is safe for any model, on any rank.
+        # Filler rows repeat the step's first sample, which is valid input for any model.
         self.sample_rows = rows if plan.samples == len(plan.indices) else rows * self.valid
         self.failures: list[Failure] = []
         self.met_bad_sample = False
@@ -63,7 +63,7 @@ class RowFiller:
         self.heartbeat(NO_SAMPLE)
 
     def _attempt(self, index: int, key: int, place: int, put: Put) -> str | None:
-        """Put one sample in its place, and return what is wrong if `on_error` covers that."""
+        """Load one sample into its place. Returns the problem if it is bad, and otherwise None."""
         context = self.plan.context(self.stopwatch)
         context.skips_pixels = self.skips_pixels
         try:
@@ -78,7 +78,7 @@ class RowFiller:
         return None
 
     def _covered(self, error: Exception, index: int) -> str:
-        """The cause of an error that `on_error` covers. Any other is raised."""
+        """The cause of the error in words, if `on_error` applies to it. Otherwise, raise it."""
         self.stopwatch.enter(COLLATE)
         if self.on_error == "raise" or not is_samples_fault(error):
             error.add_note(f"While loading {self.reader.describe(index)}.")

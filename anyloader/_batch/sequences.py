@@ -11,7 +11,7 @@ from anyloader._core.trees import IGNORED, Allocate, Sample, Several, sequence_l
 from anyloader._media.conversion import for_user
 from anyloader._media.pixels import Pixels
 
-# The fields that lead others of their length, and the mask that says where they are padded.
+# The usual fields of tokens, each with its mask. Other fields of their length are padded alike.
 _TOKEN_FIELDS = {"tokens": "mask", "input_ids": "attention_mask"}
 
 
@@ -21,7 +21,7 @@ def is_uneven(sample: Sample) -> bool:
 
 
 class SequenceCollator:
-    """Holds back the lists and the fields `per_token` until all lengths are known.
+    """A collator that keeps lists and per-token fields aside until it knows all their lengths.
 
     Args:
         rest: Collates the other fields.
@@ -71,7 +71,10 @@ class SequenceCollator:
         return [held[name] for held in self.held]
 
     def finish(self, is_shared: bool) -> Sample:
-        """A row for each sample. With `is_shared`, other processes must get the same shapes."""
+        """The batch, with a row for each sample and per-token fields padded to the longest.
+
+        `is_shared` means that other processes hold rows of the same array, as in JAX.
+        """
         batch, count = self.rest(), len(self.held)
         columns = {name: self.column(name) for name in self._per_token}
         lengths = {name: list(map(sequence_length, each)) for name, each in columns.items()}
@@ -109,7 +112,11 @@ class SequenceCollator:
     def lists(
         self, rows: np.ndarray, count: int, is_shared: bool, segments: np.ndarray | None = None
     ) -> Sample:
-        """The lists of samples that lie in these `rows` of `count`, or at -1 in none."""
+        """Collate the lists of pictures into a batch of `count` rows.
+
+        `rows` has the row of each sample, or -1 for one that is left out. In a packed batch,
+        `segments` has each sample's number within its row.
+        """
         batch: Sample = {}
         found = (n for held in self.held for n, v in held.items() if isinstance(v, Several))
         for name in dict.fromkeys(found) if self.has_lists else ():
@@ -170,7 +177,10 @@ def lay_out(
     fill: int,
     allocate: Allocate,
 ) -> np.ndarray:
-    """An array of `shape` and more, with `lengths` of each value at its row and start."""
+    """Write each value into its row from its start, in a new array that is filled with `fill`.
+
+    `shape` gives the rows and their length. Any further axes are those of the values.
+    """
     arrays = [each if isinstance(each, Pixels) else np.asarray(each) for each in values]
     first = int(lengths.argmax())  # An empty list has no dtype of its own.
     form = arrays[first].shape[1:], arrays[first].dtype

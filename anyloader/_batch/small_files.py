@@ -18,8 +18,8 @@ _PLAIN = (int, str, np.generic, float)
 class SmallFiles:
     """Reads a dataset without transforms as columns, if `name` holds small images of one size.
 
-    Every sample is checked. After one batch that does not fit, no other is tried, so that no more
-    files are read twice. That only decides the speed: the bytes are the same either way.
+    Every sample is checked. Once a batch does not qualify, no later one is tried, since each failed
+    attempt reads files twice. This only affects the speed: the batches are the same either way.
     """
 
     def __init__(self, reader: SampleReader, name: str) -> None:

@@ -13,10 +13,11 @@ class Packing(NamedTuple):
 
     length: int
     field: str
-    origins: frozenset[str]  # What `field` is called where it is made. Nothing pads it there.
+    # The names that `field` has where transforms make it, which do not pad it.
+    origins: frozenset[str]
     per_token: tuple[str, ...]  # `field`, and the others that are packed along with it.
     pad: int
-    loss_mask: str  # What the field of that name, and the next, are called in the end.
+    loss_mask: str  # The names that the fields "loss_mask" and "labels" have after all renames.
     labels: str
 
 
@@ -44,7 +45,7 @@ NO_CHOICES = StepChoices()
 
 @dataclass(slots=True)
 class Context:
-    """Travels with one sample from its source through its transforms, which keep it current."""
+    """Goes with one sample from its source through its transforms, which keep it up to date."""
 
     step: StepChoices = NO_CHOICES
     kinds: FieldKinds = NO_KINDS

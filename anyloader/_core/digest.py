@@ -25,12 +25,13 @@ def digest(*parts: Any) -> str:
 def fingerprint(value: object) -> str:
     """32 hex digits for all that one of our own objects holds, such as a source or a transform.
 
-    As the key of a stored result, it cannot leave out an argument that is added later. It says
-    nothing of the files that the object has yet to read, or of what a user's function does.
+    It covers every attribute, so a key that is made with it cannot miss an argument that is added
+    later. It does not cover the files that the object will read, or what a user's function does.
     """
     state = xxh3_128()
     pickler = _ContentPickler(SimpleNamespace(write=state.update), protocol=5)
-    pickler.fast = True  # Or equal values would differ by whether they are one object.
+    # Without this, equal values would pickle differently if they were the same object.
+    pickler.fast = True
     pickler.dump(value)
     return state.hexdigest()
 

@@ -53,7 +53,7 @@ class PipelineError(ValueError):
 
 
 class Origin:
-    """Where some data came from, put into words only once a message needs them.
+    """Names a file or a record, but makes the text only when an error message needs it.
 
     `str(Origin(source.locate, 7))` is `source.locate(7)`. Readers make one for every image, and
     formatting each name at once would slow them down.
@@ -74,16 +74,16 @@ def bad_sample(origin: object, problem: object) -> BadSampleError:
 
 
 def is_passing(error: BaseException) -> bool:
-    """Whether the same read may well succeed in a moment."""
+    """Whether the error is transient, so that the same read may succeed in a moment."""
     if isinstance(error, ConnectionError | TimeoutError):
         return True
     return isinstance(error, OSError) and error.errno in _PASSING
 
 
 def is_mistake(error: BaseException) -> bool:
-    """Whether it shows a wrong name or call in the code, which other samples may only avoid.
+    """Whether the error points to a mistake in the code, such as a wrong name, and not to the data.
 
-    A value that is None does not count: that is how `cv2.imread` and JSON say that data is missing.
+    An error about None does not count, since that is how `cv2.imread` and JSON report missing data.
     """
     if isinstance(error, AttributeError | TypeError):
         return "NoneType" not in str(error)

@@ -52,7 +52,8 @@ class Kernel(CPUDispatcher):
     def get_call_template(self, arguments: Any, named: Any) -> Any:
         """Numba calls this when it compiles another kernel that calls this one."""
         self.prepare()
-        if self.targetoptions.get("no_cpython_wrapper"):  # Or each constant is compiled for anew.
+        # Without this, a helper would be compiled again for each constant that it is called with.
+        if self.targetoptions.get("no_cpython_wrapper"):
             arguments = tuple(map(numba.types.unliteral, arguments))
         return super().get_call_template(arguments, named)
 

@@ -57,10 +57,12 @@ class KernelCache(NullCache):
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        if result.library.has_dynamic_globals:  # It holds addresses of this process.
+        # The code holds addresses that are valid only in this process.
+        if result.library.has_dynamic_globals:
             return
         *parts, environments = result._reduce()
-        # The empty environments of Numba's own functions would make each worker import SciPy.
+        # Leave out the empty environments of Numba's own functions. Loading them would make each
+        # worker import SciPy.
         payload = dumps((*parts, [each for each in environments if each.consts]))
         name = self._name(signature, result.target_context)
         for folder in folders(to_write=True):
@@ -125,7 +127,10 @@ def writable_folder() -> Path | None:
 
 
 def _private_folder(create: bool) -> Path | None:
-    """The last resort, in the temporary folder. Entries are code, so nobody else may write it."""
+    """A folder of last resort, in the temporary folder, or None if it is not safe to use.
+
+    Entries are code that will be run, so nobody else may be able to write there.
+    """
     with suppress(OSError):
         folder = Path(tempfile.gettempdir(), f"anyloader-kernels-{os.getuid()}")
         if create:
@@ -163,8 +168,8 @@ def _checksum(path: Path, payload: bytes) -> bytes:
 def _first(path: Path) -> Iterator[None]:
     """Hold the lock at `path`, or else wait until the process that holds it is done.
 
-    Those that waited go on together. If the first could not save its work, on a full disk for
-    example, they then compile side by side instead of one after another.
+    The processes that waited then go on together. If the first could not save its work, on a full
+    disk for example, they all compile at the same time and not one after another.
     """
     with ExitStack() as stack:
         with suppress(OSError):  # Without locks, each process compiles for itself.
@@ -215,7 +220,7 @@ def _announce(folder: Path | None) -> None:
 
 @cache
 def _source_digest(path: Path) -> str:
-    """Of a module and all that it imports from the package, since any of it may be compiled in."""
+    """A digest of a module and all of ours that it imports, which may be compiled into it."""
     found, pending = {path}, [path]
     while pending:
         new = _imported_by(pending.pop()) - found

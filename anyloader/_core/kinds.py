@@ -17,7 +17,7 @@ _IMPLIED: dict[object, Kind] = {kind: kind for kind in KINDS if kind != "per_box
 
 
 def implied_kind(name: object) -> Kind | None:
-    """The kind of a field that nothing declares: only a kind's exact name implies it."""
+    """The kind of an undeclared field. It has one only if its name is exactly that of a kind."""
     return _IMPLIED.get(name)
 
 
@@ -64,7 +64,11 @@ class FieldKinds:
         )
 
     def renamed(self, names: Mapping[str, str]) -> "FieldKinds":
-        """A field keeps its kind, unless its new name is that of a kind and it was not plain."""
+        """The kinds after a rename.
+
+        A field keeps its kind. But if its new name is that of a kind, it takes that one, unless it
+        was declared plain.
+        """
         declared = {
             renamed_field(name, names): kind
             for name, kind in self.declared.items()

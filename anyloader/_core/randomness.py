@@ -88,7 +88,7 @@ class RowsRng(Rng):
         super().__init__(key, context)
 
     def below(self, bound: int) -> Any:
-        bits = self.bits()  # The top of a 128-bit product, for a bound under 2**32.
+        bits = self.bits()  # This gives the top 64 bits of bits * bound, for a bound under 2**32.
         return ((bits >> 32) * bound + ((bits & 0xFFFFFFFF) * bound >> 32)) >> 32
 
 
@@ -121,7 +121,10 @@ def seed_globals(key: int) -> None:
 
 
 def globals_were_drawn_from(key: int) -> bool:
-    """Whether anything has drawn from them since `seed_globals(key)`. This moves them on."""
+    """Whether anything has drawn from the global generators since `seed_globals(key)`.
+
+    The check itself draws from them.
+    """
 
     def upcoming() -> tuple[Any, ...]:
         torch = sys.modules.get("torch")

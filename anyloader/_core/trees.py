@@ -18,7 +18,7 @@ IGNORED = -100
 
 
 def is_flat_list(value: Any) -> bool:
-    """A list of only strings and plain numbers is one value, not a branch."""
+    """Whether it is a list of only strings and plain numbers. Such a list counts as one leaf."""
     return isinstance(value, list) and PLAIN_TYPES.issuperset(map(type, value))
 
 

@@ -94,17 +94,18 @@ class Dataset:
         index = self._checked(index)
         if ENCLOSING.get():
             return self._finished(index, fresh_key(), Context())
-        # Threads that share the global generator may draw one key twice, but not for one index.
+        # Threads that share the global generator may draw the same key. Mixing in the index keeps
+        # their samples' draws apart.
         return self._finished(
             index, hash_at(fresh_key(), index) if self._reader.draws else 0, Context()
         )
 
     def __iter__(self) -> Iterator[Sample]:
-        """Each sample in turn. Without this, an IndexError in users' code would end the loop."""
+        """Each sample in turn."""
         return (self[index] for index in range(self._size))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """As in `loader.dataset.size = 64`: this reaches a wrapped dataset, or else it raises."""
+        """Set an attribute of the wrapped dataset, as in `loader.dataset.size = 64`, or raise."""
         if name in vars(self) or not hasattr(wrapped := self.source.users_object(), name):
             raise AttributeError(
                 f"Setting {name!r} on an anyloader dataset would have no effect. Set it on your "
@@ -117,7 +118,7 @@ class Dataset:
         def __getattr__(self, name: str) -> Any:
             source = None if name.startswith("_") else vars(self).get("source")
             if source is None or (wrapped := source.users_object()) is None:
-                return object.__getattribute__(self, name)  # Which raises the usual error.
+                return object.__getattribute__(self, name)  # This raises the usual error.
             return getattr(wrapped, name)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
@@ -455,7 +456,7 @@ class Dataset:
             return for_user(self._reader.load(index, key, context))
 
     def _declared_from_start(self, kinds: Mapping[str, Kind]) -> "Dataset":
-        """The same dataset, whose sources declare these kinds under the names that they use."""
+        """The same dataset, with these kinds declared on its sources, before any renames."""
         for step in reversed(self._reader.pipeline.transforms):
             effects = step.effects()
             gone = effects.renames.keys() - effects.renames.values()

@@ -13,7 +13,7 @@ class GrainEpochs(NamedTuple):
 
     draws: bool
     shuffles: bool
-    slices_shuffle: bool  # Then another epoch would also be other samples.
+    slices_shuffle: bool  # Whether it slices after a shuffle, so each epoch has other samples.
 
     @classmethod
     def of(cls, source: Any) -> "GrainEpochs | None":
@@ -25,7 +25,10 @@ class GrainEpochs(NamedTuple):
         return cls(_has(source, "RandomMap"), _has(source, "Shuffle"), sliced)
 
     def epoch(self, context: Context) -> int:
-        """Which of its epochs to read. A subset or a weight must always mean the same samples."""
+        """Which epoch of the Grain dataset to read a sample from.
+
+        If a subset or an order chose the index, it must mean the same sample in every epoch.
+        """
         if context.epoch is None:
             return 0
         if self.shuffles and (self.slices_shuffle or context.order == "chosen"):

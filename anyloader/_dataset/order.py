@@ -25,7 +25,7 @@ class Order(Protocol):
 
 
 def bind(data: "Dataset", setting: Setting, order: Order | None) -> Schedule:
-    """The schedule of `order`, as a mix combines it with its own, or else the plain one."""
+    """The schedule of `data` under a loader's `order`. A mix combines that with its own."""
     if data._reader.view is not None:
         order = data._reader.view.order_with(order)
     return order.schedule(data, setting) if order else Plain(setting)

@@ -85,7 +85,8 @@ class BuiltInSource(Source):
 
     # Whether reading calls users' code, around which the global generators are seeded.
     runs_user_code: bool = False
-    # Whether it holds the size and date of every file with fields in it, and so can key a column.
+    # Whether the object holds the size and date of every file that its fields come from. A
+    # fingerprint of it can then be the key of a cached column.
     is_stamped: bool = False
     # Whether samples come from a store. `prefetch` and `own_files` are then asked batches ahead.
     is_remote: bool = False
@@ -109,7 +110,7 @@ class BuiltInSource(Source):
         return self.read_batch(indices)
 
     def users_object(self) -> object:
-        """The object that it wraps, whose attributes show through its dataset. Otherwise None."""
+        """The user's object that it wraps, or None. Its attributes can be read on the dataset."""
         return None
 
     def read_many(self, indices: np.ndarray) -> list[Sample] | None:
@@ -117,7 +118,7 @@ class BuiltInSource(Source):
         return None
 
     def index_in(self, context: Context, index: int) -> int:
-        """What to read for `index`, in a source that has epochs of its own."""
+        """The index to read for `index`. It differs only if the source has its own epochs."""
         return index
 
     def read_cached(self, index: int, cache: ImageCache) -> Sample:
@@ -125,9 +126,9 @@ class BuiltInSource(Source):
         return self[index]
 
     def with_kinds(self, kinds: Mapping[str, Kind]) -> "BuiltInSource":
-        """A source of the same samples that opens the files which fields of these kinds name."""
+        """The same source, which opens the paths in fields of these kinds as images or masks."""
         return self
 
     def narrow(self, fields: Sequence[str]) -> "BuiltInSource":
-        """A source of the same samples that need not read any other field."""
+        """The same source, which may leave out every field but these."""
         return self

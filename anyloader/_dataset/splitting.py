@@ -41,7 +41,9 @@ def split_rows(
     order = shuffled[np.argsort(stratum[shuffled], kind="stable")]
     part = np.empty(len(sizes), np.int64)
     wanted = np.array([fractions[name] for name in names]) / sum(shares)
-    owed = np.zeros(len(names))  # Carried on, so that many small strata do not all round one way.
+    # What each part is still due. It carries over from one stratum to the next, so that many small
+    # strata do not all round the same way.
+    owed = np.zeros(len(names))
     for members in np.split(order, np.flatnonzero(np.diff(stratum[order])) + 1):
         own = sizes[members]
         owed += wanted * own.sum()

@@ -29,7 +29,7 @@ class ColumnsDiffer(PipelineError):
 
 
 class StepPart(NamedTuple):
-    """A part that gives whole steps: the dataset as it is for them, and any collate of its own."""
+    """The dataset from which the steps of one part are made, and that part's own `collate_fn`."""
 
     data: "Dataset"
     collate_fn: CollateFn | None
@@ -85,7 +85,11 @@ class View(BuiltInSource):
         return order
 
     def step_parts(self, whole: "Dataset", has_collate_fn: bool) -> Sequence[StepPart]:
-        """If each step comes from one part, as `StepChoices.part` says, those parts of `whole`."""
+        """For a view whose steps each come from one part, how to make the steps of each part.
+
+        `whole` is the dataset whose source this is. `StepChoices.part` says which part a step
+        takes.
+        """
         return ()
 
 
@@ -242,7 +246,7 @@ def column_forms(columns: Sample) -> dict[Path, Any]:
 
 
 def _join_columns(pieces: Sequence[tuple[np.ndarray, Sample]], allocate: Allocate) -> Sample:
-    """One batch from (its rows in the batch, columns) pieces."""
+    """Join pieces into one batch. Each piece has its rows in the batch, and its columns."""
     size = sum(len(rows) for rows, _ in pieces)
     flat = [dict(leaves(columns)) for _, columns in pieces]
     forms = [column_forms(columns) for _, columns in pieces]

@@ -1,4 +1,4 @@
-"""Values on their way to users' code, and on their way back from it."""
+"""Converting samples as they pass into users' code, and as they come back from it."""
 
 import sys
 from contextlib import suppress
@@ -40,7 +40,8 @@ def for_user(tree: Any) -> Any:
 def from_user(tree: Any, path: Path = ()) -> Any:
     """A copy of `tree` with its Pillow images and framework tensors as arrays.
 
-    A one-channel image in a field of no known kind becomes `Pixels`, which wait for its kind.
+    A one-channel image in a field of unknown kind becomes `Pixels` instead, so that a later
+    `with_kinds` can still decide whether it is a grey picture or a mask.
     """
     return map_leaves(_as_array, tree, path)
 
@@ -66,7 +67,7 @@ def _as_array(path: Path, leaf: Any) -> Any:
 def decode_by_kind(sample: Sample, kinds: FieldKinds) -> Sample:
     """`sample`, with each image file in it set to be decoded as the kind of its field asks.
 
-    The bytes in a field that is declared to hold an image, a mask or depth are such a file.
+    Plain bytes count as such a file if their field is declared to be an image, a mask or depth.
     """
     for name in _FILE_KINDS.intersection(sample) | {*kinds.declared}:
         with suppress(KeyError):  # It is declared for a field that a later step makes.

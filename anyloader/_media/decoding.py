@@ -25,7 +25,7 @@ class ImageOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Decoding:
-    """`ImageOptions` that have been checked, each in one form. Equal ones give equal pixels."""
+    """Checked `ImageOptions` in a standard form, so that two which mean the same are equal."""
 
     exif: bool = True
     background: tuple[int, ...] | None = WHITE
@@ -48,7 +48,10 @@ class Decoding:
         return cls(bool(options.get("exif", True)), background, color, value_range)
 
     def words(self) -> list[str]:
-        """The choices that are not defaults, for the name of a pack's member. Packs store these."""
+        """The options that differ from the defaults, as words in the name of a pack's member.
+
+        Packs store these words, so they must never change.
+        """
         words = [] if self.exif else ["as-stored"]
         if self.background != WHITE:
             words.append(f"on-{bytes(self.background).hex()}" if self.background else "no-alpha")

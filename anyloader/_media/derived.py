@@ -1,4 +1,4 @@
-"""Pixel sources made from other pixels, so that augmentation too waits until it is needed."""
+"""Pixel sources that are made from other pixels, so that augmentations can wait like decoding."""
 
 import copy
 from collections.abc import Callable
@@ -32,13 +32,14 @@ class Derived(PixelSource):
             top, left, _, _ = image._window
             return image._source.read(Box(top + box.top, left + box.left, box.height, box.width))
         part = image.crop(box)
-        if part._planar and self.dtype != np.uint8:  # Or they would be transposed twice more.
+        # Floats are rendered in their final layout, which saves transposing them there and back.
+        if part._planar and self.dtype != np.uint8:
             return np.moveaxis(part.render(), 0, -1)
         part._planar = part._flat = False
         return part.render()
 
     def take(self, frames: list[int], upcoming: list[int]) -> "Derived":
-        """Some frames of a clip. Each is made on its own, so no others need decoding."""
+        """Some frames of a clip. A frame never depends on the others, so those are not decoded."""
         new = copy.copy(self)
         Derived.__init__(new, self.image.take(frames, upcoming))
         return new
@@ -53,7 +54,7 @@ class Derived(PixelSource):
         return self.image._source.name()
 
     def pixels(self, affine: np.ndarray | None = None) -> Pixels:
-        """This source, laid out like `image`."""
+        """This source as `Pixels` with the layout of `image`, and with `affine` pending."""
         image = self.image
         new = Pixels._of(self, image._flat, image._stopwatch)
         new._affine, new._planar = affine, image._planar
@@ -61,6 +62,8 @@ class Derived(PixelSource):
 
 
 class _Edited(Derived):
+    """`image` after an `Edit`, which always needs the whole image."""
+
     __slots__ = ("_edit", "_stage")
 
     def __init__(self, image: Pixels, edit: Edit) -> None:
@@ -70,7 +73,9 @@ class _Edited(Derived):
 
     def read(self, box: Box) -> np.ndarray:
         whole = super().read(Box(0, 0, *self.image.size))
-        if _is_plain(self.image):  # Then it is the source's, unless that made it just now.
+        # `whole` is then the source's own memory, which the edit must not change. An earlier edit's
+        # result is new memory, and needs no copy.
+        if _is_plain(self.image):
             copies = None if isinstance(self.image._source, _Edited) else True
             whole = np.array(whole, order="K" if self.image._planar else "C", copy=copies)
         outer = self.image._stopwatch.enter(self._stage)
@@ -80,7 +85,7 @@ class _Edited(Derived):
 
 
 class Patched(_Edited):
-    """`image` with one box overwritten. A device can do that too, after a pending `Normalize`."""
+    """`image` with one box erased. The collator can take the two apart, for a device to finish."""
 
     __slots__ = ("patch",)
 
@@ -98,7 +103,7 @@ class _UpsideDown(Derived):
 
 
 class Padded(PixelSource):
-    """One image on a canvas of one value. Only the part of either that is read is ever made."""
+    """An image on a larger canvas of one colour. Only the part that is read is ever made."""
 
     def __init__(self, image: Pixels, sides: tuple[int, int, int, int], fill: Any) -> None:
         left, top, right, bottom = sides
@@ -141,7 +146,7 @@ class Padded(PixelSource):
 
 
 class Shared(Derived):
-    """Makes `image` once for several readers, and only as much of it as they need."""
+    """Decodes `image` once for several views, and only the part that they need together."""
 
     __slots__ = ("_held", "_needed")
 
@@ -154,7 +159,7 @@ class Shared(Derived):
         return Derived(self.image.take(frames, upcoming))
 
     def narrow_to(self, readers: list[Pixels]) -> None:
-        """Promise that nothing but `readers` will read from now on."""
+        """Limit the decoding to what `readers` need. Nothing else may read from this afterwards."""
         boxes = [self._reach(reader) for reader in readers]
         if boxes and self._held is None:
             top, left = min(box.top for box in boxes), min(box.left for box in boxes)
@@ -169,6 +174,7 @@ class Shared(Derived):
         return Box(box.top - top, box.left - left, box.height, box.width).cut(self._held)
 
     def _reach(self, reader: Pixels) -> Box:
+        """The box of `image` that one reader will ask for."""
         while reader._source is not self:
             if not isinstance(reader._source, Derived):
                 return self._needed

@@ -34,9 +34,9 @@ _RANGE_REMEDY = (
 class EncodedImage(PixelSource):
     """The bytes of an image file as a `PixelSource`. `origin` names it in errors.
 
-    A picture becomes uint8 RGB as `decoding` says, and a field of any other `kind` keeps its stored
-    values. One of no known kind keeps them where RGB would lose them: a palette's ids, and more
-    than 8 bits.
+    An image becomes uint8 RGB, as `decoding` says. A field of any other `kind`, such as a mask,
+    keeps the values that the file stores. If the kind is not known, the values are kept only where
+    RGB would lose them, which is in files with a palette or with more than 8 bits.
     """
 
     def __init__(
@@ -50,8 +50,9 @@ class EncodedImage(PixelSource):
         self.data, self.origin, self.decoding = data, origin, decoding
         self._kind, self._is_cached = kind, is_cached
         self._header = jpeg_header.read_header(data) if kind in PICTURES or not kind else None
-        self._reader: ImageReader | None = None  # For any file but a plain JPEG.
-        self._kept: ImageReader | None = None  # The same, if its stored values are kept.
+        self._reader: ImageReader | None = None  # This reads any file that is not a plain JPEG.
+        # The reader, if the file's stored values are kept and not turned into RGB.
+        self._kept: ImageReader | None = None
         try:
             if self._header:
                 height, width, orientation = self._header[:3]
@@ -79,7 +80,7 @@ class EncodedImage(PixelSource):
 
     @property
     def choices(self) -> list[str]:
-        """The words that a pack keeps beside its bytes, so that they are decoded the same way."""
+        """Its decoding options as the words that a pack stores, to decode it the same way later."""
         return replace(self.decoding, exif=self.decoding.exif or not self._is_tagged).words()
 
     @property
@@ -117,7 +118,7 @@ class EncodedImage(PixelSource):
         return jpeg.decode_baseline(self.data, box, across)
 
     def verify(self) -> None:
-        """Decode all of it, and also refuse damage that a decoder would paint over."""
+        """Decode the whole image, and also refuse damage that a decoder would silently hide."""
         is_jpeg = self.data[:2] == b"\xff\xd8"
         if damage := (find_damage(self.data, self._header) if is_jpeg else None):
             raise bad_sample(self.origin, f"the JPEG is damaged ({damage})")
@@ -232,7 +233,8 @@ def from_pillow(image: Image.Image, kind: Kind | None) -> np.ndarray | Pixels:
 
     Until its kind is known, an image of one channel keeps its values and any other becomes RGB.
     """
-    # Only an image straight from its file: a processed copy still carries the tag.
+    # Turn only an image that comes straight from its file. A processed copy has no format, and may
+    # have been turned already although it still has the tag.
     if image.format and image.getexif().get(Tag.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
     if kind or (image.mode == "RGB" and not image.has_transparency_data):

@@ -1,4 +1,4 @@
-"""A batch of small images as one `Pixels`: Python's work for each would outweigh its pixels."""
+"""A batch of small images as one `Pixels`, so that each transform runs once for all of them."""
 
 from typing import Any, cast
 
@@ -8,7 +8,8 @@ from anyloader._core.stopwatch import RESIZE
 from anyloader._media import kernels
 from anyloader._media.pixels import FILTER_RADIUS, Box, Decoded, Pixels, look_up
 
-# Larger images leave the processor's cache between the steps, and are faster one at a time.
+# A batch of larger images does not stay in the processor's cache from one step to the next, so
+# those are faster one at a time.
 MAX_STACKED_PIXELS = 64 * 64
 
 
@@ -19,6 +20,7 @@ class ImageBatch(Pixels):
 
     @staticmethod
     def can_hold(column: Any) -> bool:
+        """Whether a column holds uint8 images that are small enough."""
         if not isinstance(column, np.ndarray) or column.dtype != np.uint8 or column.ndim != 4:
             return False
         return column.shape[3] <= 4 and 0 < column.shape[1] * column.shape[2] <= MAX_STACKED_PIXELS
@@ -69,6 +71,7 @@ class ImageBatch(Pixels):
         return out
 
     def _moved(self, box: Box, flips: Any) -> Pixels:
+        """Crop each image at its own place, and mirror those that `flips` names."""
         frames = self._frames()
         moves = np.empty((3, len(frames)), np.int64)
         moves[0], moves[1], moves[2] = box.top, box.left, flips

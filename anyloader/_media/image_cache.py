@@ -15,9 +15,10 @@ _GROWTH = 0.15  # The most that tiling may add to a file.
 
 
 class ImageCache:
-    """Shared by every process that names the folder. When it is full, it keeps what it has.
+    """A folder of tiled copies, which any number of processes may share.
 
-    Evicting would be worse: in a shuffled epoch, no image is likelier to come again than another.
+    When it is full, it keeps what it has. Evicting would gain nothing, since in a shuffled epoch no
+    image is likelier to come again than another.
     """
 
     def __init__(self, folder: str | os.PathLike[str], max_bytes: int | None) -> None:
@@ -30,13 +31,13 @@ class ImageCache:
         return self._entries.has(_name(os.fsencode(location)))
 
     def of_file(self, location: str) -> bytes:
-        """An image with the same pixels as the file, which on a hit is not read."""
+        """An image file with the same pixels as this one, which is not read on a hit."""
         try:
             current = stamp(location)
         except OSError as error:
             if is_passing(error):
                 raise
-            return read_file(location)  # Which says what is wrong.
+            return read_file(location)  # This raises a better error.
         # The entry starts with the file's version, so that a new one takes the old one's place.
         name, version = _name(os.fsencode(location)), fingerprint(repr(current).encode())
         if (found := self._entries.read(name)) and found.startswith(version):

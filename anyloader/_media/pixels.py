@@ -23,11 +23,12 @@ from anyloader._media.video.timing import Timing
 if TYPE_CHECKING:
     from anyloader._media.image_cache import ImageCache
 
-# How far each filter reaches. The two that average evenly are told apart by negative numbers.
+# The code by which the kernels know each filter. From 0 up, it is how many pixels the filter
+# reaches to each side. The two plain averages have no fixed reach, and get negative codes.
 FILTER_RADIUS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "lanczos": 3, "area": -1, "box": -2}
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 _IDENTITY = np.zeros((2, 0), np.float32)
-# The arguments of `resize_across` after the frames.
+# A change of width, as the arguments that `resize_across` takes after the frames.
 Across = tuple[tuple[int, ...], int, bool, bool]
 
 
@@ -56,7 +57,10 @@ class PixelSource(ABC):
         """The pixels under `box`, with any strides. The caller does not write to them."""
 
     def read_resized(self, box: Box, across: Across) -> np.ndarray | None:
-        """`read`, then `resize_across`, if it can do both at once for an RGB image. Else None."""
+        """The RGB pixels under `box` with their width changed, or None to leave that to `read`.
+
+        A source defines this if it can resize as it reads, and so save work.
+        """
         return None
 
     def through(self, cache: "ImageCache") -> "PixelSource":
@@ -64,7 +68,7 @@ class PixelSource(ABC):
         return self
 
     def as_kind(self, kind: Kind) -> "Pixels | None":
-        """The whole of it as a field of this kind, if that kind is decoded in another way."""
+        """The same file decoded as a field of this kind, or None if that would change nothing."""
         return None
 
     def take(self, frames: list[int], upcoming: list[int]) -> "PixelSource":
@@ -99,7 +103,7 @@ class Decoded(PixelSource):
 
 
 class _PendingResize(NamedTuple):
-    box: Box  # Of the source.
+    box: Box  # The part of the source that is resized.
     height: int
     width: int
     radius: int
@@ -123,25 +127,33 @@ class Pixels:
     # The pending work applies in the order of these fields.
     _source: PixelSource
     _resized: _PendingResize | None
-    _window: Box  # Of the resized image if there is one, else of the source.
+    # The part that is kept of the resized image, or of the source if there is no resize.
+    _window: Box
     _flipped: bool = False
-    # float32 (2, C): each channel's factor and offset. Or a 16-bit float (C, 256) for each byte.
+    # A pending `Normalize`. For float32, it is each channel's factor and offset, as (2, C). For a
+    # 16-bit float, it is a table (C, 256) with the result for each byte.
     _affine: np.ndarray | None = None
     _planar: bool = False
-    _flat: bool = False  # Masks (N, H, W) or a grey image (H, W), whose source has one channel.
+    # Whether the result has no axis for the source's one channel, as in masks (N, H, W).
+    _flat: bool = False
     _stopwatch: Stopwatch = UNTIMED  # Gets the time that `render` takes.
 
     @classmethod
     def _of(
         cls, source: PixelSource, flat: bool = False, stopwatch: Stopwatch = UNTIMED
     ) -> "Pixels":
-        """The whole of `source`. With `flat`, its one channel is no axis of the result."""
+        """The whole of `source`, with no work pending."""
         whole = Box(0, 0, *source.shape[-3:-1])
         return cls(source, None, whole, False, None, False, flat, stopwatch)
 
     @classmethod
     def from_array(cls, array: np.ndarray, flat: bool = False) -> "Pixels":
-        """An image (H, W) or (H, W, C), or a clip (T, H, W, C). With `flat`, it has no C."""
+        """Pixels that stand for an array, which is not copied.
+
+        Args:
+            array: An image (H, W) or (H, W, C), or a clip (T, H, W, C).
+            flat: Whether the array has no axis of channels, as a stack of masks (N, H, W) has none.
+        """
         flat = flat or array.ndim == 2
         return cls._of(Decoded(array[..., None] if flat else array), flat)
 
@@ -181,9 +193,13 @@ class Pixels:
         return other if other and self._is_untouched else self
 
     def crop(self, box: tuple[int, int, int, int]) -> "Pixels":
-        """Cut out a `Box` of top, left, height and width, which must lie inside the image."""
+        """Cut out a box of the image, or of each frame.
+
+        Args:
+            box: Its top, left, height and width. It must lie inside the image.
+        """
         (top, left, height, width), window = box, self._window
-        if min(top, left, window.height - top - height, window.width - left - width) < 0:
+        if min(*box, window.height - top - height, window.width - left - width) < 0:
             raise ValueError(f"The box {tuple(box)} does not lie inside an image of {self.size}.")
         left = window.width - left - width if self._flipped else left
         new = self._copy()
@@ -191,7 +207,11 @@ class Pixels:
         return new
 
     def flip(self, chosen: bool = True) -> "Pixels":
-        """Mirror left and right, if `chosen`."""
+        """Mirror left and right.
+
+        Args:
+            chosen: False leaves the image as it is.
+        """
         if not chosen:
             return self
         new = self._copy()
@@ -199,11 +219,18 @@ class Pixels:
         return new
 
     def resize(self, height: int, width: int, filter_: str, antialias: bool = True) -> "Pixels":
-        """Resize with the filter "nearest", "bilinear" or "bicubic"."""
+        """Resize to this height and width.
+
+        Args:
+            height: The new height.
+            width: The new width.
+            filter_: "nearest", "bilinear", "bicubic", "lanczos", "area" or "box".
+            antialias: Whether to smooth an image that is made smaller, as Pillow does.
+        """
         if (height, width) == self.size:
             return self
         if self._resized or self._flipped or self._affine is not None:
-            return self._holding(self.render()).resize(height, width, filter_, antialias)
+            return self._holding(self._channels_last()).resize(height, width, filter_, antialias)
         new = self._copy()
         new._resized = _PendingResize(
             self._window, height, width, FILTER_RADIUS[filter_], antialias
@@ -214,11 +241,17 @@ class Pixels:
     def pad(
         self, sides: tuple[int, int, int, int], fill: ArrayLike, mode: str = "constant"
     ) -> "Pixels":
-        """Add (left, top, right, bottom) pixels, by one of `np.pad`'s modes."""
+        """Add pixels around the image. This decodes it at once.
+
+        Args:
+            sides: How many to add at the left, top, right and bottom.
+            fill: Their value, or one for each channel, if `mode` is "constant".
+            mode: One of the modes of `np.pad`.
+        """
         left, top, right, bottom = sides
         height, width = self.size
         frames = self._source.shape[:-3]
-        inner = self.render().reshape(*frames, height, width, self.channels)
+        inner = self._channels_last().reshape(*frames, height, width, self.channels)
         if mode == "constant":  # np.pad takes ten times as long on a small image.
             shape = (*frames, top + height + bottom, left + width + right, self.channels)
             padded = np.full(shape, fill, inner.dtype)
@@ -241,13 +274,19 @@ class Pixels:
         return new
 
     def take(self, frames: list[int], upcoming: Sequence[int] = ()) -> "Pixels":
-        """These frames of a clip. `upcoming` are those that the next samples are likely to take."""
+        """Keep some frames of a clip.
+
+        Args:
+            frames: Their numbers, in the order in which they are wanted.
+            upcoming: Frames that the next samples will probably take, and that may be kept for
+                them.
+        """
         new = self._copy()
         new._source = self._source.take(frames, list(upcoming))
         return new
 
     def _settle(self) -> "Pixels":
-        """Decode, crop, resize and flip now, so that values made from the result share the work."""
+        """Decode, crop, resize and flip now, so that several uses of the result do that once."""
         stage = self._stopwatch.enter(RESIZE)
         frames = self._frames()
         self._stopwatch.enter(stage)
@@ -257,7 +296,11 @@ class Pixels:
         return new
 
     def render(self, out: np.ndarray | None = None) -> np.ndarray:
-        """Do the pending work, into a new array or the contiguous `out`."""
+        """Decode the pixels and do all the pending work. Returns the array.
+
+        Args:
+            out: A C-contiguous array of this shape and dtype to write to. By default, a new one.
+        """
         if self._affine is not None and self.dtype != _FLOAT32:
             values = self._normalize(None).render()
             out = np.empty(self.shape, self.dtype) if out is None else out
@@ -265,11 +308,15 @@ class Pixels:
                 values, self._affine, 0 if self._planar else out.ndim - 1 + self._flat, out
             )
         stage = self._stopwatch.enter(RESIZE)
-        frames = self._frames()  # First, since a source refuses a size that is over its limit.
+        # This comes before `out` is allocated, since a source refuses a size that is over its
+        # limit.
+        frames = self._frames()
         if out is None:
             out = np.empty(self.shape, self.dtype)
         if frames.dtype != _UINT8:
             out[...] = (np.moveaxis(frames, -1, 0) if self._planar else frames).reshape(out.shape)
+        elif out.size != frames.size or out.dtype != self.dtype or not out.flags.c_contiguous:
+            raise ValueError(f"out must be a C-contiguous {self.dtype} array of {self.shape}.")
         elif self._planar and self.channels > 1:  # One channel lies alike in both layouts.
             kernels.write.write_planes(frames, self._factors, out.reshape(-1), True)
         elif self._affine is None:
@@ -289,10 +336,16 @@ class Pixels:
         return type(self)(*geometry, self._affine, self._planar, self._flat, self._stopwatch)
 
     def _holding(self, array: np.ndarray) -> "Pixels":
-        """`array`, which was made from these pixels, in their place."""
+        """`array`, which was made from these pixels with the channels last, in their place."""
         new = self.from_array(array, self._flat)
-        new._stopwatch = self._stopwatch
+        new._planar, new._stopwatch = self._planar, self._stopwatch
         return new
+
+    def _channels_last(self) -> np.ndarray:
+        """As `render`, but without a pending `channels_first`."""
+        new = self._copy()
+        new._planar = False
+        return new.render()
 
     def _frames(self) -> np.ndarray:
         """The window as (T, H, W, C), resized and flipped."""
@@ -314,7 +367,8 @@ class Pixels:
         if narrowed is not None:
             return kernels.resize.resize_down(narrowed[None], down[:5], radius, antialias)
         frames = self._read(box_read)
-        # A turned photo is resized as it lies in memory, which gives the same bytes far sooner.
+        # A photo that EXIF turns by a quarter is a transposed view. Resizing it as it lies in
+        # memory, with the two axes swapped, gives the same bytes much faster.
         is_turned = frames.dtype == _UINT8 and frames.shape[3] == 3 == abs(frames.strides[1])
         if is_turned:
             frames, passes = frames.swapaxes(1, 2), [(3 - number, axis) for number, axis in passes]
@@ -337,7 +391,7 @@ class Pixels:
 
 
 def _axis(length: int, resized: int, first: int, count: int, radius: int) -> tuple[int, ...]:
-    """A kernel's `axis` argument, followed by how many inputs the wanted outputs can reach."""
+    """The `axis` argument of a resize kernel, and then the number of inputs that it will read."""
     if count == resized:
         return length, resized, 0, count, 0, length
     scale = length / resized
@@ -350,7 +404,7 @@ def _axis(length: int, resized: int, first: int, count: int, radius: int) -> tup
 def _resize_axis(
     frames: np.ndarray, number: int, axis: tuple[int, ...], radius: int, antialias: bool
 ) -> np.ndarray:
-    """One pass of a resize that is not of uint8 RGB: masks, grey and float images."""
+    """Resize along one axis, for what the fast kernels do not take: masks, grey and floats."""
     length, resized, first, count, origin = axis
     if not radius:
         centres = (2 * np.arange(first, first + count) + 1) * length // (2 * resized)
@@ -368,7 +422,7 @@ def _resize_axis(
 
 
 def lookup_table(affine: np.ndarray) -> np.ndarray:
-    """(C, 256): what `render` makes of each byte, for a device to finish the job."""
+    """A table (C, 256) of the value that each byte becomes under `affine`, for use on a device."""
     if affine.dtype != _FLOAT32:
         return affine
     ramp = np.repeat(np.arange(256, dtype=np.uint8)[None, :, None], affine.shape[1], axis=2)
@@ -376,7 +430,7 @@ def lookup_table(affine: np.ndarray) -> np.ndarray:
 
 
 def look_up(values: np.ndarray, table: np.ndarray, axis: int, out: np.ndarray) -> np.ndarray:
-    """Fill `out` with the 16-bit `table`'s entries for bytes whose channels are on `axis`."""
+    """Replace each byte by its entry in a 16-bit `table` (C, 256). The channels are on `axis`."""
     shape = np.prod(values.shape[:axis], dtype=int), len(table), -1
     kernels.write.look_up(
         values.reshape(shape), table.view(np.uint16), out.view(np.uint16).reshape(shape)
@@ -411,13 +465,14 @@ def as_pixels(value: Any, where: object) -> Pixels:
         raise PipelineError(
             f"{where}: expected an image (H, W, C) or a clip (T, H, W, C), found {found}."
         )
-    if is_channels_first(value):  # Kept as it lies, but known for what it is.
+    if is_channels_first(value):  # Nothing is copied: the view is only marked as channels-first.
         return Pixels.from_array(np.moveaxis(value, 0, -1)).channels_first()
     return Pixels.from_array(value)
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype.name == "bfloat16"  # NumPy does not count it as one.
+    # NumPy does not know that bfloat16 is a float.
+    return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
 def is_channels_first(array: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""Masks and depth maps, moved by noting which stored row and column each new one shows.
+"""Moving masks and depth maps, by noting which stored row and column each new one shows.
 
 Any chain of paddings, crops, flips and nearest-neighbour resizes is then one pass over the pixels.
 """
@@ -29,7 +29,10 @@ class Regridded(PixelSource):
 
     @classmethod
     def of(cls, pixels: Pixels, fill: float | None) -> "Regridded":
-        """`pixels` as they are, ready to be padded with `fill` if that is not None."""
+        """`pixels` as a grid that can be moved, and padded with `fill` unless that is None.
+
+        An earlier grid is reused, unless it already has padding of another value.
+        """
         source = pixels._source
         if isinstance(source, cls) and pixels._is_untouched:
             if fill is None or fill == source.fill:
@@ -39,6 +42,7 @@ class Regridded(PixelSource):
         return cls(pixels, np.arange(pixels.size[0]), np.arange(pixels.size[1]), fill or 0)
 
     def showing(self, rows: np.ndarray, columns: np.ndarray) -> Pixels:
+        """The same stored pixels, shown through other rows and columns."""
         shown = replace(self, rows=rows, columns=columns)
         return Pixels._of(shown, self.base._flat, self.base._stopwatch)
 
@@ -63,6 +67,6 @@ class Regridded(PixelSource):
 
 
 def _reach(places: np.ndarray) -> tuple[int, int]:
-    """The first of the places that are not filled, and how far they go from there."""
+    """The first stored row or column that is shown, and how many there are up to the last."""
     shown = places[places >= 0]
     return (int(shown.min()), int(np.ptp(shown)) + 1) if len(shown) else (0, 1)

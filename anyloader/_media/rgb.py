@@ -12,7 +12,7 @@ from anyloader._media.decoding import Decoding
 from anyloader._media.formats.base import FEW_LEVELS, BadImageError, ImageReader
 from anyloader._media.pixels import Box
 
-# The values that usually stand for white, by dtype. The first that no value exceeds is taken.
+# The values that usually stand for white, by dtype. The lowest one that covers the image is used.
 _USUAL_WHITES = {
     "uint16": (65535,),
     "int32": (255, 65535, 2**31 - 1),
@@ -20,7 +20,7 @@ _USUAL_WHITES = {
     "float32": (1, 255, 65535),
 }
 _PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
-_BLOCK = 1 << 18  # Values that are scaled at a time, which bounds the memory that it takes.
+_BLOCK = 1 << 18  # How many values are scaled at a time, which limits the memory that it takes.
 
 
 class UnknownRangeError(BadImageError):
@@ -74,7 +74,7 @@ def _apply(transform: Any, values: np.ndarray) -> np.ndarray:
 
 
 def _in_eight_bits(image: ImageReader, box: Box, value_range: Any) -> np.ndarray:
-    """The colours under `box`. Which levels they get never depends on the box."""
+    """The colours under `box`, scaled to 8 bits in a way that does not depend on the box."""
     value_range = value_range or (image.white and (0, image.white))
     is_known = isinstance(value_range, tuple)
     colours = image.colours(box if is_known else Box(0, 0, image.height, image.width))
@@ -103,7 +103,7 @@ def _usual_range(values: np.ndarray) -> tuple[float, float]:
     low, high = _extremes(values)
     whites = (white for white in _USUAL_WHITES[values.dtype.name] if low >= 0 and high <= white)
     if (white := next(whites, None)) is not None:
-        # More than a few levels in some of the pixels settles it for all of them.
+        # Try a sample of the pixels first. If it keeps enough levels, so does the whole image.
         for part in (values[::8, ::8], values):
             if (
                 kept := np.count_nonzero(np.bincount(_scaled(part, 0, white).ravel()))

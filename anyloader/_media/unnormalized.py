@@ -1,7 +1,7 @@
-"""A batch of images as bytes, with the work that is left to the device written down beside it.
+"""A batch of images that is still uint8, together with the work that is left for the device.
 
-That work is a `Normalize`, then a `RandomErasing`, then a MixUp or CutMix. Each is stated so that
-any device gets the host's bits: by look-ups, copies and single roundings.
+That work is a `Normalize`, then a `RandomErasing`, then a MixUp or CutMix. It is described as table
+look-ups, copies and operations that round once, so that every device gives the host's bits.
 """
 
 from collections.abc import Mapping
@@ -25,10 +25,10 @@ class Patch(NamedTuple):
 
 
 class PendingMix(NamedTuple):
-    """Each row is mixed with a partner: another row or, if its place is negative, a spare one."""
+    """A MixUp or CutMix. A row's partner is another row or, if it is negative, one of `spare`."""
 
     partners: np.ndarray
-    spare: np.ndarray  # Finished rows.
+    spare: np.ndarray  # Partners from outside these rows. They are already normalised.
     own: float  # The weight of a row's own values, if there is no box.
     box: Box | None  # The part that is copied from the partner.
 
@@ -66,7 +66,7 @@ class Unnormalized:
         return len(self.images)
 
     def __getitem__(self, row: int) -> np.ndarray:
-        """One row, finished here but for the mixing."""
+        """One row, normalised and erased on the host, but not mixed."""
         pixels = np.moveaxis(self.images[row], self.channel_axis - 1, -1)
         finished = np.stack([table[pixels[..., c]] for c, table in enumerate(self.table)], -1)
         if (patch := self.patches.get(row)) is not None:

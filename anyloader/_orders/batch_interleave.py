@@ -1,8 +1,9 @@
-"""Whole steps from several members, as a strategy chooses them.
+"""An order in which each step comes whole from one of several members, as a strategy chooses.
 
-An epoch is a table of picks. A pick is one step of a member, except that a member's short last step
-shares a pick with the one before it: more ranks may cut those two differently, and so positions
-mean the same on any world size.
+The members are the datasets of `mix_batches`, or the buckets of a bucket order. An epoch is planned
+as a table of picks. A pick is usually one step of one member. If a member ends with a short step,
+its last two steps form a single pick. The place at which those two are cut depends on the number of
+ranks, and joining them keeps every saved position valid on any number of ranks.
 """
 
 from bisect import bisect_right
@@ -20,12 +21,13 @@ from anyloader._orders.sub_schedules import SubSchedule, members_identity, subst
 from anyloader.sampler._batching import Rows
 from anyloader.sampler.orders import Schedule, Setting, Step
 
-# The rows of an array of picks.
+# An array of picks has a column for each, and these four rows: its number of samples, its number of
+# steps, and the member's own epoch and position at which it starts.
 _SAMPLES, _STEPS, _EPOCH, _POSITION = range(4)
 
 
 class _Picks(NamedTuple):
-    """An entry for each pick of an epoch. Memory views give plain ints faster than arrays do."""
+    """The picks of one epoch. These are memory views, which give plain ints faster than arrays."""
 
     member: memoryview
     own_epoch: memoryview
@@ -36,6 +38,8 @@ class _Picks(NamedTuple):
 
 
 class BatchInterleave(Schedule):
+    """Interleaves the steps of `members`. `steps` cuts an endless strategy into epochs."""
+
     def __init__(
         self,
         setting: Setting,
@@ -67,7 +71,8 @@ class BatchInterleave(Schedule):
             "part_orders": members_identity(self._members),
             "choices": digest(np.asarray(self._table(0).member), [each.size for each in batchings]),
         }
-        if self._strategy.endless:  # Positions then depend on how the last two steps are cut.
+        # Last steps are not joined here, so positions depend on where they are cut.
+        if self._strategy.endless:
             cuts = (_member_picks(member.schedule, 0, False)[_SAMPLES] for member in self._members)
             identity["short_batches"] = digest(*cuts)
         return identity
@@ -153,7 +158,7 @@ class BatchInterleave(Schedule):
         return _Picks._make([*(np.array(each).data for each in columns), used + counts])
 
     def _choose(self, menu: Menu, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The member of each pick, and how many picks each member has."""
+        """Ask the strategy for the member of each pick. Also returns each member's total."""
         chosen, members = np.asarray(self._strategy.choose(menu, epoch), np.int64), len(menu.names)
         if chosen.ndim == 1 and ((chosen >= 0) & (chosen < members)).all():
             counts = np.bincount(chosen, minlength=members)
@@ -166,6 +171,7 @@ class BatchInterleave(Schedule):
         )
 
     def _pick_sizes(self, epoch: int) -> np.ndarray:
+        """The samples and the steps in each pick of an epoch, as an array (2, picks)."""
         table = self._table(epoch)
         return np.diff([table.starts, table.first_steps])
 
@@ -178,7 +184,10 @@ def _epochs_are_equal(schedule: Schedule) -> bool:
 
 
 def _member_picks(schedule: Schedule, epoch: int, join_tail: bool) -> np.ndarray:
-    """The picks of one epoch of a member, as an array (4, picks)."""
+    """The picks in one epoch of a member, as an array (4, picks).
+
+    With `join_tail`, a short last step is joined to the step before it.
+    """
     total, steps = schedule.samples(epoch), schedule.steps(epoch)
     batching = schedule.setting.batching
     if join_tail and isinstance(schedule, BatchInterleave):
@@ -199,7 +208,10 @@ def _member_picks(schedule: Schedule, epoch: int, join_tail: bool) -> np.ndarray
 
 
 def _endless_picks(schedule: Schedule, used: int, wanted: int) -> np.ndarray:
-    """At least `wanted` picks of a member after its first `used`. It restarts when it runs out."""
+    """At least `wanted` picks of a member, which follow the `used` ones that it has had.
+
+    When the member runs out, its next epoch begins.
+    """
     first, skip = schedule.locate(0, used)
     if schedule._has_equal_steps:
         once = _member_picks(schedule, first, False)

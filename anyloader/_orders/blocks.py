@@ -1,4 +1,4 @@
-"""Orders that work out a block of positions at a time, and keep the last few."""
+"""The base of orders that compute many positions at once, and cache the latest such blocks."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -14,9 +14,10 @@ _KEPT = 4
 
 
 class Recent(dict[Any, Any]):
-    """The last few results of one function. A copy for a worker starts empty."""
+    """A cache of the last few results of one function. When it is pickled, it becomes empty."""
 
     def fetch(self, make: Callable[..., Any], *key: int) -> Any:
+        """`make(*key)`, from the cache if it is there."""
         if (found := self.get(key)) is None:
             self[key] = found = make(*key)
             if len(self) > _KEPT:
@@ -28,7 +29,7 @@ class Recent(dict[Any, Any]):
 
 
 class Blocked(Schedule):
-    """Equal steps over epochs of `length` samples."""
+    """A schedule with steps of one size and epochs of `length` samples, made block by block."""
 
     def __init__(self, setting: Setting, length: int) -> None:
         super().__init__(setting)
@@ -37,7 +38,7 @@ class Blocked(Schedule):
 
     @abstractmethod
     def block(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        """The indices at one block's positions."""
+        """The dataset indices at the positions start..stop-1, which are those of one block."""
 
     def samples(self, epoch: int) -> int:
         return self.length

@@ -26,7 +26,8 @@ from anyloader.sampler.orders import Plain, Schedule, Setting
 from anyloader.transforms._image.buckets import nearest_shape, sorted_shapes
 from anyloader.transforms._text.tokens import Tokenize
 
-# With fewer samples than this, a bucket may have no good one to replace a bad one with.
+# A bucket with fewer samples may have no good one to stand in for a bad one. So some of its
+# substitutes come from other buckets.
 _SUBSTITUTES = 32
 
 
@@ -37,6 +38,8 @@ class Bucket(NamedTuple):
 
 
 class Bucketed(BatchInterleave):
+    """The schedule of a bucket order: the steps of all buckets, shuffled together."""
+
     def __init__(self, setting: Setting, members: Sequence[SubSchedule], only_grows: bool) -> None:
         super().__init__(setting, members, [member.name for member in members], SizeProportional())
         self._only_grows = only_grows
@@ -55,7 +58,7 @@ class Bucketed(BatchInterleave):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Buckets(ABC):
-    """The samples keep the weights of `within`, or else those of the mix that they are in."""
+    """The base of the bucket orders. Samples keep any weights that `within` or a mix gives."""
 
     within: Order | None = None
     # Whether a sample fits the buckets after its own, but not those before it.
@@ -63,7 +66,7 @@ class Buckets(ABC):
 
     @abstractmethod
     def _sort(self, data: Dataset, workers: JobWorkers) -> tuple[list[Bucket], np.ndarray]:
-        """The buckets, each most like its neighbours, and the number of each sample's."""
+        """The buckets, sorted so that similar ones are neighbours, and each sample's bucket."""
 
     def schedule(self, data: Dataset, setting: Setting) -> Bucketed:
         buckets, numbers = self._sort(data, IfWorthIt(setting.workers))
@@ -99,9 +102,10 @@ class Buckets(ABC):
         return Bucketed(setting, members, self._only_grows)
 
     def _merge_small(self, buckets: list[Bucket], counts: np.ndarray, size: int) -> np.ndarray:
-        """Where each bucket's samples go, so that none is dropped in every epoch.
+        """For each bucket, the one that takes its samples. Usually that is the bucket itself.
 
-        A bucket that cannot fill one batch joins its neighbour. `counts` is changed to match.
+        A bucket that cannot fill one batch would be dropped in every epoch, so it joins its
+        neighbour. `counts` is changed in place to match.
         """
         targets = np.arange(len(buckets))
         while len(filled := np.flatnonzero(counts).tolist()) > 1:

@@ -31,16 +31,17 @@ BATCH_SIZES = ("batch_size", "global_batch_size")
 
 
 class DatasetMix(Concat):
-    """Named datasets one after another. Each sample says in `source` which one it is from."""
+    """Named datasets, laid end to end. Each sample gets `source`, the number of its dataset."""
 
-    # The loader arguments that a part may have to itself.
+    # The loader arguments in which one part of the mix may differ from the others.
     own_options: tuple[str, ...] = ()
     needs_order = True
 
     def __init__(self, datasets: Mapping[str, Indexable | None]) -> None:
         if not isinstance(datasets, Mapping) or all(d is None for d in datasets.values()):
             raise TypeError('A mix takes datasets by name, as in {"web": a, "books": b}.')
-        # A dataset that is None keeps its number, so that splits can agree on `source`.
+        # A dataset that is None still uses up a number. So a split that lacks one of the datasets
+        # gives the others the same `source` as the other splits do.
         self.names = [name for name, data in datasets.items() if data is not None]
         self.numbers = [list(datasets).index(name) for name in self.names]
         super().__init__(wrap(data) for data in datasets.values() if data is not None)
@@ -80,13 +81,13 @@ class DatasetMix(Concat):
 
     @abstractmethod
     def schedule(self, members: list[SubSchedule], setting: Setting) -> Schedule:
-        """The order in which it draws from the schedules of its parts."""
+        """The schedule of the whole mix, made from the schedules of its parts."""
 
     def _choices(self, number: int) -> StepChoices:
         return NO_CHOICES
 
     def members(self, data: Dataset, setting: Setting, order: Order | None) -> list[SubSchedule]:
-        """A member for each part. The loader's `order` applies to those without their own."""
+        """The schedule of each part. The loader's `order` applies to those that have no order."""
         members = []
         for number, (name, part, own) in enumerate(
             zip(self.names, self.parts, self.own, strict=True)
@@ -111,6 +112,8 @@ class DatasetMix(Concat):
 
 @dataclass(frozen=True)
 class _MixOrder:
+    """The order of a mix. `inner` is the loader's own order, which applies within each part."""
+
     inner: Order | None = None
 
     def schedule(self, data: Dataset, setting: Setting) -> Schedule:
@@ -119,6 +122,8 @@ class _MixOrder:
 
 
 class SampleMix(DatasetMix):
+    """The source of `mix`, which interleaves single samples."""
+
     own_options = ("order", "shuffle")
 
     def __init__(
@@ -138,7 +143,10 @@ class SampleMix(DatasetMix):
         self.needs_order = bool(self.weights or epoch_size or any(self.own))
 
     def order_with(self, order: Order | None) -> Order:
-        """Buckets and packs span the parts. Other orders keep the weights, in each part."""
+        """Buckets and packing take samples from all parts. Other orders apply within each part.
+
+        That keeps the weights of the mix. A mix without any is ordered like a single dataset.
+        """
         spans_parts = isinstance(order, Buckets | PackedSequences) or not self.needs_order
         return order if order and spans_parts else _MixOrder(order)
 
@@ -153,7 +161,10 @@ class SampleMix(DatasetMix):
 
 
 class _OnePart(View):
-    """A mix of which only one part will be read."""
+    """A mix, with the same indices, for the steps in which only one of its parts is read.
+
+    It lists only that part, so the transforms of the others do not affect those batches.
+    """
 
     def __init__(self, whole: DatasetMix, number: int) -> None:
         self.parts, self._whole, self._number = (whole.parts[number],), whole, number
@@ -177,6 +188,8 @@ class _OnePart(View):
 
 
 class BatchMix(DatasetMix):
+    """The source of `mix_batches`, which takes each step from one part."""
+
     own_options = ("order", "shuffle", "collate_fn", *BATCH_SIZES)
 
     def __init__(
@@ -201,7 +214,7 @@ class BatchMix(DatasetMix):
         return _MixOrder(order)
 
     def step_parts(self, whole: Dataset, has_collate_fn: bool) -> list[StepPart]:
-        """Each step is made as if its part were the whole mix, with that part's stages only."""
+        """For each part, the dataset from which its steps are made."""
         parts = []
         for number, (name, own) in enumerate(zip(self.names, self.own, strict=True)):
             is_tagged = self.tags and not has_collate_fn and not own.get("collate_fn")

@@ -16,8 +16,10 @@ from anyloader._dataset.dataset import Dataset
 from anyloader.sampler._batching import Batching
 from anyloader.sampler.orders import Plain, Setting, Step
 
-_SHORT_CYCLE = (0.5, math.sqrt(0.5))  # Of the full crop size. The third step has the stage's own.
-_LONG_CYCLE = ((0.25, math.sqrt(0.5)), (0.5, math.sqrt(0.5)), (0.5, 1), (1, 1))  # Frames, size.
+# The short cycle's first two crops, as shares of the full size. The third is the stage's own.
+_SHORT_CYCLE = (0.5, math.sqrt(0.5))
+# The long cycle's shapes, as shares of the full number of frames and of the full crop size.
+_LONG_CYCLE = ((0.25, math.sqrt(0.5)), (0.5, math.sqrt(0.5)), (0.5, 1), (1, 1))
 
 
 class Stage(NamedTuple):
@@ -81,7 +83,7 @@ class Multigrid:
 
     @property
     def _short_sizes(self) -> list[float]:
-        """The crops, before rounding, that come before each step of the stage's own."""
+        """The unrounded sizes of the short cycle's smaller crops."""
         return [self.size * factor for factor in _SHORT_CYCLE] if self.short_cycle else []
 
     @cached_property
@@ -91,7 +93,8 @@ class Multigrid:
             return [Stage(self.epochs or 0, 1, self.frames, self.size, 0)]
         shapes = [(round(self.frames * t), round(self.size * s)) for t, s in _LONG_CYCLE]
         smaller = self._short_sizes
-        # Each shape gets about as many steps, so its epochs go by its mean batch size.
+        # Each shape should get about the same number of steps, so its number of epochs is
+        # proportional to its mean batch size.
         weights = [mean(self._multiplier(t, each) for each in (*smaller, s)) for t, s in shapes]
         parts = [
             ((stop - start) * weight / sum(weights), shape, number)
@@ -126,6 +129,8 @@ class Multigrid:
 
 
 class _Phase(NamedTuple):
+    """One step of the short cycle: its batch size, and the scale of its crops and frames."""
+
     batching: Batching
     choices: StepChoices
 
@@ -142,7 +147,8 @@ class _Epoch:
         self.regular = self._step_at(samples)
         rule = phases[0].batching
         if rule.last_batch == "short" and 0 < samples - self._start(self.regular) < rule.least:
-            self.regular = max(self.regular - 1, 0)  # The last two steps are dealt together.
+            # The last step would leave a rank empty, so the ending takes in the step before it.
+            self.regular = max(self.regular - 1, 0)
         self.ending, self.ending_at = phases[self.regular % len(phases)], self._start(self.regular)
         self.steps = self.regular + self.ending.batching.steps(samples - self.ending_at)
 
@@ -212,7 +218,7 @@ class _Grid(Plain):
         return self._epoch(epoch).step(position)
 
     def check(self, epoch: int, position: int) -> None:
-        """Refuses a later stage's ending too, so that a run does not fail weeks in."""
+        """This also checks the later stages, so that a run does not fail after weeks."""
         current = self._epoch(epoch)
         for stage, each in self._epochs.items():
             if each is current or stage.end > epoch:

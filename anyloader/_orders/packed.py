@@ -114,7 +114,7 @@ class PackedSequences:
                     "pipeline (as max_length does), or leave such samples out with filter()."
                 )
         sizes = np.require(sizes, np.int32, ["C", "W"])
-        # Enough for a row of samples that are half as long as the shortest tenth.
+        # By default, a row has enough slots for samples of half the 10th percentile's length.
         some = np.sort(sizes[:: len(sizes) // 10_000 + 1])
         slots = self.length // max(int(some[len(some) // 10]) // 2, int(sizes.min()), 1)
         costs = Costs(sizes, images, int(self.max_samples or slots), max_images)
@@ -173,7 +173,7 @@ class PackedSequences:
         return sizes
 
     def _cost(self, sample: Sample) -> tuple[int, int, list[str]]:
-        """Its length, its number of images, and the files on which those depend."""
+        """A sample's length, its number of images, and the files on which those depend."""
         size = self._size(sample)
         lists = {v.group: len(v) for v in sample.values() if isinstance(v, Several)}
         found = leaves(sample) if lists or isinstance(sample[self.field], Pixels) else ()
@@ -207,7 +207,8 @@ class PackedSequences:
             )
             stored = cached_index("lengths1", key, partial(fill, found)).arrays
             found = {name: np.array(stored[name]) for name in found}
-        # A bad sample is tried again. If it is still bad, it gets room for a substitute.
+        # Samples that could not be read are tried again. One that still fails gets the median
+        # length, which leaves room for a substitute.
         sizes, images = fill(found).arrays.values()
         if (is_bad := sizes < 0).any():
             sizes[is_bad] = min(int(np.median(sizes[~is_bad])), self.length)
@@ -225,7 +226,7 @@ def _pipelines(data: Dataset, later: Steps = ()) -> Iterator[Steps]:
 
 
 def _probes(data: Dataset, step: StepChoices) -> dict[int, Sample]:
-    """Some samples from all over the dataset, by index. Bad ones fail when they are due."""
+    """A few samples from all over the dataset, by index. Bad ones are passed over here."""
     probes: dict[int, Sample] = {}
     failure: Exception = ValueError(f"PackedSequences finds no samples in {data.source!r}.")
     with data._reader.keep_globals():

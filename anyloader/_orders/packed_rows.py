@@ -18,14 +18,14 @@ from anyloader.sampler.orders import Schedule, Step
 
 # Saved positions refer to the rows that these give, so they must never change.
 _LEAST_SAMPLES = 1 << 16
-_LEAST_ROWS = 512  # Also in a block, whose last row is on average half empty.
+_LEAST_ROWS = 512  # The fewest rows in a block. Its last row is half empty on average.
 _ATTEMPTS = 8
 _GOLDEN = 0.6180339887498949
 _SUBSTITUTES = 256
 
 
 class Costs(NamedTuple):
-    """What each sample takes up in a row, and what a row has room for besides its length."""
+    """Each sample's length and number of images, and a row's limits on samples and images."""
 
     sizes: np.ndarray  # int32
     images: np.ndarray
@@ -82,7 +82,7 @@ class PackedRows(Schedule):
         return np.concatenate(pieces)
 
     def substitute(self, index: int, rng: Rng) -> int:
-        """One that takes no more room, if there is one to find."""
+        """A sample that needs no more room in the row than `index`, if one can be found."""
         sizes, images = self._costs[:2]
         for _ in range(_SUBSTITUTES):
             other = self._inner.substitute(index, rng)
@@ -91,20 +91,25 @@ class PackedRows(Schedule):
         return other
 
     def _left(self, epoch: int, position: int) -> int:
-        """The rows from `position` on, counted only as far as the cut of one step depends on it."""
+        """The rows that are left after `position`, or at least two steps' worth of them.
+
+        That is enough to cut the next step, and saves packing the rest of the epoch.
+        """
         return self._starts(epoch, position + 2 * self.setting.batching.size)[-1] - position
 
     def _starts(self, epoch: int, row: int) -> list[int]:
-        """The first row of each block, and then its end, at least as far as `row`."""
+        """The position at which each block starts. Blocks are packed until `row` is reached."""
         starts = self._tables.fetch(lambda _: [0], epoch)
         while starts[-1] < row and (block := len(starts) - 1) < self._blocks:
             starts[block + 1 :] = [starts[block] + self._count(epoch, block)]
         return starts
 
     def _bounds(self, block: int) -> tuple[int, int]:
+        """The positions in the inner order at which a block starts and ends."""
         return self._length * block // self._blocks, self._length * (block + 1) // self._blocks
 
     def _count(self, epoch: int, block: int) -> int:
+        """The number of rows in a block."""
         return len(self._rows.fetch(self._block, epoch, block))
 
     def _packed(self, epoch: int, block: int) -> tuple[np.ndarray, np.ndarray]:
@@ -121,6 +126,7 @@ class PackedRows(Schedule):
         return pack_rows(sizes, images, ascending, length, costs.max_samples, costs.max_images)
 
     def _block(self, epoch: int, block: int) -> np.ndarray:
+        """The rows of a block in their final order, as an array (rows, max_samples)."""
         samples, rows = self._packed(epoch, block)
         by_row, counts = np.argsort(rows, kind="stable"), np.bincount(rows)
         firsts = counts.cumsum() - counts
@@ -128,8 +134,9 @@ class PackedRows(Schedule):
         table[rows[by_row], np.arange(len(rows)) - firsts.repeat(counts)] = samples[by_row]
         if not self.setting.shuffle:
             return table[np.argsort(by_row[firsts])]
-        # Multiples of the golden ratio spread evenly, so any run of rows, such as one rank's, gets
-        # its share of those with few images and of those with many.
+        # Rows are sorted by their number of images, and then dealt out by multiples of the golden
+        # ratio, which spread evenly. So any run of rows, such as one rank's, gets its share of
+        # those with few images and of those with many.
         key = make_key("rows", self.setting.seed, epoch, block)
         order = permute(key, len(table), np.arange(len(table)))
         order = order[
@@ -140,11 +147,12 @@ class PackedRows(Schedule):
 
 
 class ShuffledRows(PackedRows):
-    """Every sample once, at random, in the same number of rows in every epoch.
+    """Packs a plain shuffle so that every epoch has the same number of rows.
 
-    A block keeps its lengths. Each epoch gives those to other samples of the same lengths, packs
-    them anew, and takes the blocks in another order. If no attempt fits in the block's rows, it
-    takes the packing that they were counted from.
+    Each block holds the same set of sample lengths in every epoch, so its rows can be counted once,
+    at the start. An epoch fills those lengths with other samples, packs them in a new random order,
+    and shuffles the blocks. If no such packing fits in the block's rows, it falls back on the
+    packing from which they were counted.
     """
 
     def __init__(self, inner: Schedule, packing: Packing, costs: Costs) -> None:
@@ -154,9 +162,9 @@ class ShuffledRows(PackedRows):
         keys = costs.images * np.int32(costs.sizes.max() + 1)
         keys += costs.sizes
         self._by_cost, starts = counting_sort(keys)
-        self._edges = np.unique(starts)  # Of the runs of equal cost.
-        # Few blocks are counted several times, and others get a row to spare, so that one lucky
-        # packing does not set the bar.
+        self._edges = np.unique(starts)  # Where each run of samples of equal cost starts.
+        # One lucky packing must not set a number of rows that later ones cannot meet. So with few
+        # blocks, each takes the worst of several packings. With many, each gets a spare row.
         attempts = range(max(4 // self._blocks, 1))
         spare = int(self._blocks > 2)
         blocks = (self._by_cost[self._places(block)] for block in range(self._blocks))
@@ -172,10 +180,12 @@ class ShuffledRows(PackedRows):
         return Schedule.locate(self, epoch, step)
 
     def _places(self, block: int) -> np.ndarray:
+        """The entries of `_by_cost` that belong to a block. They are the same in every epoch."""
         key = make_key("blocks", self.setting.seed)
         return permute_range(key, self._length, *self._bounds(block))
 
     def _taken(self, epoch: int, block: int) -> int:
+        """Which block comes at place number `block` in this epoch."""
         key = make_key("block order", self.setting.seed, epoch)
         return int(permute_range(key, self._blocks, block, block + 1)[0])
 
@@ -192,12 +202,13 @@ class ShuffledRows(PackedRows):
             rows = self._pack(samples := _mixed(own, attempt))
             if (made := rows.max() + 1) <= count:
                 break
-        # Rows to spare go to samples that were not the first in theirs.
+        # If it took fewer rows than the block must have, move single samples into the rest. The
+        # first sample of each row stays, so that no row becomes empty.
         movable = np.delete(np.arange(len(rows)), np.unique(rows, return_index=True)[1])
         rows[movable[: count - made]] = np.arange(made, count)
         return samples, rows
 
 
 def _mixed(samples: np.ndarray, key: int) -> np.ndarray:
-    """In the order of `key`, or as they are for 0."""
+    """`samples` shuffled by `key`. The key 0 leaves them as they are."""
     return samples[permute(key, len(samples), np.arange(len(samples)))] if key else samples

@@ -1,4 +1,4 @@
-"""The loops behind `PackedSequences`. Saved positions refer to their results."""
+"""The compiled loops of `PackedSequences`. Saved positions depend on their exact results."""
 
 import numpy as np
 from numba import int32, int64
@@ -6,13 +6,17 @@ from numba import int32, int64
 from anyloader._core.jit import contiguous, helper, kernel
 
 _NUMBERS = contiguous(int64, 1)
-# How many samples are tried for a gap, where the longest that fit have too many images.
+# How many samples to try for the gap at a row's end, if the best ones have too many images.
 _TRIES = 64
 
 
 @helper()
 def _unused(below: np.ndarray, rank: int) -> int:
-    """The highest rank, from `rank` down, whose sample is in no row yet. 0 if there is none."""
+    """The highest rank, from `rank` down, whose sample is in no row yet, or 0 if there is none.
+
+    A sample's rank is its place in the order of size, from 1. `below` links a used rank to a lower
+    one, and this shortens the links that it follows.
+    """
     while below[rank] != rank:
         below[rank] = below[below[rank]]
         rank = below[rank]
@@ -23,15 +27,17 @@ def _unused(below: np.ndarray, rank: int) -> int:
 def pack_rows(
     sizes: np.ndarray, images: np.ndarray, ascending: np.ndarray, length: int, slots: int, most: int
 ) -> np.ndarray:
-    """Each sample's row, where a row has `length` tokens, `slots` samples and `most` images.
+    """Assign each sample to a row, and return the row of each.
 
-    A row starts with the longest sample that is left. It takes samples in their given order while
-    they fit, and its gap is then closed with the longest that do. `ascending` sorts `sizes`.
+    A row has room for `length` tokens, `slots` samples and `most` images. It starts with the
+    longest sample that is left, and takes more in their given order while they fit. The remaining
+    gap is filled with the longest samples that fit in it. `ascending` is the argsort of `sizes`.
     """
     count = len(sizes)
     rows, ranks = np.full(count, -1, np.int64), np.empty(count, np.int64)
     below, fitting = np.arange(count + 1), np.zeros(length + 1, np.int64)
-    for place in range(count):  # Ranks count from 1.
+    # `fitting[n]` becomes the highest rank whose sample has at most n tokens.
+    for place in range(count):
         ranks[ascending[place]] = fitting[sizes[ascending[place]]] = place + 1
     for size in range(length):
         fitting[size + 1] = max(fitting[size], fitting[size + 1])
@@ -62,7 +68,7 @@ def pack_rows(
 
 @kernel((contiguous(int32, 1),))
 def counting_sort(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The uint32 order that sorts `keys`, and where each key starts in it, in little memory."""
+    """The uint32 argsort of `keys`, and where each key starts in it. It needs little memory."""
     starts = np.zeros(keys.max() + 2, np.int64)
     for key in keys:
         starts[key + 1] += 1

@@ -40,7 +40,7 @@ class Repeated:
 
 
 class _Copies(Schedule):
-    """A shuffled order in which each group of samples comes `times` over."""
+    """A shuffled order in which each group of samples comes `times` times in a row."""
 
     def __init__(self, setting: Setting, times: int) -> None:
         super().__init__(setting)
@@ -49,7 +49,8 @@ class _Copies(Schedule):
 
     @property
     def _has_equal_steps(self) -> bool:
-        return False  # They are laid out whole, so buckets must not deal their samples anew.
+        # The steps are equal, but buckets must not regroup them, since that would part the copies.
+        return False
 
     def identity(self) -> dict[str, Any]:
         return {"order": "repeated", "times": self._times, "repeated_group": self._group}
@@ -60,6 +61,6 @@ class _Copies(Schedule):
         positions = start + np.argsort(rows % stride, kind="stable")
         places = positions // (group * times) * group + positions % group
         if len(rows) > 1 and (places == np.roll(places, 1)).any():
-            places = positions  # Too short a step to keep copies apart, so it has none.
+            places = positions  # This step is too short to keep copies apart, so it gets none.
         key, first = make_key("shuffle", self.setting.seed, epoch), int(places.min())
         return permute_range(key, self.setting.size, first, int(places.max()) + 1)[places - first]

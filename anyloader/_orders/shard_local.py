@@ -1,9 +1,9 @@
 """A shuffle for slow storage, under which each host reads only about its own share of the data.
 
 Each epoch, the dataset is cut into runs of neighbouring samples, and the runs are shuffled. That
-sequence is split evenly into streams, which take turns giving one sample each. A lane is a few
-streams, and it fills the same rows of every global batch. So whoever holds those rows reads
-those streams, whatever the number of hosts.
+sequence is split evenly into streams, which take turns to give one sample each. The streams are
+grouped into lanes, and each lane fills the same rows of every global batch. So the host that holds
+those rows only ever reads that lane's streams, whatever the number of hosts.
 """
 
 from dataclasses import dataclass
@@ -22,10 +22,12 @@ from anyloader.sampler.orders import Plain, Schedule, Setting
 _LANES = 64
 _STREAMS = 256
 _RUN_BYTES = 16 << 20
-_RUN_SAMPLES = 256  # Where the samples' size is not known.
-# A stream shuffles this part of a run at a time, and reads one such piece ahead.
+_RUN_SAMPLES = 256  # The length of a run, if the size of the samples is not known.
+# A run is divided into this many pieces. A stream shuffles the samples within one piece, and
+# prefetches the piece that follows it.
 _PIECES = 8
-# In pieces. After a shorter epoch, reading ahead would be much to waste if no other follows.
+# The next epoch is prefetched only if a stream has at least this many pieces. In a shorter epoch,
+# that would waste a large share of the downloads if no other epoch followed.
 _LONG_EPOCH = 15
 
 
@@ -104,7 +106,8 @@ class _ShardLocalSchedule(Schedule):
         key = make_key("shard-local", self.setting.seed, epoch)
         depth, stream = np.divmod(self._positions(key, start, stop), self.streams)
         first = depth - depth % self.piece
-        size = np.minimum(self.lengths[stream] - first, self.piece)  # The last may be short.
+        # A stream's last piece may be short.
+        size = np.minimum(self.lengths[stream] - first, self.piece)
         inside = depth - first
         whole = size == self.piece
         inside[whole] = permute(hash_at(key, 1), self.piece, inside[whole])
@@ -141,7 +144,8 @@ class _ShardLocalSchedule(Schedule):
     def _samples(self, key: int, places: np.ndarray) -> np.ndarray:
         """The samples at some places of the shuffled runs."""
         size = self.setting.size
-        # Both turns change with the epoch: where the one short run comes, and where runs are cut.
+        # Both rotations change with the epoch. The first moves the one short run, and the second
+        # moves the places at which the dataset is cut into runs.
         run, inside = np.divmod((places + hash_at(key, 4) % size) % size, self.run)
         whole = run < size // self.run
         run[whole] = permute(hash_at(key, 5), size // self.run, run[whole])

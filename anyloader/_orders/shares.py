@@ -1,4 +1,4 @@
-"""Weights as whole numbers of draws, at any point of an endless run."""
+"""Turning weights into whole numbers of draws, exactly and at any point of an endless run."""
 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -16,11 +16,13 @@ from anyloader.sampler._permutation import permute
 class Shares:
     """Divides a number of draws among parts in proportion to their weights.
 
-    It halves the list of parts recursively, so that no part's count falls as the draws grow.
+    It splits the draws between the two halves of the list of parts, and then within each half.
+    Unlike rounding each share, this never lowers a part's count when the draws increase.
     """
 
     def __init__(self, weights: Sequence[float]) -> None:
-        exact = [Fraction(str(weight)) for weight in weights]  # So 0.7 : 0.3 is just 7 : 3.
+        # Going through text makes 0.7 exactly 7/10, which the nearest float is not.
+        exact = [Fraction(str(weight)) for weight in weights]
         scale = lcm(*(each.denominator for each in exact))
         self._sums = [0, *accumulate(int(each * scale) for each in exact)]
         self.fractions = [float(each * scale / self._sums[-1]) for each in exact]
@@ -48,7 +50,10 @@ def arrange(counts: np.ndarray, key: int | None) -> np.ndarray:
 
 
 def by_name(weights: Any, names: Sequence[str], what: str) -> list[float]:
-    """The weight of each of `names`, from a mapping in any order."""
+    """Check a user's weights by name, and list them in the order of `names`.
+
+    `what` is the name of the argument, for errors.
+    """
     if not isinstance(weights, Mapping):
         raise TypeError(f"{what} go by name, as in {dict.fromkeys(names, 1)}, not {weights!r}.")
     for name in weights.keys() - set(names):

@@ -1,4 +1,4 @@
-"""Schedules of their own, each over some of a dataset, that are the members of one order."""
+"""The members of a combined order. Each has its own schedule over a part of the dataset."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,25 +16,29 @@ from anyloader.sampler.orders import Schedule, Setting
 
 @dataclass(frozen=True, eq=False)
 class SubSchedule:
+    """One member, such as a bucket or a dataset of a mix. `choices` apply to all its steps."""
+
     name: str  # For messages, as in "dataset 'a'".
     schedule: Schedule
-    rows: range | np.ndarray  # Ascending: the dataset's index of each of the member's samples.
+    # For each of its samples, the index in the whole dataset. They ascend.
+    rows: range | np.ndarray
     choices: StepChoices
 
     def indices(self, epoch: int, start: int, stop: int) -> np.ndarray:
         own, rows = self.schedule.indices(epoch, start, stop), self.rows
         found = own + rows.start if isinstance(rows, range) else rows[own]
-        return found if own.ndim == 1 else np.where(own < 0, own, found)  # Empty slots of packs.
+        # In packed rows, a negative index marks an empty slot and must stay negative.
+        return found if own.ndim == 1 else np.where(own < 0, own, found)
 
     def place(self, index: int) -> int | None:
-        """Where the dataset's `index` is among the member's samples, if it is."""
+        """The member's own index of the dataset's sample `index`, or None if it lacks that."""
         rows = self.rows
         at = index - rows.start if isinstance(rows, range) else int(rows.searchsorted(index))
         return at if 0 <= at < len(rows) and rows[at] == index else None
 
 
 def member_seed(setting: Setting, number: int) -> int:
-    """Sub-schedules of one size must not share a permutation."""
+    """A seed for each member, so that two of the same size are not shuffled alike."""
     return make_key("lane", setting.seed, number)
 
 
@@ -51,10 +55,10 @@ def members_identity(members: Sequence[SubSchedule]) -> str:
 
 
 class SampleInterleave(Blocked):
-    """Single samples from each member, by weight.
+    """Interleaves single samples from the members, in proportion to their weights.
 
-    A member is an endless stream of its own epochs, which runs on across those of the mix: none of
-    its samples comes again before all have come.
+    Each member runs through its own epochs one after another, regardless of where the epochs of the
+    mix end. So none of its samples comes again before all of them have come.
     """
 
     def __init__(

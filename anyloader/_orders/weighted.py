@@ -16,14 +16,15 @@ from anyloader._orders.blocks import Blocked
 from anyloader.sampler._permutation import permute_range
 from anyloader.sampler.orders import Setting
 
-_GOLDEN = 0x9E3779B97F4A7C15  # The golden ratio of 2**64. Its multiples spread most evenly.
+_GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio. Its multiples spread evenly.
 
 
 class SystematicSampling(Blocked):
-    """Systematic sampling: `length` evenly spaced points over the weights, laid end to end.
+    """Draws `length` samples by weight, with far less variance than independent draws have.
 
-    So a sample comes within one of its expected number of times in every epoch, and so does any
-    stretch of `rows`, the order in which they are laid. The comb moves from epoch to epoch.
+    The weights are laid end to end, in the order `rows`, and `length` evenly spaced points on that
+    line pick the samples. So in every epoch, each sample comes within one of its expected number of
+    times, and so does any stretch of `rows`, such as a class. The points shift with each epoch.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class SystematicSampling(Blocked):
         seed = self.setting.seed
         shift = (make_key("comb", seed) + epoch * _GOLDEN) % 2**64 / 2**64
         points = permute_range(make_key("teeth", seed, epoch), self.length, start, stop)
-        # A search in ascending order stays in the processor's cache.
+        # Searching for the points in ascending order makes better use of the processor's cache.
         ascending = np.argsort(points)
         points[ascending] = self._under(points[ascending] + shift)
         return points
@@ -56,6 +57,7 @@ class SystematicSampling(Blocked):
         return weights
 
     def _under(self, places: Any) -> np.ndarray:
+        """The samples whose weights lie at these places on the line."""
         return self._rows.take(self._ends.searchsorted(places, "right"), mode="clip")
 
 
@@ -132,7 +134,7 @@ class ClassBalanced:
                 "With missing or multiple labels, give al.Weighted a weight for each sample."
             )
         _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-        # The last bits of a power differ between processors, and ranks must agree on the order.
+        # Rounded, since the last bits of a power differ between processors, and ranks must agree.
         weights = (sizes ** -float(self.power)).astype(np.float32) if self.power != 1 else 1 / sizes
         by_class = np.argsort(classes, kind="stable")
         length = _length(self.epoch_size, setting)

@@ -86,7 +86,7 @@ def conversations(
 
 
 class _Images(T.Transform):
-    """Call the list `images` `image`, in the samples that have it."""
+    """Rename the field `images` to `image`, in the samples that have no `image`."""
 
     def effects(self) -> T.Effects:
         return T.Effects(("images",), ("images", "image"), draws=False)

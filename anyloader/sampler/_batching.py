@@ -5,7 +5,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-LastBatch = Literal["short", "pad", "drop", "auto"]  # A loader resolves "auto" at the start.
+# A loader replaces "auto" by one of the others before it starts.
+LastBatch = Literal["short", "pad", "drop", "auto"]
 Rows = range | np.ndarray
 
 
@@ -55,10 +56,10 @@ class Ranks:
 
 @dataclass(frozen=True)
 class Batching:
-    """Cuts samples into steps of `size` rows, and the end of them by the `last_batch` rule.
+    """Cuts samples into steps of `size` rows. `last_batch` says what becomes of the remainder.
 
-    Every answer depends only on how many samples are left, so a run that resumes anywhere is
-    cut like an unbroken one.
+    `least` and `multiple` are those of the `Placement`. Every answer depends only on how many
+    samples are left, so a run that resumes anywhere is cut like an unbroken one.
     """
 
     size: int
@@ -80,7 +81,7 @@ class Batching:
     def take(self, left: int) -> int:
         """How many of the `left` samples the next step takes, or 0 if there is no next step."""
         if self.last_batch == "short" and 0 < left - self.size < self.least:
-            return -(-left // 2)  # Otherwise the last step would leave a rank empty.
+            return -(-left // 2)  # Two even steps, since the last would leave a rank empty.
         if self.last_batch == "drop" and left < self.size:
             return 0
         return min(left, self.size)

@@ -1,4 +1,4 @@
-"""A keyed permutation of any size that stores nothing per element."""
+"""A random permutation of any size, computed from a key without being stored."""
 
 import math
 from functools import lru_cache
@@ -15,8 +15,8 @@ def permute(key: int, size: int, positions: np.ndarray) -> np.ndarray:
     """The values, as int64, that the permutation `key` of 0..size-1 has at `positions`."""
     if size <= _BLOCK:
         return _small_permutation(key, size)[positions]
-    # The network permutes a rectangle that is at most a row too large. Applying it again to
-    # what falls outside follows each cycle back inside, which keeps it a bijection.
+    # The Feistel network permutes a slightly larger range. It is applied again to each value that
+    # falls outside, until all are inside. This "cycle walking" keeps it a permutation.
     values = _feistel(key, size, positions.astype(np.uint64))
     while (outside := np.flatnonzero(values >= size)).size:
         values[outside] = _feistel(key, size, values[outside])
@@ -44,6 +44,7 @@ def _small_permutation(key: int, size: int) -> np.ndarray:
 
 
 def _feistel(key: int, size: int, values: np.ndarray) -> np.ndarray:
+    """Permute the cells of a nearly square grid that has at least `size` of them."""
     columns = math.isqrt(size - 1) + 1
     moduli = (-(-size // columns), columns)
     tables = _round_tables(key, moduli) if columns <= _BLOCK else None
@@ -56,7 +57,7 @@ def _feistel(key: int, size: int, values: np.ndarray) -> np.ndarray:
         else:
             total = _round(key, round_, right, modulus)
         total += left
-        # Unsigned subtraction wraps, so the smaller of the two is the remainder.
+        # This is `total % modulus`: if the subtraction wraps around, its result is the larger one.
         left, right = right, np.minimum(total, total - modulus, out=total)
     return left * columns + right
 

@@ -16,6 +16,8 @@ from anyloader.sampler.orders import Plain, Schedule, Step
 
 
 class Cursor(NamedTuple):
+    """A place in a run. `position` counts the samples that came before in that epoch."""
+
     epoch: int
     position: int
 
@@ -50,18 +52,19 @@ class Plan(NamedTuple):
 
     @property
     def keys(self) -> np.ndarray:
-        """The draw key of each sample."""
+        """The key of each sample's random draws."""
         epoch, position = self.at
         return draw_keys(self.seed, epoch, position, position + self.samples)
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Walks a schedule. It holds no position of its own."""
+    """Turns a schedule into plans. It keeps no position, so every call says where it stands."""
 
     schedule: Schedule
 
     def plan(self, epoch: int, position: int) -> Plan:
+        """The step that starts at this position, or the next epoch's first if none is left."""
         at, step = self.seek(Cursor(epoch, position))
         setting = self.schedule.setting
         indices = self.schedule.indices(at.epoch, at.position, at.position + step.samples)

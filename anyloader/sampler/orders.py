@@ -135,6 +135,7 @@ class Schedule(ABC):
 
     @property
     def _has_equal_steps(self) -> bool:
+        """Whether all steps but the last have one size, so that another order may regroup them."""
         return type(self).step is Schedule.step
 
 

@@ -1,4 +1,8 @@
-"""What may follow MixUp or CutMix. They run last, so a later step must not care when it runs."""
+"""The check of what may follow MixUp or CutMix in a pipeline.
+
+They really run last, on the whole batch. So a later step is allowed only if its result is the same
+before the mixing as after it.
+"""
 
 from collections.abc import Iterable
 

@@ -58,7 +58,7 @@ class Effects:
 
     @classmethod
     def _of_all(cls, steps: Iterable["Transform"], draws: bool) -> "Effects":
-        """Those of a transform that may apply any of `steps`, and that itself `draws` or not."""
+        """The effects of a transform that may apply any of `steps`, and may itself draw."""
         effects = [step.effects() for step in steps]
         moved = [tuple(name for pair in each.renames.items() for name in pair) for each in effects]
         dropped: list[Names] = [None for each in effects if each.keeps is not None]
@@ -118,7 +118,8 @@ class Transform(ABC):
 
     # Whether `transform` also works on a dict of whole columns, without drawing.
     _columnar: bool = False
-    # The small images, "uint8" or "any", that it takes as one `ImageBatch` with a `RowsRng`.
+    # Whether it can take a whole `ImageBatch` with a `RowsRng`: "uint8" if only before `Normalize`,
+    # "any" if also after it, and None if not at all.
     _batches_images: ClassVar[str | None] = None
     # Whether it turns uint8 images into floats.
     _makes_floats: ClassVar[bool] = False
@@ -133,7 +134,8 @@ class Transform(ABC):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if not cls.__module__.startswith("anyloader."):  # What its base promised may not hold.
+        # A user's subclass may not keep the promises of its base class.
+        if not cls.__module__.startswith("anyloader."):
             cls._is_users_class = cls._runs_user_code = True
             cls._columnar = cls._leaves_samples_alone = False
             cls._batches_images = None

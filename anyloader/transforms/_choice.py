@@ -21,12 +21,13 @@ class _Branching(Transform):
         self._branches, self._chances = tuple(branches), tuple(chances)
         self._bounds = list(accumulate(chances))
         self._mixing = self._merged_mixing()
-        if self._mixing:  # Its steps are then no children, so it declares what they would.
+        # The mixers are then hidden from `_walk`, so this declares what they would.
+        if self._mixing:
             self._columnar = True
             self._makes_probabilities = any(m._makes_probabilities for _, m in self._mixing.options)
 
     def transform(self, sample: Sample, rng: Rng) -> Sample:
-        if self._mixing:  # It chooses in its batch stage.
+        if self._mixing:  # The choice is made later, in the batch stage.
             return sample
         number = bisect_right(self._bounds, rng.random())
         if number == len(self._branches):

@@ -66,7 +66,7 @@ class Function(Transform):
 
 
 def _refuse_torchvision(function: Any) -> None:
-    """Given arrays, its transforms either fail or silently do nothing."""
+    """Refuse torchvision's transforms, which on arrays either fail or silently do nothing."""
     if not type(function).__module__.startswith("torchvision.transforms"):
         return
     if type(function).__name__ == "Compose":

@@ -43,7 +43,7 @@ class StepView(Protocol):
 class BatchStage(ABC):
     """Runs on each collated batch. Equal stages, as in two parts of a concat, run once."""
 
-    # Whether it needs images finished, so that no `Normalize` can wait for the device.
+    # Whether it reads finished images, so that `Normalize` cannot be left to the device.
     reads_pixels = False
     # Whether its work can be done only by a loader, so that a pack of samples would lose it.
     shapes_batch = True

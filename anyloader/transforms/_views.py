@@ -92,14 +92,15 @@ class Views(Transform):
         return {**made, **sample}
 
     def _targets(self, sample: Sample, kinds: FieldKinds) -> Targets:
-        """The fields that each view gets. Any that is named comes along, whatever it holds."""
+        """The fields that each view gets. One that `field` names is included, whatever it holds."""
         names = as_names(self.field)
         visual = names and tuple(n for n in names if _is_visual(require_field(sample, n, "Views")))
         targets = named_targets("Views", visual or names, sample, kinds, moves=True)
         size = as_pixels(require_field(sample, next(iter(targets)), "Views"), "Views").size
         others: Targets = {name: "plain" for name in names or () if name not in targets}
         targets |= others | annotations_of("Views", targets | others, sample, kinds, size)
-        if "boxes" in targets.values():  # Each view drops its own.
+        # Each view drops the objects that leave it, so it needs their fields too.
+        if "boxes" in targets.values():
             for name in per_box_fields(sample, kinds, targets):
                 targets.setdefault(name, "per_box")
         return targets

@@ -149,6 +149,19 @@ def test_every_layout_is_written_as_numpy_would_write_it(channels):
                 assert np.array_equal(pixels.channels_first().render(), np.moveaxis(expected, 3, 0))
 
 
+def test_pixels_keep_their_layout_and_refuse_what_lies_outside():
+    plain = al.Pixels.from_array(picture(9, 7)).flip()
+    for change in (lambda p: p.resize(5, 6, "bilinear"), lambda p: p.pad((1, 0, 2, 3), 9)):
+        expected = np.moveaxis(change(plain).render(), 2, 0)
+        assert np.array_equal(change(plain.channels_first()).render(), expected)
+    assert np.array_equal(plain.crop((1, 2, 3, 4)).render(), plain.render()[1:4, 2:6])
+    with pytest.raises(ValueError, match="does not lie inside"):
+        plain.crop((1, 2, 3, 6))
+    for out in (np.empty((9, 6, 3), np.uint8), np.empty((7, 9, 3), np.uint8).swapaxes(0, 1)):
+        with pytest.raises(ValueError, match="out must be"):
+            plain.render(out)
+
+
 def test_fused_transforms_equal_those_applied_one_at_a_time():
     rng = random.Random(3)
     for seed in range(250):

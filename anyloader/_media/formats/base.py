@@ -8,7 +8,9 @@ from anyloader._core.limits import MAX_PIXELS
 from anyloader._media.pixels import Box
 
 UINT8, UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
-FEW_LEVELS = 64  # Of 256. So many are left of 14 bits that are taken for 16.
+# An image that keeps no more than this many of 256 levels has probably been scaled wrongly. It is
+# what remains of 14-bit values that are taken for 16-bit ones.
+FEW_LEVELS = 64
 TRUNCATED = "the image is truncated: it has no end marker"
 
 
@@ -22,7 +24,7 @@ class ImageReader(ABC):
     extension: str  # The format's usual one, without the dot.
     height: int
     width: int
-    channels: int  # Of `values`, as is the dtype.
+    channels: int  # This and `dtype` describe what `values` returns.
     dtype: np.dtype = UINT8
     orientation = 1  # As EXIF numbers them.
     has_palette = False
@@ -53,6 +55,6 @@ def damaged(cause: object) -> BadImageError:
 
 
 def with_alpha(values: np.ndarray, transparent: object) -> np.ndarray:
-    """Whole numbers (H, W, C) with one more channel, which is 0 where they equal `transparent`."""
+    """Add an alpha channel to integers (H, W, C). It is 0 where a pixel equals `transparent`."""
     is_shown = (values != np.asarray(transparent)).any(axis=2, keepdims=True)
     return np.dstack([values, is_shown * values.dtype.type(np.iinfo(values.dtype).max)])

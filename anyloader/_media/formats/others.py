@@ -19,14 +19,16 @@ from anyloader._media.formats.base import (
 from anyloader._media.formats.pillow import PillowFile, cut, open_lazily
 from anyloader._media.pixels import Box
 
-# A raw mode of Pillow that takes the high bytes of 16-bit colour, and the one for the low bytes.
+# For each of Pillow's raw modes that takes the high bytes of 16-bit colour, the mode that takes the
+# low bytes.
 _LOW_BYTES = {
     f"{bands};16{order}": f"{bands};16{other}"
     for bands in ("RGB", "RGBA", "RGBX")
     for order, other in (("B", "L"), ("L", "B"), ("N", "B" if sys.byteorder == "little" else "L"))
 }
 _INTERLEAVED = 1  # A TIFF's PlanarConfiguration.
-_CODESTREAM = b"\xff\x4f\xff\x51"  # Its first component's depth lies 42 bytes on.
+# The start of a JPEG 2000 codestream. The depth of its first component is 42 bytes further on.
+_CODESTREAM = b"\xff\x4f\xff\x51"
 
 
 def open_other(data: bytes) -> ImageReader:
@@ -44,7 +46,10 @@ def open_other(data: bytes) -> ImageReader:
 
 
 class _DeepColourTiff(PillowFile):
-    """Pillow gives the high bytes of 16-bit colour, and the low ones for the other byte order."""
+    """16-bit colour, which Pillow cuts to its high bytes.
+
+    A second decode that pretends to have the other byte order gives the low bytes.
+    """
 
     def __init__(self, data: bytes, image: Any) -> None:
         super().__init__(data, image)
@@ -75,7 +80,7 @@ class _CutTiff(PillowFile):
 
 
 class _Ppm(PillowFile):
-    """Pillow rescales these from the highest value that their header allows, `top`."""
+    """A PGM or PPM file whose highest value is `top`. Pillow would rescale its values."""
 
     def __init__(self, data: bytes, image: Any, top: int) -> None:
         super().__init__(data, image)
@@ -93,7 +98,10 @@ class _Ppm(PillowFile):
 
 
 class _DeepJpeg2000(PillowFile):
-    """Pillow shifts grey up to 16 bits. In colour, it rounds the brightest values to black."""
+    """JPEG 2000 of more than 8 bits, whose grey values Pillow shifts up to fill 16 bits.
+
+    Colour is refused, because Pillow turns its brightest values black.
+    """
 
     def __init__(self, data: bytes, image: Any, bits: int) -> None:
         super().__init__(data, image)

@@ -51,7 +51,7 @@ class PillowImage(ImageReader):
 
     def values(self, box: Box) -> np.ndarray:
         with self._decoded() as image:
-            # Pillow's booleans are the bytes 0 and 255, which NumPy's are not meant to be.
+            # Pillow stores true as the byte 255, and NumPy's booleans must be 0 or 1.
             return cut(image.convert("L") if image.mode == "1" else image, box, self.dtype)
 
     def colours(self, box: Box) -> np.ndarray:
@@ -135,9 +135,9 @@ def _brands(data: bytes) -> bytes:
 
 @contextmanager
 def _own_settings() -> Iterator[None]:
-    """Many training scripts change Pillow's limits, or have it accept truncated files."""
+    """Use our own size limit and refuse truncated files, whatever the script has set in Pillow."""
     theirs = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
-    # It warns above its limit, and refuses above twice that.
+    # Pillow only warns above its limit, and refuses an image above twice that.
     ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = False, MAX_PIXELS // 2
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -154,7 +154,7 @@ def _readable_formats() -> list[str]:
 
 def _orientation(image: Image.Image) -> int:
     try:
-        # A PNG's own getexif would decode it.
+        # Call the base class's method, because the PNG class's own would decode the image.
         return Image.Image.getexif(image).get(Tag.Orientation, 1) if image.info else 1
     except _ERRORS as error:
         raise damaged(f"its EXIF data: {error}") from None

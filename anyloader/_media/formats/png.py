@@ -122,14 +122,15 @@ class Png(ImageReader):
         return self._unfiltered(self._inflated((box[0] + box[2]) * pitch), 0, pitch, box)
 
     def _pitch(self, width: int) -> int:
-        """The bytes in a row of so many pixels, with the one that names its filter."""
+        """The bytes in a row of `width` pixels, including the one that names the row's filter."""
         return (width * self.channels * self._bits + 15) >> 3
 
     def _inflated(self, count: int) -> np.ndarray:
         """At least the first `count` bytes of the filtered rows.
 
-        The chunks' checksums vouch for a stream that is not read to its end, where its own lies.
-        Some writers get those wrong, so if one fails, all is read and the stream's own decides.
+        The checksum of the compressed stream lies at its end, which a crop may not reach. So the
+        chunks' own checksums are used. Some writers get those wrong, so if one fails, the whole
+        stream is read and its checksum decides.
         """
         data, parts, is_intact = memoryview(self._data), [], True
         for start, stop in self._parts:
@@ -196,6 +197,6 @@ class Png(ImageReader):
 
 @cache
 def _unpacked(bits: int) -> np.ndarray:
-    """For each byte, one wide integer whose bytes are the samples of so many bits in it."""
+    """A table that unpacks a byte of `bits`-bit samples. An entry has a byte for each sample."""
     samples = np.arange(256)[:, None] >> np.arange(8 - bits, -1, -bits) & ((1 << bits) - 1)
     return samples.astype(np.uint8).view(f"u{8 // bits}")[:, 0]

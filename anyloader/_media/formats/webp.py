@@ -87,7 +87,7 @@ class Webp(ImageReader):
         output.mode, output.is_external_memory = _MODES[self.channels], True
         output.pixels, output.size = pixels.ctypes.data, pixels.size
         output.stride = width * self.channels
-        # Its status for a lack of memory is no MemoryError, because damaged alpha gives that too.
+        # libwebp also reports damaged alpha as a lack of memory, so that is no MemoryError here.
         if status := _library().WebPDecode(self._data, len(self._data), config):
             raise damaged(f"libwebp's error {status}")
         return Box(box.top - top, box.left - left, box.height, box.width).cut(pixels)

@@ -1,7 +1,7 @@
-"""Finding the damage in a JPEG that a decoder would paint over.
+"""Finding damage in a JPEG that a decoder would silently hide.
 
-Our own decoder vouches for ordinary files. For the rest, such as progressive, CMYK and padded
-files, libjpeg is asked, and its complaints are all that it tells.
+Our own decoder checks ordinary files. Others, such as progressive, CMYK and padded files, are given
+to libjpeg, which reports damage only through the text of its warnings.
 """
 
 import re
@@ -24,8 +24,9 @@ def find_damage(data: bytes, header: JpegHeader | None) -> str | None:
     if not (spare := _SPARE_BYTES.search(complaint)):
         return complaint if "corrupt" in complaint.lower() else None
     if not header and int(spare[2], 16) not in _AFTER_CODES:
-        return None  # They may lie between the segments of the header.
-    # Some writers pad a scan or a restart interval. What damage leaves over is of many values.
+        return None  # The spare bytes may only lie between the header's segments.
+    # Some writers pad a scan or a restart interval with one or two repeated values. Spare bytes
+    # that come from damage have many different values.
     count, marker = int(spare[1]), re.compile(re.escape(bytes.fromhex(f"ff{spare[2]}")))
     ends = (found.start() for found in marker.finditer(data, header.scan_at if header else 0))
     is_padding = any(len(set(data[end - count : end])) <= 2 for end in ends if end >= count)
@@ -41,7 +42,10 @@ def _complaint(data: bytes) -> str:
 
 
 def _with_plain_header(data: bytes, header: JpegHeader) -> bytes:
-    """libjpeg tells only its first complaint, so a harmless one would hide any damage."""
+    """The file with a header that libjpeg has no complaint about.
+
+    libjpeg reports only its first complaint, so a harmless one would hide any damage.
+    """
     kept = (data[start - 4 : stop] for marker, start, stop in header.segments if marker < 0xE0)
     head = b"".join([data[:2], *kept])
     if not header.progressive:  # Some cameras write zeros for the range of coefficients.

@@ -34,7 +34,7 @@ def decode_baseline(data: bytes, box: Box, across: Across | None = None) -> np.n
 
 
 def is_sound(data: bytes, header: JpegHeader, box: Box | None = None) -> bool:
-    """Whether our own decoder takes the file, and finds its codes in order: all, or up to `box`."""
+    """Whether our own decoder takes the file and finds no damage, in all of it or up to `box`."""
     box = box or Box(0, 0, header.height, header.width)
     return not header.progressive and _units().check_box(data, box)
 

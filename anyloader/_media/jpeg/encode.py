@@ -1,4 +1,4 @@
-"""Writing a scan again with other restart markers, from the decoder's tokens. No pixel changes."""
+"""Rewriting a JPEG's scan with other restart markers, from its tokens. No pixel changes."""
 
 import numpy as np
 from numba import int64, types, uint8
@@ -46,7 +46,7 @@ def _put_highest_first(code: Code, address: Value, word: Value) -> None:
 
 @helper()
 def _close_interval(start: int, stop: int, marker: int, out: int) -> int:
-    """Copy the bytes between two addresses with their escapes, then a marker. Returns the end."""
+    """Copy bytes to `out` with a zero after each 0xFF, and add a marker. Returns the new end."""
     for at in range(start, stop):
         put16(out, get8(at))
         out += 1 + (get8(at) == 0xFF)
@@ -66,7 +66,10 @@ def _append(entry: int, value: int, size: int, bit: int, word: int) -> tuple[int
 
 @helper()
 def _write_tokens(work: int, codes: int, interval: int, out: int, plain: int, room: int) -> int:
-    """Returns the address after the scan, or 0. Both `out` and `plain` have `room` bytes."""
+    """Encode all the tokens to `out`. Returns the address after the scan, or 0 on failure.
+
+    Each restart interval is first written to `plain`, without escapes. Both have `room` bytes.
+    """
     job, out_end = ws.job(work), out + room
     units = before = table = word = 0
     bit, (token, stop) = 8 * plain, next_tokens(work, 1.0)

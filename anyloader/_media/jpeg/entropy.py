@@ -1,15 +1,18 @@
 """The Huffman decoder, which turns a stream of bits into tokens, in several lanes at once.
 
-Decoding one symbol is a chain of dependent loads, during which the processor mostly waits. So a
-round starts a lane at each of several places of the stream, and steps them all in one loop. Only
-the first lane knows its state. The others guess, and decode nonsense at first, but Huffman codes
-fall into step by themselves after a few hundred symbols. A lane's tokens are used only from a
-checkpoint at which the true decoding, coming from behind, has exactly the same bit and state.
-Whatever no lane covers in this way is decoded on its own, so a bad guess costs only time.
+Decoding one symbol is a chain of dependent loads, during which the processor mostly waits. To use
+that time, a "round" starts several "lanes" at different places in the stream, and advances them all
+in one loop. Only the first lane knows its state. The others guess and decode nonsense at first, but
+Huffman codes fall into step by themselves within a few hundred symbols.
 
-A token is the tag of the state after a symbol, and the symbol's value: two 16-bit integers.
-Positions are addresses of bits. No input can lead a lane out of bounds: every entry and every state
-is valid, damage is just a state, and a lane that passes the end of the stream is put back there.
+Each lane notes its position and state at regular checkpoints. Its tokens are used only from a
+checkpoint that the true decoding, coming from behind, reaches with exactly the same position and
+state. Any stretch that no lane covers is decoded on its own, so a bad guess costs only time.
+
+A token is two 16-bit integers: the tag of the state after a symbol (see `tables`), and the symbol's
+value. A position is the address of a bit, which is eight times that of its byte. No input can lead
+a lane out of bounds: every table entry and every state is valid, damage is just another state, and
+a lane that passes the end of the stream is put back there.
 """
 
 from itertools import product
@@ -20,9 +23,11 @@ from anyloader._media.jpeg.tables import MAX_SHORT_BITS
 from anyloader._media.kernels.memory import get64, put64
 from anyloader._media.kernels.vectors import Code, Register, Value, operation
 
-_SIDE_BY_SIDE = 2  # Lanes whose steps alternate. More would not fit into the registers.
+# How many lanes have their instructions interleaved. More would not fit in the registers.
+_SIDE_BY_SIDE = 2
 _STEPS_PER_LOAD = 57 // MAX_SHORT_BITS
-# In bits: the most and the least that a lane is given, and how far it runs on into the next.
+# In bits: the longest and the shortest stretch that a lane is given, and how far it continues into
+# the next lane's stretch, so that the two can meet.
 _MAX_SPAN, _MIN_SPAN, _OVERLAP = 40_000, 1_000, 600
 
 
@@ -32,7 +37,7 @@ def _peek(bit: Value) -> Value:
 
 
 class _HuffmanLane:
-    """Writes the instructions of one lane."""
+    """Generates the machine code of one lane. Its methods run at compile time."""
 
     def __init__(self, bit: Value, state: Value) -> None:
         self.bit, self.state = Register(bit), Register(state)
@@ -47,14 +52,18 @@ class _HuffmanLane:
         self._table.value = (self.state.value + ws.TABLE_OF).load(64)
 
     def step(self, token: Value) -> None:
-        """Decode one symbol. The entry of a long code takes no bits and keeps the state."""
+        """Decode one symbol, and write its token.
+
+        For a long code, the first table's entry takes no bits, and the long table is then used.
+        """
         entry = self._table.value + self._word.value.shift_down(64 - ws.WINDOW) * 4
         with token.code.when(self._take(entry, token).compare("==", 0), likely=False):
             before = self.bit.value
             word = self._word.value = _peek(before)
             entries = self._table.value + ws.LONG_ENTRIES
             self._take(entries + word.shift_down(64 - ws.LONG_WINDOW) * 4, token)
-            # Up to seven ones fill the last byte of an interval. Its token tells where it ends.
+            # Sixteen ones mark the end of a restart interval, after up to seven more that fill its
+            # last byte. Skip them all, and note in the token where they end.
             with token.code.when((word >> 48).compare("==", -1)):
                 self.bit.value = (before + 23) & -8
                 (token + 2).store((self.bit.value >> 3).to(16))
@@ -74,7 +83,7 @@ class _HuffmanLane:
 
 @operation
 def _burst(code: Code, checkpoint: Value, tokens: Value, end: Value) -> None:
-    """Take every lane BURST symbols on from one checkpoint, and write the next."""
+    """Advance every lane by BURST symbols from one checkpoint, and write the next checkpoint."""
     starts = [checkpoint + 16 * lane for lane in range(ws.LANES)]
     lanes = [_HuffmanLane(at.load(64).at_most(end), (at + 8).load(64)) for at in starts]
     with code.loop(4 * ws.BURST, 4 * _STEPS_PER_LOAD) as at:
@@ -92,7 +101,7 @@ def _burst(code: Code, checkpoint: Value, tokens: Value, end: Value) -> None:
 
 @operation
 def _steps_until(code: Code, goal: Value, checkpoint: Value, tokens: Value) -> Value:
-    """Move one checkpoint on to `goal`, or by MAX_TOKENS. Returns the end of its tokens."""
+    """Advance one lane to the bit `goal`, or by MAX_TOKENS. Returns the end of its tokens."""
     lane, token = _HuffmanLane(checkpoint.load(64), (checkpoint + 8).load(64)), Register(tokens)
     with code.repeat() as until:
         lane.load()
@@ -146,7 +155,7 @@ def start_tokens(work: int) -> None:
 
 @helper()
 def next_tokens(work: int, share: float) -> tuple[int, int]:
-    """The addresses between which the next tokens lie. Past the stream's end, they are errors.
+    """The start and end address of the next tokens. Those past the stream's end are errors.
 
     `share` is about how much of the rest of the stream will be asked for, from 0 to 1.
     """

@@ -7,7 +7,7 @@ from typing import NamedTuple
 _BASELINE = (0xC0, 0xC1)
 _PROGRESSIVE = 0xC2
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_WORTH_KEEPING = 4096  # Bytes of a header.
+_WORTH_KEEPING = 4096  # The largest header, in bytes, that is remembered for the next file.
 _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')
 
 
@@ -19,7 +19,8 @@ class JpegHeader(NamedTuple):
     frame_at: int  # Offset of the frame header's height, which its width follows.
     scan_at: int  # Offset of the first scan's coded data.
     components: bytes  # Of the frame header: for each, its id, sampling factors and table.
-    segments: list[tuple[int, int, int]]  # The marker, start and end of each one's content.
+    # Each segment's marker, and the start and end of its content.
+    segments: list[tuple[int, int, int]]
 
 
 _latest: tuple[bytes, JpegHeader | None] = b"\0", None

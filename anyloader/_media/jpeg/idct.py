@@ -1,4 +1,4 @@
-"""The inverse DCT, with the integer arithmetic of libjpeg's default method and so with its bits.
+"""The inverse DCT, in the integer arithmetic of libjpeg's default method, so with the same bits.
 
 Each segment of a vector holds one row of a block, so several blocks are transformed at once.
 """
@@ -33,7 +33,7 @@ def _transform(rows: list[Value], shift: int, offset: int) -> list[Value]:
 
 
 def _transpose(rows: list[Value]) -> list[Value]:
-    """Turn each block over. Three rounds of interleaving do that, for int16 as for bytes."""
+    """Transpose each block. Three rounds of interleaving do that, for int16 and for bytes."""
     half = len(rows) // 2
     for _ in range(3):
         rows = [each for i in range(half) for each in rows[i].interleave(rows[i + half])]
@@ -46,8 +46,9 @@ def inverse_dct(
 ) -> Value:
     """Turn the first `count` blocks of a plane into samples, and leave the plane zeroed.
 
-    A block's samples go `step` bytes to the right of the one's before, and up to three more blocks
-    than asked for are written. The result is not 0 if a value was too large to come from a picture.
+    Each block's samples are written `step` bytes to the right of the previous block's. Up to three
+    more blocks than `count` are written. The result is nonzero if a value was too large to come
+    from a real picture.
     """
     blocks, elements = code.width // 16, code.width // 2
     zero = code.constant(0, 16, elements)
@@ -67,7 +68,8 @@ def inverse_dct(
             rows.append(row * for_each_block(16 * y))
         rows = _transform(rows, 11, 0)
         signs = zero
-        for row in rows:  # The library's vector code adds two of these in 16 bits.
+        # libjpeg-turbo adds two of these in 16 bits, so check that they fit in 15.
+        for row in rows:
             signs |= row + (1 << 14)
         excess.value = over | signs.shift_down(15)
         columns = _transform(_transpose(rows), 18, 128)

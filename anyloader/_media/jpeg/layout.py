@@ -1,7 +1,7 @@
 """Kernels that read a JPEG's header into the workspace, if it is of the kind that we decode.
 
-That kind is sequential, with 8 bits, Huffman codes and one scan, in grey or YCbCr. Whatever libjpeg
-would refuse is declined here too, so that the library can give its own verdict.
+That kind is sequential, with 8 bits, Huffman codes and one scan, in grey or YCbCr. Any file that
+libjpeg would refuse is declined here too, so that the error comes from that library.
 """
 
 from anyloader._core.jit import helper
@@ -21,7 +21,8 @@ from anyloader._media.kernels.memory import (
 
 _JFIF, _ADOBE, _RGB = (int.from_bytes(name, "little") for name in (b"JFIF", b"Adob", b"RGB"))
 _QUANTISATION = ws.DEFINITIONS + 8 * 8
-# No picture has a coefficient beyond this, and libjpeg's variants overflow differently on one.
+# A real picture has no larger coefficient. Builds of libjpeg overflow in different ways on one, so
+# such a file is left to the library.
 _MAX_COEFFICIENT = 8191
 
 
@@ -157,7 +158,8 @@ def read_layout(work: int, data: int, end: int) -> bool:
     """Set up the job for the file between two addresses. False leaves it to the library."""
     job, latest = ws.job(work), work + ws.LATEST_HEADER
     size = job.header_size
-    # For tiny files, which often have the same header, reading it is a quarter of the work.
+    # Skip a header that equals the last one. Tiny files often share theirs, and reading it would be
+    # a quarter of their work.
     if not 0 < size <= min(end - data, ws.MAX_KEPT_HEADER) or compare_bytes(latest, data, size):
         if not _read_header(work, data, end):
             job.header_size = 0

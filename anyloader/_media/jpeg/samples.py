@@ -13,7 +13,7 @@ from anyloader._media.kernels.vectors import WIDEST, Code, Value, operation
 
 
 def _blend(code: Code, near: Value, far: Value) -> Value:
-    """Three parts of the nearer row of samples and one of the farther, as int16."""
+    """Three times the nearer row of samples plus the farther one, as int16."""
     return near.load(8, code.width // 2).to(16) * 3 + far.load(8, code.width // 2).to(16)
 
 
@@ -84,7 +84,7 @@ def start_samples(work: int) -> None:
 
 @helper()
 def transform_group(work: int, row: int, column: int, count: int) -> bool:
-    """Make the samples of `count` units, from the given one on. False if they are no picture's."""
+    """Make the samples of `count` units from the given one on. False if a value is out of range."""
     job, plane, excess = ws.job(work), work + ws.COEFFICIENTS, 0
     for i in range(job.components):
         part, quantiser = ws.component(work, i), work + ws.QUANTISERS + i * ws.QUANTISER_BYTES

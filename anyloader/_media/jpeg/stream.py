@@ -1,7 +1,8 @@
 """Kernels that copy the wanted part of a scan into a plain stream of bits.
 
-The copy has no escapes, and only the restart intervals that hold a wanted unit. In a tiled file
-those are the tiles under the crop. Each interval is followed by sixteen ones, which are no code.
+The copy drops the zero that follows each 0xFF, and keeps only the restart intervals that hold a
+wanted unit. In a tiled file, those are the tiles under the crop. Each interval is followed by
+sixteen one bits, which no Huffman code can be, to mark its end.
 """
 
 from anyloader._core.jit import helper
@@ -37,7 +38,7 @@ def next_interval(work: int, unit: int) -> int:
 
 @helper()
 def prepare_stream(work: int, end: int, stream: int, interval_ends: int) -> bool:
-    """Copy from the scan, which stops at `end` or before. False if its markers are not in order.
+    """Copy the wanted part of a scan that ends by `end`. False if its markers are out of order.
 
     `stream` has room for the scan and STREAM_PADDING more bytes, and `interval_ends` for the scan.
     The latter gets the low 16 bits of the address that follows each interval's sixteen ones.

@@ -1,12 +1,14 @@
 """Kernels that build the entropy decoder's tables: Huffman codes, and a machine of states.
 
-A Huffman entry has four bytes: the bits that the symbol and its value take, how many slots to
-advance, and an int16 that turns those bits, read as a number, into the coefficient.
+An entry of a Huffman table has four bytes. The first is the number of bits that the symbol and its
+value take. The second is how many slots to advance. The last two are an int16 which, added to those
+bits as a number, gives the coefficient.
 
-The decoder's place within a unit is a state, so that it needs no branch at the end of a block. Each
-block of a unit has a row of 256 slots, and a state is the address of a slot. Slot k is the state
-after coefficient k, in zigzag order, and slot `_BETWEEN` the state after the whole block. Advancing
-from a state leads to a slot that holds the next state. The low 16 bits of a state are its tag.
+The decoder keeps its place within a unit as a state, so that it needs no branch at the end of a
+block. Each block of a unit has a row of 256 slots, and a state is the address of a slot. Slot k
+stands for "after coefficient k", in zigzag order, and slot `_BETWEEN` for "after the whole block".
+To take a symbol, the decoder advances by the entry's number of slots and reads the next state from
+the slot that it reaches. The low 16 bits of a state are called its tag.
 """
 
 import numpy as np
@@ -16,10 +18,11 @@ from anyloader._media.jpeg import workspace as ws
 from anyloader._media.kernels.memory import compare_bytes, copy_bytes, get8, get64, put32, put64
 from anyloader._media.kernels.vectors import WIDEST, Code, Value, operation
 
-MAX_SHORT_BITS = 19  # Of a symbol with its value. Three of these fit into one load.
+# The most bits of a symbol and its value in the first table. Three of them fit in one load.
+MAX_SHORT_BITS = 19
 _BETWEEN = 224
 _BLOCK_END = 8 * _BETWEEN
-# Advances, beside the 1 to 16 of a coefficient.
+# How far the special symbols advance. An ordinary coefficient advances by 1 to 16 slots.
 _END_OF_BLOCK, _BAD_AC, _BAD_DC, _RESTART = 80, 160, 2, 3
 
 # Where each coefficient of the zigzag lies in its block: 8 * row + column.
@@ -30,7 +33,7 @@ ZIGZAG = np.array(
 
 @operation
 def _fill(code: Code, start: Value, count: Value, entry: Value) -> None:
-    """Write `count` entries, and up to a vector more. So tables are filled from first to last."""
+    """Write `count` entries, and up to a vector more. So a table must be filled in order."""
     entries = code.constant(0, 32, code.width // 4).like(entry)
     with code.loop(count * 4, code.width) as at:
         (start + at).store(entries)
@@ -110,7 +113,8 @@ def _link_block_start(work: int, state: int, block: int, is_unit_start: bool) ->
 def build_states(work: int) -> None:
     """Link the states of the job's blocks, and note where each one's coefficient goes.
 
-    A place is two int32: an offset from the unit's first coefficient, and how far to move on first.
+    A place is two int32. The first is the coefficient's offset within its unit. The second is added
+    to the unit's address beforehand, and is zero except at the start of a unit.
     """
     blocks, error = ws.job(work).blocks, work + ws.ERROR_ROW * ws.ROW_BYTES
     for block in range(blocks):
@@ -126,7 +130,8 @@ def build_states(work: int) -> None:
         table = get64(row + _BLOCK_END + ws.TABLE_OF)
         _link(row + 8 * 63, 1, row + _BLOCK_END, table)
         _link(row + 8 * _END_OF_BLOCK, 63, row + _BLOCK_END, table)
-        _link(row + 8 * 64, 16, error, ws.component(work).dc_table)  # Zeros that leave the block.
+        # A run of zeros that goes past the end of the block is damage.
+        _link(row + 8 * 64, 16, error, ws.component(work).dc_table)
         _link(row + 8 * _BAD_AC, 63, error, ws.component(work).dc_table)
     for special in range(ws.RESTART_ROW, ws.ERROR_ROW + 1):
         _link_block_start(work, work + special * ws.ROW_BYTES, 0, special < 0)

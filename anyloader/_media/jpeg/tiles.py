@@ -15,9 +15,10 @@ INSTALL_JPEGTRAN = (
     "apt install libjpeg-turbo-progs (Debian, Ubuntu), dnf install libjpeg-turbo-utils, "
     "brew install jpeg-turbo, or conda install -c conda-forge libjpeg-turbo"
 )
-# A marker, the padding before it, and DC values that start from zero again.
+# What a tile adds to a file: a marker, the padding before it, and DC values that restart at zero.
 _BYTES_PER_TILE = 4.7
-# In pixels: what a tile's restart costs the decoder, beside the width that a crop wastes.
+# The decoder's work for one restart, measured in columns of pixels. Narrow tiles have more
+# restarts, and wide ones make a crop decode more pixels that it does not need.
 _RESTART_COST = 3
 _TIMEOUT_SECONDS = 120
 _HUFFMAN, _RESTARTS = 0xC4, 0xDD
@@ -30,8 +31,9 @@ def find_jpegtran() -> str | None:
 def tiled(data: bytes, spare_bytes: float, jpegtran: str | None = None) -> bytes:
     """`data` with the tiles that decode fastest and add at most about `spare_bytes`.
 
-    Anything that cannot be tiled comes back as it is. libjpeg-turbo's `jpegtran` also shortens the
-    codes and takes progressive files. Without it this is ten times as fast, but does neither.
+    A file that cannot be tiled is returned as it is. If the path of libjpeg-turbo's `jpegtran` is
+    given, that program also optimises the Huffman codes and takes progressive files. Our own
+    recoder does neither, but is ten times as fast.
     """
     header = read_header(data)
     if not header or header.height * header.width > MAX_PIXELS or not is_whole(data, header):
@@ -86,7 +88,10 @@ def _with_every_category(table: bytes) -> bytes:
 
 
 def _same_picture(first: bytes, second: bytes) -> bool:
-    """Decoders smooth a progressive file that lacks its last scans, but not its recoded copy."""
+    """Whether two files decode to the same pixels.
+
+    Recoding can change a progressive file that lacks its last scans, since decoders smooth those.
+    """
     try:
         pictures = [simplejpeg.decode_jpeg(each) for each in (first, second)]
     except ValueError:
@@ -95,7 +100,7 @@ def _same_picture(first: bytes, second: bytes) -> bool:
 
 
 def _interval(header: JpegHeader, spare_bytes: float) -> int:
-    """The units in a tile, which must divide a row. 0 if the file is better left alone."""
+    """How many units make a tile, which must divide a row. 0 if tiles would not be worth it."""
     tall, wide = unit_size(header)
     if not tall or not wide or min(header.height, header.width) <= 64:
         return 0

@@ -45,7 +45,10 @@ def _find_marks(code: Code, first: Value, stop: Value, marks: Value) -> Value:
 
 @operation
 def _scatter(code: Code, work: Value, first: Value, stop: Value, start: Value) -> Value:
-    """Put each token's value in its place. `start` and the result are the current unit's place."""
+    """Write each token's value to its coefficient.
+
+    `start` is the address of the current unit's coefficients. The result is the same afterwards.
+    """
     unit, places = Register(start), work + ws.PLACE_OF
 
     def put(token: Value) -> None:
@@ -77,7 +80,8 @@ def _follow_units(work: int) -> bool:
     unit = next_interval(work, 0)  # The next one to start.
     row, column = divmod(unit, across)
     restart, interval_end = min(unit + job.interval, units), job.interval_ends
-    # The units whose coefficients are being collected: how many, and the place of the first.
+    # Units are collected into a group for the inverse DCT. These are the number in the group so
+    # far, and the row and column of its first.
     held = held_row = held_column = 0
     place = work + ws.COEFFICIENTS - 16
     while True:

@@ -16,8 +16,9 @@ MAX_SIDE = 65_500  # As in libjpeg.
 MAX_BLOCKS = 10  # In a unit, which is what JPEG calls an MCU.
 MAX_KEPT_HEADER = 4096
 
-# A Huffman table has an entry for the next WINDOW bits, one for the next LONG_WINDOW bits where
-# the first has none, and a copy of the counts and symbols that it was built from.
+# A Huffman table has three parts: an entry for each value of the next WINDOW bits, an entry for
+# each value of the next LONG_WINDOW bits (for longer codes), and a copy of the counts and symbols
+# that it was built from.
 WINDOW, LONG_WINDOW = 10, 17
 LONG_ENTRIES = (4 << WINDOW) + WIDEST
 SPECIFICATION = LONG_ENTRIES + (4 << LONG_WINDOW)

@@ -1,8 +1,8 @@
 """Colour operations, in place on contiguous uint8 (T, H, W, C). Importing this loads Numba.
 
-C is 1 or 3, and statistics are each frame's own. The arithmetic is integer or plain float32, so
-every processor gives the same bytes. Numba widens every integer result to 64 bits: the casts
-back are what lets the loops use narrow vector lanes.
+C is 1 or 3, and statistics such as the mean are taken for each frame. The arithmetic is integer or
+plain float32, so every processor gives the same bytes. Numba widens every integer result to 64
+bits, and the many casts narrow them again, so that more of them fit in a vector.
 """
 
 from typing import Any
@@ -118,8 +118,8 @@ def _ramp(at: int, peak: int, chroma: int) -> int:
 def hue(frames: np.ndarray, turns: float) -> None:
     """Turn the hue of HSV, which keeps a pixel's highest and lowest value.
 
-    Measured in levels, the hue circle of a pixel is six times its chroma long. So nothing needs
-    dividing, and 16 bits hold everything.
+    A pixel's hue is measured on a circle whose length is six times its chroma. That avoids all
+    divisions, and lets every value fit in 16 bits.
     """
     values, planes = frames.reshape(-1), np.empty((3, _RUN), np.uint8)
     sixths = int(np.floor((turns % 1) * 6 * 256 + 0.5))

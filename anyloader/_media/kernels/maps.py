@@ -45,8 +45,8 @@ def gather(
 def paint_runs(code: np.ndarray, out: np.ndarray) -> bool:
     """Write a mask in COCO's compressed run-length code into zeros. False if it does not fit.
 
-    Runs go down the columns. So each run's ends are marked, and the marks are then carried down
-    whole rows at a time.
+    Runs go down the columns, which is slow to write directly. So only the two ends of each run are
+    marked, and each row is then combined with the one above it by exclusive or.
     """
     height, width = out.shape
     at = position = number = earlier = last = 0

@@ -85,5 +85,5 @@ def record(fields: str, offset: int) -> Any:
 
 @intrinsic
 def keep_alive(typing: Any, arrays: Any) -> Any:
-    """A last use of some arrays. Numba would free them once only their addresses are in use."""
+    """Keep arrays allocated up to this call. Numba frees one when only its address is in use."""
     return types.none(arrays), lambda *_: None

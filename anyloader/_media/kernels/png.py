@@ -23,7 +23,10 @@ def _paeth(left: int, above: int, corner: int) -> int:
 
 @kernel()
 def _undo_paeth(source: np.ndarray, above: np.ndarray, row: np.ndarray, step: int) -> None:
-    """Each byte waits for the one to its left, so three channels go side by side if they can."""
+    """Undo the Paeth filter of one row.
+
+    Each byte depends on the one to its left, so three channels are done side by side for speed.
+    """
     one, two, count = uint64(1), uint64(2), len(row)
     for first in range(0, step - 2, 3):
         red = green = blue = red_corner = green_corner = blue_corner = 0
@@ -66,7 +69,8 @@ def unfilter(rows: np.ndarray, at: int, pitch: int, top: int, step: int, out: np
     start = top
     while start and rows[at + start * pitch] > _SUB:  # These filters refer to the row above.
         start -= 1
-    # The rows above the wanted ones take turns in the first two of `out`, and end in the first.
+    # Rows above the wanted ones alternate between the first two rows of `out`. They start so that
+    # the last of them lands in the first.
     above = out[(top - start) % 2]
     for x in range(count):
         above[x] = 0

@@ -1,8 +1,8 @@
 """The kernels that resize images. Importing this loads Numba.
 
-An `axis` argument is (source length, resized length, first output wanted, outputs wanted,
-source position at which the given frames start). Only the wanted outputs are computed, each
-from the same taps as in a whole resize.
+An `axis` argument has five numbers: the length of the source, the resized length, the first output
+that is wanted, the number that are wanted, and the position in the source at which the given frames
+start. Only the wanted outputs are computed, and they equal those of a whole resize.
 """
 
 import numpy as np
@@ -31,10 +31,11 @@ def _lanczos(x: float) -> float:
 def _taps(
     axis: tuple[int, ...], held: int, radius: int, antialias: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each output's first tap among the `held` inputs, and its weights, as Pillow has them.
+    """For each output, its first input among the `held` ones, and the weights from there on.
 
-    A radius of 1 is the triangle filter, 2 the Keys cubic with a = -0.5, and 3 Lanczos. -1 weighs
-    the inputs by their area under the output, as OpenCV does, and -2 is Pillow's box.
+    The weights are Pillow's. A radius of 1 is the triangle filter, 2 the Keys cubic with a = -0.5,
+    and 3 Lanczos. -1 weighs the inputs by their area under the output, as OpenCV does, and -2 is
+    Pillow's box filter.
     """
     length, resized, first, count, origin = axis
     scale = length / resized
@@ -73,7 +74,10 @@ def _taps(
 
 @helper()
 def _fixed_point(weights: np.ndarray, multiple: int) -> np.ndarray:
-    """int16 weights, padded to a multiple. Rounding the running sum keeps each total exact."""
+    """The weights as int16, with each row padded by zeros to a multiple of `multiple`.
+
+    Their running sum is rounded, and not each weight, so that every row adds up exactly to one.
+    """
     count, taps = weights.shape
     fixed = np.zeros((count, -(-taps // multiple) * multiple), np.int16)
     for i in range(count):
@@ -90,7 +94,11 @@ def _fixed_point(weights: np.ndarray, multiple: int) -> np.ndarray:
 def across_table(
     held: int, axis: tuple[int, ...], radius: int, antialias: bool, flip: bool
 ) -> np.ndarray:
-    """For each eight outputs, the `weights` of `simd.add_across`, then a row with its `starts`."""
+    """The table with which `resize_row` changes the width of a row of `held` pixels.
+
+    It has a block for each eight outputs: the `weights` of `simd.add_across`, and then its
+    `starts`.
+    """
     starts, weights = _taps(axis, held, radius, antialias)
     count = len(starts)
     pairs = _fixed_point(weights, 4).view(np.int32)
@@ -148,8 +156,9 @@ def resize_down(
     tops, weights = _taps(axis, held, radius, antialias)
     fixed = _fixed_point(weights, 2)
     taps, pitch = fixed.shape[1], width * channels
-    # The addresses of the rows in use, with room for a copy of each, in a ring. It has a power of
-    # two of them, so the zero weights at the bottom edge point at valid memory.
+    # `ring` has the addresses of the rows in use, and `spare` has room for a copy of each. Every
+    # entry of the ring is always a valid address, since taps below the last row, whose weight is
+    # zero, are still read.
     mask = 1
     while mask < taps:
         mask = 2 * mask + 1
@@ -219,7 +228,10 @@ def cut_each(frames: np.ndarray, moves: np.ndarray, height: int, width: int) -> 
 
 @kernel((int64, int64, int64, int64))
 def goes_down_first(height: int, width: int, new_height: int, new_width: int) -> bool:
-    """Bytes are clipped between the two passes, so their order shows. This is Pillow 13's."""
+    """Whether to change the height before the width. This is the rule of Pillow 13.
+
+    The order affects the result, because values are rounded to bytes between the two passes.
+    """
     return height - new_height > max(2 * (width - new_width), 0)
 
 

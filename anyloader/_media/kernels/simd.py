@@ -95,7 +95,7 @@ def add_across(code: Code, sums: list[Value], row: Value, starts: Value, weights
 
 @_on_sums
 def store_across(code: Code, sums: list[Value], address: Value) -> None:
-    """Write the eight pixels of `add_across`: 24 bytes, and 4 more that mean nothing."""
+    """Write the eight pixels of `add_across`. These are 24 bytes, and 4 more are overwritten."""
     padded, places = _to_bytes(sums), [at for at in range(16) if at % 4 != 3] + [3, 7, 11, 15]
     for half in range(2):
         (address + 12 * half).store(padded.pick(16 * half + at for at in places))

@@ -30,7 +30,7 @@ class Value:
 
     def __init__(self, code: "Code", llvm: Any) -> None:
         self.code, self.llvm = code, llvm
-        self._sum = llvm, 0  # As a value plus a constant.
+        self._sum = llvm, 0  # The same, split into a value and a constant offset.
         is_vector = isinstance(llvm.type, ir.VectorType)
         self.count: int = llvm.type.count if is_vector else 0
         self.bits: int = (llvm.type.element if is_vector else llvm.type).width
@@ -178,7 +178,7 @@ class Value:
         self.code.builder.store(value.llvm, self._pointer(value.llvm.type), align=1)
 
     def _pointer(self, kind: Any) -> Any:
-        """A constant offset is added to the pointer. Added before, it would take up a register."""
+        """This address as a pointer. Its constant part is added last, which saves a register."""
         builder, (base, offset) = self.code.builder, self._sum
         start = builder.inttoptr(base, ir.IntType(8).as_pointer())
         return builder.bitcast(builder.gep(start, [base.type(offset)]), kind.as_pointer())

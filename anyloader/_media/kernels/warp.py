@@ -16,8 +16,8 @@ from anyloader._media.kernels.memory import copy_bytes, keep_alive
 
 _Coefficients = tuple[float, float, float, float, float, float]
 
-_BITS = 32  # Of a position's fraction.
-_PHASE_BITS = 10  # Of that fraction, which choose the weights.
+_BITS = 32  # The bits in the fraction of a position.
+_PHASE_BITS = 10  # The top bits of that fraction, which choose the weights.
 
 
 def _weight_tables() -> tuple[np.ndarray, np.ndarray]:
@@ -91,7 +91,7 @@ def _inside(start: int, step: int, length: int, first: int, stop: int) -> tuple[
 
 @kernel()
 def _with_margin(frame: np.ndarray) -> np.ndarray:
-    """A frame with its edge pixels twice more on each side, and a spare row to read into."""
+    """A frame with its edge pixels repeated twice on each side, and a spare row for overruns."""
     height, width, channels = frame.shape
     padded = np.empty((height + 5, width + 4, channels), np.uint8)
     for y in range(height + 4):
@@ -145,7 +145,7 @@ def warp(frames: np.ndarray, matrix: _Coefficients, radius: int, fill: np.ndarra
             elif across == 1 << _BITS and not down:
                 start = source + (v >> _BITS) * stride + (u >> _BITS) * size
                 copy_bytes(at, start, (stop - first) * size)
-            elif size == 3:  # A constant size is a move, not a call.
+            elif size == 3:  # A constant size compiles to a move, and not to a call of memcpy.
                 for _ in range(first, stop):
                     copy_bytes(at, source + (v >> _BITS) * stride + (u >> _BITS) * 3, 3)
                     u, v, at = u + across, v + down, at + 3

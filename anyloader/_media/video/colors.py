@@ -9,11 +9,11 @@ from anyloader._media.pixels import Box
 from anyloader._media.video.container import av
 
 _PQ, _HLG = 16, 18  # FFmpeg's numbers for the two transfer functions of HDR video.
-# A part converts to the same pixels as the whole frame if it is cut on this grid, and reaches
-# this far past the wanted ones, since colour is interpolated between neighbours.
+# A part of a frame converts to the same pixels as the whole, on two conditions. It must be cut on
+# this grid, and it must have this margin, since colour is interpolated between neighbours.
 _GRID, _MARGIN = 16, 4
 _CUTTABLE = re.compile("yuvj?4(20|22|44)p")
-_LEAST_SAVING = 100_000  # In pixels. Cutting a frame costs about as much as converting so many.
+_LEAST_SAVING = 100_000  # Cutting a frame takes about as long as converting this many pixels.
 
 
 class RgbConverter:
@@ -60,7 +60,7 @@ class RgbConverter:
         return part if is_worth_it and _CUTTABLE.match(frame.format.name) else None
 
     def _cut(self, frame: Any, part: Box) -> Any:
-        """A view of a part. The frame's own cropping would change it for those who hold it."""
+        """A part of the frame as a new one, since cropping it in place would affect others."""
         form = part, frame.format.name, frame.colorspace, frame.color_range
         if self._cutter is None or self._cutter[0] != form:
             graph = av.filter.Graph()  # type: ignore[attr-defined]

@@ -51,7 +51,7 @@ class VideoBytes:
 
     @contextmanager
     def reporting(self, problem: str = "the video is truncated or damaged") -> Iterator[None]:
-        """Make FFmpeg's errors bad samples, also those that it calls I/O errors."""
+        """Turn FFmpeg's errors into `BadSampleError`, including those that it calls I/O errors."""
         try:
             yield
         except (BadSampleError, MemoryError):
@@ -102,8 +102,8 @@ class _FilePart:
 def _declared_size(file: _FilePart) -> int:
     """How long an MP4, AVI or Matroska file says it is, or 0.
 
-    FFmpeg takes a file that was cut short for a shorter video. Frame counts cannot tell either,
-    since many whole files overstate theirs.
+    FFmpeg would read a truncated file as a shorter video. The number of frames in the header cannot
+    reveal that either, since many intact files overstate it.
     """
     head = file.read(128)
     if head[:4] == b"RIFF":

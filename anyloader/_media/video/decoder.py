@@ -1,8 +1,8 @@
-"""Decoding chosen frames of a video, with as little other work as leaves them exact.
+"""Decoding chosen frames of a video exactly, with as little other work as possible.
 
-It jumps over GOPs that hold no wanted frame, skips unwanted frames that no other refers to, and
-stops at the last packet that it needs. If the decoder gives anything but the frames that were
-expected, the rest come from a plain decode from the start.
+It jumps over groups of pictures (GOPs) that hold no wanted frame, skips unwanted frames that no
+other refers to, and stops at the last packet that it needs. If the decoder gives anything but the
+expected frames, the rest are found by a plain decode from the start.
 """
 
 import weakref
@@ -25,7 +25,8 @@ NumberedFrames = Generator[tuple[int, Any], None, None]  # Each frame's number, 
 Packets = Callable[[int, int], Sequence[Any] | Iterator[Any]]  # From a start up to a stop.
 
 _INTRA = av.video.frame.PictureType.I
-_MOST_KEPT = 1 << 16  # Packets. However small one is in the file, it takes hundreds of bytes.
+# The most packets that are kept in memory. Even a tiny one takes hundreds of bytes there.
+_MOST_KEPT = 1 << 16
 
 
 class _Surprise(Exception):
@@ -35,8 +36,9 @@ class _Surprise(Exception):
 class Decoder:
     """Frames of one video. Only one of its `select` generators may be in use at a time.
 
-    With `keep`, the container and packets stay in memory, and nothing is read twice. A timeline
-    that takes long to make is cached if the video has a `place`: its location and extent.
+    With `keep`, the container and its packets stay in memory, so that nothing is read twice.
+    `place` is the video's location and extent, or None if it is in memory. It is the key under
+    which a timeline that took long to make is cached.
     """
 
     def __init__(self, encoded: VideoBytes, place: tuple[str, Any] | None, keep: bool) -> None:
@@ -56,7 +58,7 @@ class Decoder:
         self._convert = RgbConverter(self.timeline.height, self.timeline.width)
 
     def select(self, numbers: list[int]) -> NumberedFrames:
-        """The frames with these numbers, which rise."""
+        """The frames with these numbers, which must be in ascending order."""
         done = 0
         with suppress(_Surprise, av.FFmpegError), closing(self._seek(numbers)) as frames:
             for frame in frames:
@@ -115,13 +117,14 @@ class Decoder:
     def _run(self, codec: Any, packets: Packets, start: int, run: list[int]) -> Iterator[Any]:
         """The frames of the packets in `run`, decoded from the keyframe at `start`."""
         wanted, expected = set(run), iter(run)
-        # If the times show no reordering and the stream allows some, only decoding can tell.
+        # The codec may reorder frames although the times say that it does not. In that case, decode
+        # a few more packets, skip none, and check that the frames come out in order.
         doubt = codec.reorder_depth if self.timeline.assumes_no_reordering else 0
         unwanted = "NONREF" if _can_skip(codec) and not doubt else "DEFAULT"
         is_whole, previous = not start, start - 1
         codec.flush_buffers()
         for frame in _decode(codec, packets(start, max(run) + 1 + doubt), start, wanted, unwanted):
-            # A so-called keyframe may only begin a gradual refresh.
+            # A packet that is marked as a keyframe may only start a gradual refresh of the picture.
             is_whole = is_whole or (frame.pts == start and frame.pict_type == _INTRA)
             if frame.is_corrupt or (doubt and frame.pts != previous + 1):
                 raise _Surprise
@@ -158,7 +161,7 @@ class Decoder:
 
 
 def _runs(starts: list[int], tags: list[int]) -> list[tuple[int, list[int]]]:
-    """Stretches to decode without a jump: the first packet of each, and its wanted ones."""
+    """The stretches to decode without a seek: each one's first packet, and its wanted ones."""
     runs: list[tuple[int, list[int]]] = []
     reached = -2
     for start, tag in zip(starts, tags, strict=True):
@@ -170,7 +173,7 @@ def _runs(starts: list[int], tags: list[int]) -> list[tuple[int, list[int]]]:
 
 
 def _decode(codec: Any, packets: Any, start: int, wanted: set[int], unwanted: str) -> Iterator[Any]:
-    """Frames with their packet's number in place of a time."""
+    """Decode packets. Each frame gets the number of its packet as its `pts`."""
     for number, packet in enumerate(packets, start):
         packet.pts = number
         codec.skip_frame = "DEFAULT" if number in wanted else unwanted
@@ -182,6 +185,7 @@ def _can_skip(codec: Any) -> bool:
     """Whether what FFmpeg calls a non-reference frame is one that no other frame needs."""
     if codec.name != "hevc":
         return codec.name in ("h264", "mpeg2video")  # Not MPEG-4: it may pack two frames in one.
-    # In HEVC, a higher temporal layer may refer to one. This is the header's count of layers.
+    # In HEVC, a higher temporal layer may refer to such a frame, so the header must say that there
+    # is only one layer.
     header = codec.extradata or b""
     return len(header) > 21 and header[0] == 1 and header[21] >> 3 & 7 == 1

@@ -14,9 +14,9 @@ from anyloader._media.pixels import Box, Pixels, PixelSource
 from anyloader._media.video.timing import Timing
 from anyloader._storage import read_file, read_range, resolve, stamp
 
-# A smaller file is read whole and once. A larger one is sought in.
+# A file of up to this size is read into memory at once. In a larger one, the decoder seeks.
 _IN_MEMORY_BYTES = 1 << 24
-# Decoded frames beyond this are not held for the next sample.
+# The most memory that decoded frames may take while they are kept for the next sample.
 _REMEMBERED_BYTES = 1 << 28
 _ROUNDING = 0.001  # In seconds: containers and annotations round times to milliseconds.
 
@@ -32,7 +32,7 @@ _recent = _RecentVideo()
 
 
 class _Clip(NamedTuple):
-    """The frames that were read last: as they were decoded, or else whole and as RGB."""
+    """The latest clip, kept for its next crop: first as decoded frames, and later as whole RGB."""
 
     numbers: list[int]
     decoded: list[tuple[int, Any]]
@@ -90,11 +90,12 @@ class VideoFile:
     def read(self, numbers: list[int], box: Box, upcoming: Sequence[int] = ()) -> np.ndarray:
         """`box` of these frames, as upright uint8 (T, H, W, 3), which the caller does not write to.
 
-        `upcoming` are frames that later calls may ask for. Those met on the way are held, and
-        the decoder waits where it is for the rest.
+        `upcoming` are frames that later calls may ask for. Those that are decoded on the way are
+        kept, and the decoder pauses so that a later call can continue to the rest.
         """
         last, self._last = self._last, None
-        if last and last.numbers == numbers:  # Another crop, and more are likely to follow.
+        # This is another crop of the same clip, and more will probably follow.
+        if last and last.numbers == numbers:
             rgb = (
                 self._convert(numbers, last.decoded, self._whole) if last.rgb is None else last.rgb
             )
@@ -107,7 +108,7 @@ class VideoFile:
         try:
             if len(numbers) * self.size[0] * self.size[1] * 3 > _REMEMBERED_BYTES:
                 return self._convert(numbers, frames, stored)
-            if upcoming:  # The views of a test, which has several crops of each.
+            if upcoming:  # These are test views, which usually have several crops each.
                 rgb = self._convert(numbers, frames, self._whole)
                 self._last = _Clip(numbers, [], rgb)
                 return box.cut(rgb)
@@ -146,7 +147,7 @@ class VideoFile:
             if number in wanted:
                 yield number, frame
         if not self._promised:
-            self._coming = iter(())  # Which closes the file of a long video.
+            self._coming = iter(())  # Dropping the generator closes the file of a long video.
 
     def _forget(self) -> None:
         self._coming, self._promised, self._held = iter(()), set(), {}
@@ -184,12 +185,13 @@ def stretch_of(video: Pixels, start: float, end: float) -> Pixels:
     clip = cast(VideoClip, video._source)
     timeline, times = clip.file.timeline, clip.times()
     duration = times[-1] + float(1 / timeline.rate)
-    # Annotations often end a little after their video does. Far more means another unit or video.
+    # Annotations often end a little after their video does. An end far beyond it suggests another
+    # unit of time, or the wrong video.
     if start >= duration or 2 * duration + 1 < end < math.inf:
         problem = f"it lasts {duration:g} seconds, so it has no stretch from {start:g} to {end:g}"
         raise bad_sample(clip.file.origin, problem)
     first, stop = np.searchsorted(times, [start - _ROUNDING, end - _ROUNDING]).tolist()
-    if first == stop:  # It lies between two frames, so this one is on show.
+    if first == stop:  # The stretch lies between two frames. Take the one that is on show then.
         first -= stop > 0
     return Pixels._of(VideoClip(clip.file, clip.numbers[first : max(stop, first + 1)]))
 

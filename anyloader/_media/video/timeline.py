@@ -1,4 +1,4 @@
-"""A video's true frames, their times and their packets. Headers are not believed."""
+"""A video's frames, with their times and packets. They are counted, since headers can be wrong."""
 
 from array import array
 from collections.abc import Iterable
@@ -16,14 +16,16 @@ from anyloader._storage.index import Index
 
 NO_TIME = -(1 << 63)
 
-# These store the time of each packet, where FFmpeg only guesses it for the others.
+# These containers store the time of each packet. For others, FFmpeg only guesses it.
 _TIMED_FORMATS = ("mov", "matroska", "mpegts", "flv")
 # With these, each packet of progressive video is one frame.
 _REGULAR_CODECS = ("h264", "hevc", "vp9", "av1", "libdav1d", "prores", "mjpeg")
-_PROGRESSIVE = (0, 1)  # Unknown, or known to be.
+_PROGRESSIVE = (0, 1)  # FFmpeg's field orders "unknown" and "progressive".
 _USUAL_RATE = Fraction(25)
-_PROBED_FRAMES = 7  # FFmpeg decodes so many to learn of a stream, and more if it is reordered.
-_LONGEST_PAUSE = 10  # In seconds. After a longer one, a transport stream has another clock.
+# FFmpeg decodes this many frames when it opens a file, and more if the frames are reordered.
+_PROBED_FRAMES = 7
+# In a transport stream, a pause of more than this many seconds means that its clock was reset.
+_LONGEST_PAUSE = 10
 _COLUMNS = ("pts", "dts", "position", "key", "hidden", "broken")
 _PACKET = np.dtype([(name, np.int64) for name in _COLUMNS])
 
@@ -40,7 +42,8 @@ class Timeline:
         self.tick, self.rate = Fraction(*notes["tick"]), Fraction(*notes["rate"])
         self.height, self.width = notes["size"]  # As stored.
         self.orientation = Orientation(*notes["turn"])
-        # Whether the times show frames stored in the order of display, which could be false.
+        # Whether the times say that frames are stored in the order of display. Some files lie about
+        # it.
         self.assumes_no_reordering = notes["assumes_no_reordering"]
 
 
@@ -65,7 +68,7 @@ def _check_count(encoded: VideoBytes, count: int) -> None:
 
 
 def from_packets(encoded: VideoBytes, stream: Any, table: np.ndarray) -> Index | None:
-    """The timeline, if the packets alone are sure to give it."""
+    """The timeline, found from the packets without decoding. None if that would not be certain."""
     codec, pts = stream.codec_context, table["pts"]
     regular = codec.name in _REGULAR_CODECS and codec.field_order in _PROGRESSIVE
     shown = np.flatnonzero(table["hidden"] == 0)
@@ -79,7 +82,8 @@ def from_packets(encoded: VideoBytes, stream: Any, table: np.ndarray) -> Index |
     # Frames before the first keyframe, as a cut leaves them, may or may not decode.
     if not (_is_rising(ticks) and _is_rising(key_ticks) and key_ticks[0] <= ticks[0]):
         return None
-    # In an open GOP, a frame after a keyframe in the file is shown before it, and needs the last.
+    # In an open GOP, a frame can follow a keyframe in the file but be shown before it. It must then
+    # be decoded from the keyframe before that one.
     starts = keys[np.searchsorted(key_ticks, ticks, side="right") - 1]
     if (starts > packets).any():
         return None
@@ -139,7 +143,7 @@ def _is_transport(stream: Any) -> bool:
 
 
 def _jumps(ticks: np.ndarray, stream: Any) -> np.ndarray:
-    """For each step from one time to the next, whether the clock was set anew."""
+    """For each step from one time to the next, whether the stream's clock was reset there."""
     steps = np.diff(ticks)
     return (steps <= 0) | (steps > _LONGEST_PAUSE / float(stream.time_base))
 
@@ -200,7 +204,7 @@ def _fraction(value: Any) -> Fraction | None:
 
 
 def _orientation_of(matrix: bytes | None) -> tuple[bool, bool, bool]:
-    """The quarter turn and mirroring nearest to a display matrix."""
+    """The `Orientation` that is nearest to a display matrix, as a plain tuple."""
     if matrix is None:
         return False, False, False
     # The point (x, y) is shown at (ax + cy, bx + dy).

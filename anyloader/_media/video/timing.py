@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Times are rounded to their container's unit. Within this much of a frame, they count as regular.
+# Containers round their times. A rate counts as constant if every frame lies within this share of a
+# frame of its regular time.
 _JITTER = 0.25
 
 
@@ -21,7 +22,10 @@ class Timing(NamedTuple):
 
     @classmethod
     def of(cls, ticks: np.ndarray, tick: Fraction, stated: Fraction) -> "Timing | None":
-        """For frames at these times, in a video with a `stated` rate. None unless they rise."""
+        """The timing of frames at these `ticks`, or None unless they ascend.
+
+        `tick` is their unit in seconds, and `stated` is the frame rate in the video's header.
+        """
         if (ticks[1:] <= ticks[:-1]).any():
             return None
         ticks = ticks - ticks[0]

@@ -45,7 +45,7 @@ def _light(is_hlg: bool) -> np.ndarray:
 
 @cache
 def _codes() -> np.ndarray:
-    """The byte for each step of the square root of light, which keeps the shadows apart."""
+    """A table from the square root of light to a byte. The root gives shadows enough entries."""
     return np.round(255 * np.linspace(0, 1, _OUT_STEPS + 1) ** (2 / _GAMMA)).astype(np.uint8)
 
 

@@ -29,16 +29,16 @@ class Blend(NamedTuple):
 
 
 class ImageAxes(NamedTuple):
-    """How the rows of a column lie. A column that is no image has no size."""
+    """The height and width of a column's images, and whether their channels come last."""
 
     size: tuple[int, ...] = ()
     channels_last: bool = False
 
 
 class Partners(NamedTuple):
-    """Each row's partner is an earlier row or, if its place is negative, a row of `spare`.
+    """The partner of each row: an earlier row or, if its place is negative, a row of `spare`.
 
-    So going backwards, a batch can be mixed in place.
+    A batch can therefore be mixed in place, from its last row to its first.
     """
 
     places: np.ndarray
@@ -234,7 +234,8 @@ class Mixing(BatchStage):
         kinds = (f"{type(mix).__name__} {float(mix.alpha)}" for _, mix in self.options)
         rng = Rng(make_key("mixing", step.plan.seed, *map(int, step.plan.at), *kinds))
         fields = self._fields(batch)
-        for _, mix in self.options:  # Also in steps that are not mixed, so that shapes stay.
+        # Labels become probabilities in unmixed steps too, so that their shape never changes.
+        for _, mix in self.options:
             if (name := mix._label_field) is not None:
                 fields[name] = batch[self.names[name]] = mix._soft_labels(fields, name)
         left = rng.random()
@@ -276,7 +277,7 @@ class Mixing(BatchStage):
     def _mixed(
         self, mix: RowMixer, ours: Sample, targets: Targets, step: StepView, rng: Rng
     ) -> Sample:
-        """The mixed columns. Filler is no row's partner, and stays a copy of the first row."""
+        """The mixed columns. A filler row is nobody's partner, and copies the first row."""
         rows, samples = step.rows, step.plan.samples
         partners = (np.where(rows < samples, rows, 0) - 1) % samples
         foreign = np.setdiff1d(partners, rows)
@@ -313,7 +314,7 @@ class Mixing(BatchStage):
 def _image_axes(
     mix: RowMixer, columns: Sample, targets: Targets, name: str, size: Any
 ) -> ImageAxes:
-    """Only a mixer that pastes boxes has to know where the height and the width are."""
+    """Where a column's height and width are. Only CutMix needs to know."""
     if not mix._mixes or columns[name].ndim < 2:
         return ImageAxes()
     user, first, kind = type(mix).__name__, columns[name][0], targets[name]

@@ -66,7 +66,7 @@ class ImageTransform(Transform):
     moves_pixels: ClassVar[bool] = False
     # Whether users wrote it, and did not say if it moves pixels.
     _is_undecided: ClassVar[bool] = False
-    # These three are its `Effects`.
+    # These three go into its `Effects`.
     _is_random: ClassVar[bool | None] = True
     _is_linear: ClassVar[bool] = False
     _follows: ClassVar[frozenset[str]] = frozenset()
@@ -124,7 +124,8 @@ class ImageTransform(Transform):
         ):
             return self._transform_lists(sample, lists, rng)
         if self.field is None and not context.kinds.declared and "image" in sample:
-            image = self._picture(sample, "image")  # The usual case, in as few steps as it takes.
+            # This is the usual case, so it has a short way of its own.
+            image = self._picture(sample, "image")
             may_move = self.moves_pixels or self._is_undecided
             if not may_move or context.is_batch or _has_no_arrays_beside(sample):
                 sample["image"] = self.apply(image, self.draw(rng, *image.size))
@@ -133,7 +134,8 @@ class ImageTransform(Transform):
         targets = named_targets(
             user, as_names(self.field), sample, context.kinds, self.moves_pixels
         )
-        if self.field:  # An undeclared mask was recognised beside its image. Later steps know it.
+        # If an undeclared mask was recognised beside its image, declare it for the later steps.
+        if self.field:
             self._check_targets(sample, context.kinds)
             masks = {name: kind for name, kind in targets.items() if kind in ANNOTATIONS}
             context.kinds = context.kinds.declare(masks) if masks else context.kinds
@@ -167,7 +169,7 @@ class ImageTransform(Transform):
         return False
 
     def _keypoint_sides(self, kinds: FieldKinds) -> Pairs | None:
-        """The pairs of keypoints that swap then."""
+        """The pairs of keypoints that change places in a mirror."""
         return kinds.keypoint_pairs
 
     def _transform_lists(self, sample: Sample, lists: list[str], rng: Rng) -> Sample:
@@ -205,7 +207,7 @@ class ImageTransform(Transform):
         )
 
     def _is_picture(self, kind: Kind) -> bool:
-        """Depth is only ever among the targets of a change of values because it was named."""
+        """Whether to treat a field as a picture. A transform of values does so with named depth."""
         return kind in PICTURES or (kind == "depth" and not self.moves_pixels)
 
     def _applied(

@@ -103,7 +103,8 @@ class PadToSize(Sized):
         if self.valid and self.valid not in sample and not context.skips_pixels:
             name = (as_names(self.field) or [main_picture(sample, context.kinds) or "image"])[0]
             size = as_pixels(require_field(sample, name, "PadToSize"), "PadToSize").size
-            # As a kind that is filled with 0, and that any later move takes along.
+            # It is declared as depth, which is padded with 0 and follows any later move of the
+            # image.
             sample[self.valid] = Pixels.from_array(np.ones(size, bool))
             context.kinds = context.kinds.declare({self.valid: "depth"}, owner=name)
         return super().transform(sample, rng)

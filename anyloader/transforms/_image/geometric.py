@@ -115,7 +115,7 @@ class Geometric(ImageTransform):
                 )
             if drawn.crop:
                 places = places[drawn.crop[axis] : drawn.crop[axis] + drawn.crop[axis + 2]]
-            if drawn.size:  # The pixel under each new one's centre.
+            if drawn.size:  # Take the pixel under the centre of each new one.
                 count = drawn.size[axis]
                 places = places[np.arange(1, 2 * count, 2) * len(places) // (2 * count)]
             axes[axis] = places

@@ -192,7 +192,7 @@ class RandomResizedCrop(Sized):
         _ = self._size
         check_range("scale", self.scale)
         check_range("ratio", self.ratio, 1e-6)
-        if len(self._filters) > 1:  # A stack of images is resized with one filter.
+        if len(self._filters) > 1:  # A whole batch of images can be resized with only one filter.
             object.__setattr__(self, "_batches_images", None)
 
     @cached_property
@@ -220,7 +220,7 @@ class RandomResizedCrop(Sized):
         return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
 
     def _draw_boxes(self, rng: Any, height: int, width: int) -> Box:
-        """The box of each row of a batch, as arrays. Rows whose first attempt fails go alone."""
+        """Each row's box, as arrays. A row whose first try fails is drawn again alone."""
         narrowest, widest = self.ratio
         area = height * width * rng.uniform(*self.scale)
         # Python's power, since NumPy's may differ from it in the last bit.

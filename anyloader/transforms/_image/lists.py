@@ -28,13 +28,16 @@ def as_several(value: Any, name: str) -> Several:
 
 
 def map_items(function: Callable[[Any], Any], items: Several) -> Several:
-    """`function` of each picture. Without any, it runs on a blank one, which shows their shape."""
+    """Apply `function` to each picture.
+
+    If there is none, it is applied to a blank picture, to learn the shape that they would have.
+    """
     result = items.like(map(function, items))
     if not items:
         result.blank = None
         shape = _BLANK_SHAPES.get(items.group, _BLANK_SHAPES["image"])
         blank = Pixels.from_array(np.broadcast_to(np.uint8(0), shape))
-        with suppress(ValueError):  # As from a larger crop. No sample is at fault for that.
+        with suppress(ValueError):  # For example, a crop may be larger than the blank picture.
             result.blank = function(blank if items.blank is None else items.blank)
     return result
 

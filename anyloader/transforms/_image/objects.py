@@ -35,7 +35,8 @@ def per_box_fields(sample: Sample, kinds: FieldKinds, targets: Targets) -> list[
 def drop_emptied(sample: Sample, kinds: FieldKinds, targets: Targets, before: Any) -> None:
     """Remove the objects whose boxes had an area `before` a move, and have none now.
 
-    Boxes with no known field beside them stay, since rows elsewhere may refer to their numbers.
+    If no field is known to have a row for each box, all boxes stay, since some other field may
+    refer to them by number.
     """
     name = next(name for name, kind in targets.items() if kind == "boxes")
     kept = _have_area(read_field(sample, name))

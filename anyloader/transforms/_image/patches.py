@@ -102,7 +102,8 @@ class Patchify(Transform):
         side, merge = self.patch_size * self.merge, self.merge
         rows, columns = _grid(*image.size, side, self.max_patches // merge**2, self.upscale)
         plain = image._normalize(None)
-        if plain._resized or plain._flipped:  # Or the resize would decode it now.
+        # Without this, a second resize would decode the image now.
+        if plain._resized or plain._flipped:
             plain = Derived(plain).pixels()
         resized = plain.resize(rows * side, columns * side, self.interpolation)
         count = rows * columns * merge**2
@@ -138,7 +139,7 @@ def _squares(image: np.ndarray, size: int, merge: int) -> np.ndarray:
 
 
 class _Patches(Derived):
-    """The patches of `image`, as a picture of one channel with a line for each of `length`."""
+    """The patches of `image`, as a one-channel picture with `length` rows of one patch each."""
 
     def __init__(self, image: Pixels, size: int, merge: int, length: int) -> None:
         super().__init__(image)

@@ -146,14 +146,14 @@ def _may_be_boxes(name: str, value: Any) -> bool:
 
 
 def _may_be_map(value: Any) -> bool:
-    """A word or a row of numbers is no map of pixels, as the mask of some tokens is not."""
+    """Whether it could be a map of pixels. A string, or a row such as a mask of tokens, cannot."""
     if isinstance(value, np.ndarray):
         return value.ndim > 1
     return not isinstance(value, str) and not is_flat_list(value)
 
 
 def check_fill(user: object, fill: int, mask: Pixels) -> int:
-    """`fill`, if the mask's type can hold it. In booleans, 255 would become the foreground."""
+    """Return `fill` if the mask's dtype can hold it. In a boolean mask, 255 would become true."""
     if mask.dtype.kind != "f" and np.array(fill).astype(mask.dtype) != fill:
         raise PipelineError(
             f"{user} cannot fill a mask of {mask.dtype} with {fill}. Choose another mask_fill, or "

@@ -128,7 +128,8 @@ class TimmRandAugment(Policy):
 
     def draw(self, rng: Rng, height: int, width: int) -> list[Operation]:
         choices, count = self._choices, int(self._settings["n"])
-        if isinstance(choices, Mapping):  # Without replacement: the winners of a weighted race.
+        # This draws by weight without replacement (Efraimidis and Spirakis).
+        if isinstance(choices, Mapping):
             keys = {name: rng.random() ** (1 / w) for name, w in choices.items() if w > 0}
             names = sorted(keys, key=keys.__getitem__, reverse=True)[:count]
         else:

@@ -109,7 +109,7 @@ def _moved(x: np.ndarray, y: np.ndarray, matrix: Matrix) -> tuple[np.ndarray, np
 
 
 def _grown_to(image: Pixels, size: HeightWidth, fill: Any) -> Pixels:
-    """The kernel keeps an image's size, so a larger result needs room first."""
+    """Pad an image to at least `size`, because the warp kernel cannot make it larger."""
     down, across = (max(new - old, 0) for new, old in zip(size, image.size, strict=True))
     return image.pad((0, 0, across, down), fill) if down or across else image
 

@@ -174,7 +174,7 @@ class Chat(Transform):
         return given * (picture.shape[planar] if len(picture.shape) == 4 else 1)
 
     def _read(self, sample: Sample, counts: Mapping[str, list[int]]) -> _IdsAndAnswers:
-        """The ids, with one for each picture, and which of them are answers."""
+        """The ids, with a single one for each picture, and for each whether it is in an answer."""
         names = as_names(self.field) or _usual_names(sample)
         is_open = self.add_generation_prompt and len(names) == 2 and names[1] not in sample
         values = [require_field(sample, name, "Chat") for name in names[: 1 if is_open else 2]]
@@ -189,7 +189,10 @@ class Chat(Transform):
         return self._pair(values, counts)
 
     def _pair(self, texts: list[str], counts: Mapping[str, list[int]]) -> _IdsAndAnswers:
-        """Special tokens go in as ids, because SentencePiece would spell their texts out."""
+        """Encode a prefix and a suffix, in PaliGemma's form.
+
+        Special tokens are added as ids, because SentencePiece would split their texts into pieces.
+        """
         found, tokens = self.tokenizer, self._template.tokens
 
         def named(*roles: str) -> list[int]:
@@ -260,7 +263,8 @@ class Chat(Transform):
         else:
             ids, apart = encoder.encode([text]).ids, encoder.encode(pieces)
             edges = apart.counts.cumsum().tolist()
-            # If a token spans two pieces, it is the first in which the text so far differs.
+            # A token may span two pieces. The edge is then at the first token in which the text up
+            # to that piece differs from the whole.
             for number, so_far in enumerate(
                 () if np.array_equal(ids, apart.ids) else accumulate(pieces)
             ):

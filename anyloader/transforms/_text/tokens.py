@@ -143,7 +143,7 @@ class Tokenize(Transform):
 
 
 def batch_widths(padding: Padding, max_length: int) -> tuple[int, ...] | None:
-    """The widths that a batch may be cut down to: none, some, or with None any."""
+    """The widths to which a batch may be cut: empty for no cutting, and None for any width."""
     if isinstance(padding, str):
         check_choice("padding", padding, ("max_length", "longest"))
         return () if padding == "max_length" else None
@@ -181,7 +181,8 @@ class Narrow(BatchStage):
         choices = step.plan.choices
         bucket = (choices.length or 0) if choices.fitting == self.padded[0] else 0
         width = max(width, bucket)
-        # The substitute for a bad sample may be longer than its bucket, which JAX cannot overlook.
+        # Look at the other processes' rows where all must reach one width. JAX needs that even in a
+        # bucket, since the substitute for a bad sample may be longer than the bucket.
         must_agree = step.joined or (not bucket and (self.widths or choices.length))
         if must_agree and len(step.rows) < len(step.plan.indices):
             for row in np.setdiff1d(np.arange(step.plan.samples), step.rows).tolist():

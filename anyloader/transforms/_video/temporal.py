@@ -139,7 +139,10 @@ class _Strided(_Counted):
         check_integer("rate", self.rate, 1)
 
     def _step_shape(self, rng: Rng) -> tuple[int, int]:
-        """Frames and rate. A clip with fewer frames draws a rate, up to that of the full span."""
+        """The number of frames and their stride at this step.
+
+        If multigrid lowers the frames, the stride is drawn, up to one that spans the full clip.
+        """
         frames = self._step_frames(rng)
         return frames, self.rate + rng.below(self.rate * max(self.frames // frames - 1, 0) + 1)
 
