@@ -325,7 +325,10 @@ def collate_values(values: list[Any]) -> Any:
         try:
             return values if kind is str else np.array(values, _NUMBERS[kind])
         except OverflowError:
-            raise PipelineError(f"{max(values, key=abs)} does not fit in int64.") from None
+            raise PipelineError(
+                f"{max(values, key=abs)} does not fit in int64. "
+                "Turn that field into text or floats."
+            ) from None
     arrays: list[Any] = [_as_numbers(value) for value in values]
     first = next((row for row, a in enumerate(arrays) if a is not None), None)
     if first is None:

@@ -95,7 +95,8 @@ class RowsRng(Rng):
 # While a loader runs users' code, this gives the keys for any of our datasets and transforms that
 # the code calls, as in `self.transform(image)`. It is a context variable, and not part of
 # `Context`, because it has to cross that code, which knows nothing of it and cannot pass it on.
-ENCLOSING: ContextVar[Rng | None] = ContextVar("enclosing sample", default=None)
+# `preserved_globals` opens it with a list, in which `seed_globals` keeps one `Rng`.
+ENCLOSING: ContextVar[list[Rng] | None] = ContextVar("enclosing sample", default=None)
 
 
 def fresh_key() -> int:
@@ -104,8 +105,8 @@ def fresh_key() -> int:
     In users' code that a loader runs, it follows the key of that sample. Anywhere else it comes
     from torch's global generator if torch is loaded, as torchvision's draws do, or from `random`.
     """
-    if rng := ENCLOSING.get():
-        return rng.bits()
+    if enclosing := ENCLOSING.get():
+        return enclosing[0].bits()
     if torch := sys.modules.get("torch"):
         return hash_at(int(torch.randint(1 << 62, (), device="cpu")), 0)
     return random.getrandbits(64)
@@ -113,7 +114,8 @@ def fresh_key() -> int:
 
 def seed_globals(key: int) -> None:
     """Seed the global CPU generators of Python, NumPy and, if it is loaded, torch."""
-    ENCLOSING.set(Rng(~key & _MASK))
+    if (enclosing := ENCLOSING.get()) is not None:
+        enclosing[:] = [Rng(~key & _MASK)]
     random.seed(hash_at(key, 1))
     np.random.seed(hash_at(key, 2) >> 32)
     if torch := sys.modules.get("torch"):
@@ -142,7 +144,7 @@ def preserved_globals() -> Iterator[None]:
     torch = sys.modules.get("torch")
     python_state, numpy_state = random.getstate(), np.random.get_state()
     torch_state = torch.get_rng_state() if torch else None
-    outer = ENCLOSING.set(ENCLOSING.get())
+    outer = ENCLOSING.set(list(ENCLOSING.get() or ()))
     try:
         yield
     finally:

@@ -411,7 +411,10 @@ class Dataset:
     def classes(self) -> list[str]:
         """The name of each label, in order, where the source has them."""
         if self.source.classes is None:
-            raise AttributeError(f"{self.source!r} has no class names.")
+            raise AttributeError(
+                f"{self.source!r} has no class names. "
+                "Open it with classes=, if its source takes that."
+            )
         return list(self.source.classes)
 
     @property

@@ -304,12 +304,10 @@ class Pixels:
         if self._affine is not None and self.dtype != _FLOAT32:
             values = self._normalize(None).render()
             out = np.empty(self.shape, self.dtype) if out is None else out
-            return look_up(
-                values, self._affine, 0 if self._planar else out.ndim - 1 + self._flat, out
-            )
+            axis = 0 if self._planar else out.ndim - 1 + self._flat
+            return look_up(values, self._affine, axis, out)
         stage = self._stopwatch.enter(RESIZE)
-        # This comes before `out` is allocated, since a source refuses a size that is over its
-        # limit.
+        # Before `out` is allocated, since a source refuses a size that is over its limit.
         frames = self._frames()
         if out is None:
             out = np.empty(self.shape, self.dtype)
@@ -463,7 +461,8 @@ def as_pixels(value: Any, where: object) -> Pixels:
     if not isinstance(value, np.ndarray) or not 2 <= value.ndim <= 4:
         found = f"shape {value.shape}" if isinstance(value, np.ndarray) else type(value).__name__
         raise PipelineError(
-            f"{where}: expected an image (H, W, C) or a clip (T, H, W, C), found {found}."
+            f"{where}: expected an image (H, W, C) or a clip (T, H, W, C), found {found}. "
+            "Point the transform at the field of the image with field=, or open the image first."
         )
     if is_channels_first(value):  # Nothing is copied: the view is only marked as channels-first.
         return Pixels.from_array(np.moveaxis(value, 0, -1)).channels_first()

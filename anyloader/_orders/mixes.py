@@ -299,7 +299,10 @@ def mix_batches(
     if not isinstance(strategy, Strategy):
         strategy = call_with(STRATEGIES.get(strategy), params, f"The strategy {strategy!r}")
     elif params:
-        raise TypeError(f"Give {list(params)} to the strategy itself.")
+        raise TypeError(
+            f"Give {list(params)} to the strategy itself. "
+            "mix_batches passes arguments on only to a strategy that is given by name."
+        )
     assert isinstance(strategy, Strategy)
     source = BatchMix(datasets, strategy, steps_per_epoch, bool(tags))
     data = Dataset(source, (), source.shared)

@@ -80,7 +80,10 @@ class PackedSequences:
         """The rows of `data`, under a loader's `setting`."""
         inner = bind(data, setting, self.within)
         if not inner._has_equal_steps:
-            raise ValueError(f"Rows cannot be packed in the order {inner.identity()['order']!r}.")
+            raise ValueError(
+                f"Rows cannot be packed in the order {inner.identity()['order']!r}. "
+                "That order arranges whole steps itself, so use one of the two."
+            )
         packing, texts = self._packing(data)
         step = StepChoices(packing=packing)
         probes = _probes(data, step)

@@ -55,13 +55,18 @@ def by_name(weights: Any, names: Sequence[str], what: str) -> list[float]:
     `what` is the name of the argument, for errors.
     """
     if not isinstance(weights, Mapping):
-        raise TypeError(f"{what} go by name, as in {dict.fromkeys(names, 1)}, not {weights!r}.")
+        raise TypeError(
+            f"{what} must be a dict with a number for each dataset's name, as in "
+            f"{dict.fromkeys(names, 1)}, not {weights!r}."
+        )
     for name in weights.keys() - set(names):
         raise ValueError(
-            f"{what} name {name!r}, which is no dataset of this mix. {suggest(name, names)}"
+            f"{what} has the key {name!r}, which is no dataset of this mix. {suggest(name, names)}"
         )
     if missing := [name for name in names if name not in weights]:
-        raise ValueError(f"{what} must name every dataset, and lack {missing}. 0 leaves one out.")
+        raise ValueError(
+            f"{what} must name every dataset, and lacks {missing}. To leave one out, give it 0."
+        )
     values = [weights[name] for name in names]
     usable = all(isinstance(each, Real) and isfinite(each) and not each < 0 for each in values)
     if not usable or not any(values):

@@ -35,7 +35,8 @@ class GlobalBatches:
         if usual.samples(0) < self.size:
             raise ValueError(
                 f"There is no batch to give: the dataset has {usual.samples(0)} samples, and "
-                f"global_batch_size is {self.size}."
+                f"global_batch_size is {self.size}. "
+                "Lower that, or pass drop_last=False."
             )
         return _Whole(usual, self.size)
 

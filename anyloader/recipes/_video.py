@@ -128,7 +128,9 @@ def _found(folder: Location, *names: str) -> list[str | None]:
     folder = resolve(folder)
     found = [location if exists(location := join(folder, name)) else None for name in names]
     if not any(found):
-        raise FileNotFoundError(f"{folder} has none of {', '.join(names)}.")
+        raise FileNotFoundError(
+            f"{folder} has none of {', '.join(names)}. Give the folder that holds these lists."
+        )
     return found
 
 

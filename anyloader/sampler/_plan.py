@@ -47,10 +47,6 @@ class Plan(NamedTuple):
         return Context(self.choices, NO_KINDS, self.at.epoch, self.order, stopwatch)
 
     @property
-    def valid(self) -> np.ndarray:
-        return np.arange(len(self.indices)) < self.samples
-
-    @property
     def keys(self) -> np.ndarray:
         """The key of each sample's random draws."""
         epoch, position = self.at
@@ -96,7 +92,8 @@ class Sampler:
                 raise ValueError(
                     f"There is no batch to give: the dataset has {setting.size} samples, the "
                     f"global batch size is {setting.batching.size} and last_batch is "
-                    f"{setting.batching.last_batch!r}."
+                    f"{setting.batching.last_batch!r}. "
+                    "Use more samples or a smaller batch, or keep the last batch."
                 )
             cursor = Cursor(cursor.epoch + 1, 0)
         return cursor, step

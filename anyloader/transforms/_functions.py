@@ -35,7 +35,9 @@ class Function(Transform):
         if (grain := sys.modules.get("grain.transforms")) is None:
             return
         if isinstance(given, grain.Filter):
-            raise TypeError(f"Pass data.filter({type(given).__name__}(...).filter) to filter.")
+            raise TypeError(
+                f"map cannot drop samples. Write data.filter({type(given).__name__}(...).filter)."
+            )
         if (is_random := isinstance(given, grain.RandomMap)) or isinstance(given, grain.Map):
             object.__setattr__(self, "function", given.random_map if is_random else given.map)
             object.__setattr__(self, "takes_rng", is_random)

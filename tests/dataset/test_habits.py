@@ -35,6 +35,15 @@ def test_a_stock_torch_loader_gets_fresh_draws_that_its_seed_repeats(workers):
     assert different(first + run(1)) >= 46 and np.array_equal(first, run(0))
 
 
+def test_a_transform_that_was_run_by_hand_leaves_draws_to_torch():
+    T.Compose([dict]).transform({"x": 1}, al.Rng(0))
+    draws = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        draws.append(DATA.map(CROP)[0]["image"])
+    assert np.array_equal(*draws)
+
+
 def test_grains_own_loader_gets_fresh_draws():
     source = grain.MapDataset.source(DATA.map(CROP)).batch(4).to_iter_dataset()
     assert different(epochs_of(source)) >= 23

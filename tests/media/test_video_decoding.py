@@ -327,11 +327,11 @@ def test_memory_threads_and_files_level_off(made, tmp_path, monkeypatch):
     gc.collect()
     gc.disable()  # Nothing may wait for a collection to be freed.
     try:
-        for steps in (10, 100):
+        for steps in (10, 50):
             for _ in range(steps):
                 assert next(batches)["video"].shape == (46, 2, 8, 8, 3)
             levels.append((process.memory_info().rss, process.num_threads(), process.num_fds()))
     finally:
         gc.enable()
     memory, threads, files = np.diff(levels, axis=0)[0]
-    assert (memory < 8 << 20, threads <= 0, files <= 0) == (True, True, True), levels
+    assert (memory < 4 << 20, threads <= 0, files <= 0) == (True, True, True), levels

@@ -72,11 +72,11 @@ def test_a_seek_in_a_mix_of_billions_stores_nothing():
     ("weights", "message"),
     [
         ({"a": 1, "bb": 1}, "Did you mean 'b'"),
-        ({"a": 1}, r"lack \['b'\]"),
+        ({"a": 1}, r"lacks \['b'\]"),
         ({"a": 1, "b": -1}, "from 0 up"),
         ({"a": 1, "b": float("nan")}, "from 0 up"),
         ({"a": 0, "b": 0}, "not all 0"),
-        ([1, 2], "by name"),
+        ([1, 2], "must be a dict"),
     ],
 )
 def test_wrong_weights(weights, message):

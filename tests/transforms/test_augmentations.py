@@ -1,8 +1,8 @@
 """Per-sample augmentations, against torchvision on Pillow images and on tensors."""
 
-import hashlib
 import itertools
 import random
+import textwrap
 from collections import Counter
 
 import numpy as np
@@ -339,23 +339,19 @@ def test_random_choice_follows_its_weights():
     assert counts.keys() == {1, 6} and abs(counts[1] - 300) < 50
 
 
-def fingerprint():
-    results = [each(picture(37, 50), seed) for each in EVERY_KIND for seed in range(25)]
-    return hashlib.sha256(np.stack(results).tobytes()).hexdigest()
-
-
 def test_processors_without_vector_extensions_give_the_same_bytes():
     code = f"""
-        import hashlib, numpy as np
-        from anyloader.transforms import (
-            ColorJitter, GaussianBlur, RandAugment, RandomErasing, RandomGrayscale,
-            RandomSolarize, RandomVerticalFlip, TrivialAugmentWide,
-        )
+        import hashlib
+        from anyloader.transforms import *
         from tests.helpers import picture
+        resize = [Resize((13, 29), "bicubic"), Normalize(0.4, (0.2, 0.3, 0.4))]
         results = [each(picture(37, 50), seed) for each in {EVERY_KIND} for seed in range(25)]
-        print(hashlib.sha256(np.stack(results).tobytes()).hexdigest())
+        results.append(Compose(resize)(picture(70, 50)))
+        digest = hashlib.sha256(b"".join(each.tobytes() for each in results)).hexdigest()
     """
-    assert run_script(code, env={"NUMBA_CPU_NAME": "generic"}).strip() == fingerprint()
+    exec(textwrap.dedent(code), here := {})
+    generic = run_script(code + "    print(digest)", env={"NUMBA_CPU_NAME": "generic"})
+    assert generic.strip() == here["digest"]
 
 
 @pytest.mark.parametrize(

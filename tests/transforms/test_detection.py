@@ -125,11 +125,18 @@ def test_after_any_chain_every_annotation_lies_on_its_object(seed):
         T.RandomAffine(20, (0.3, 0.3), (0.8, 1.2), 10),
         T.RandomCrop(48, pad_if_needed=True),
         T.RandomHorizontalFlip(),
+        T.RandomVerticalFlip(),
+        T.RandomResizedCrop(64, (0.6, 1), **nearest),
+        T.Resize((50, 64), **nearest),
+        T.CenterCrop(44),
+        T.RandomShortSide(40, 60, **nearest),
     ]
+    given = objects() | {"depth": objects()["mask"] * np.uint16(20_000)}
     dropped = 0
-    for number in range(40):
-        found = T.Compose(rng.choices(choices, k=rng.randint(1, 4)))(objects(), number)
+    for number in range(50):
+        found = T.Compose(rng.choices(choices, k=rng.randint(1, 4)))(given, number)
         shown = found["image"][..., 0] // 80
+        assert np.array_equal(found["depth"], shown * np.uint16(20_000))
         assert np.array_equal(np.where(found["mask"] == 255, 0, found["mask"]), shown)
         rows = zip(*(found[n] for n in ("labels", "boxes", "masks", "keypoints")), strict=True)
         for label, box, mask, ((x, y, visible),) in rows:

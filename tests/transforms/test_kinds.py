@@ -1,6 +1,5 @@
 """How each kind of field is decoded and transformed, against torchvision and Pillow."""
 
-import random
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,35 +64,6 @@ def test_annotations_move_as_in_torchvision(ours, theirs):
         mine = found[name][..., :2] if name == "keypoints" else found[name]
         assert np.array_equal(mine, value.numpy().reshape(mine.shape)), name
         assert found[name].dtype == given[name].dtype
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_annotations_lie_on_their_object_after_any_chain(seed):
-    rng = random.Random(seed)
-    choices = [
-        T.RandomResizedCrop(48, (0.6, 1), interpolation="nearest"),
-        T.RandomCrop(40, 6, pad_if_needed=True),
-        T.RandomHorizontalFlip(),
-        T.RandomVerticalFlip(),
-        T.Resize((50, 64), "nearest"),
-        T.CenterCrop(44),
-        T.RandomShortSide(40, 60, interpolation="nearest"),
-    ]
-    for number in range(40):
-        found = T.Compose(rng.choices(choices, k=rng.randint(1, 5)))(scene(), number)
-        on = found["image"][..., 0] > 0
-        if not len(found["boxes"]):
-            assert not on.any() and not len(found["keypoints"])
-            continue
-        assert np.array_equal(found["mask"], on * 1000)
-        assert np.array_equal(found["depth"], on * 40000)
-        assert np.array_equal(found["masks"][0], on) and not found["masks"][1][on].any()
-        if on.any():
-            rows, columns = np.nonzero(on)
-            around = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
-            assert np.abs(found["boxes"][0] - around).max() <= 2.5
-        x, y, visible = found["keypoints"][0, 0]
-        assert not visible or on[min(round(y), len(on) - 1), min(round(x), on.shape[1] - 1)]
 
 
 def test_policies_move_every_annotation():

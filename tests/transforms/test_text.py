@@ -171,7 +171,7 @@ def test_tokenize_overwrites_no_field():
         ({"padding": "longer"}, "Did you mean 'longest'"),
         ({"padding": [4, 99]}, "99, over max_length=8"),
         ({"padding": True}, "list of lengths"),
-        ({"padding": "longest", "mask": None}, "needs a mask or lengths"),
+        ({"padding": "longest", "mask": None}, "name to mask= or to lengths="),
         ({"lengths": "mask"}, "different names"),
         ({"pad_id": "[PAD]"}, "must be an integer"),
     ],

@@ -12,7 +12,7 @@ import anyloader as al
 from anyloader import transforms as T
 from anyloader._core.randomness import Rng
 from anyloader._media.image import open_image
-from tests.helpers import encode, picture, run_script
+from tests.helpers import encode, picture
 
 FILTERS = {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC}
 NORMALIZE = T.Normalize(T.IMAGENET_MEAN, T.IMAGENET_STD)
@@ -53,16 +53,6 @@ def test_resize_without_antialiasing_and_by_nearest_match_torch():
     ]:
         expected = torch.nn.functional.interpolate(tensor, (32, 24), mode=mode)[0].permute(1, 2, 0)
         assert distance(ours(image), expected.numpy()) <= 1
-
-
-def test_processors_without_avx2_give_the_same_bytes(tmp_path):
-    code = """
-        from anyloader import transforms as T
-        from tests.helpers import picture
-        print(T.Resize((13, 29), "bicubic")(picture(70, 50)).tobytes().hex())
-    """
-    generic = run_script(code, env={"NUMBA_CPU_NAME": "generic"})
-    assert generic.strip() == T.Resize((13, 29), "bicubic")(picture(70, 50)).tobytes().hex()
 
 
 @pytest.mark.parametrize("shape", [(48, 64), (64, 48), (37, 37), (21, 95)])

@@ -76,7 +76,10 @@ class _OnBoxes(Transform):
             arrays[name] = np.asarray(value, np.int64 if is_untyped else None)
         if len(counts := {array.shape[:1] for array in arrays.values()} - {()}) != 1:
             shapes = {name: array.shape for name, array in arrays.items()}
-            raise PipelineError(f"{self} needs one row for each box, but found {shapes}.")
+            raise PipelineError(
+                f"{self} needs one row for each box, but found {shapes}. "
+                "Name in per_box= only fields that have a row for each box."
+            )
         (count,) = counts.pop()
         repeated = {name: np.full(count, a) for name, a in arrays.items() if not a.ndim}
         return arrays | repeated, count

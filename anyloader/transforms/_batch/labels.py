@@ -61,7 +61,10 @@ class OneHot(Transform):
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         labels = np.asarray(require_field(sample, self.field, self))
         if labels.dtype.kind not in "iu":
-            raise PipelineError(f"{self} needs class numbers, not {labels.dtype} values.")
+            raise PipelineError(
+                f"{self} needs class numbers, not {labels.dtype} values. "
+                "Turn the labels into integers first."
+            )
         soft = one_hot(labels, self.num_classes, self)
         write_field(sample, self.field, smoothed(soft, self.label_smoothing))
         return sample

@@ -336,4 +336,7 @@ def _check_alike(
         problem = "has another size than the first field"
     else:
         return
-    raise PipelineError(f"{type(mix).__name__} needs images of one size, but {name!r} {problem}.")
+    raise PipelineError(
+        f"{type(mix).__name__} needs images of one size, but {name!r} {problem}. "
+        "Crop or resize them alike first, and name only images in field=."
+    )

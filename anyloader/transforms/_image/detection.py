@@ -255,7 +255,10 @@ class RandomIoUCrop(Geometric):
         check_integer("trials", self.trials, 1)
 
     def draw(self, rng: Rng, height: int, width: int) -> Geometry:
-        raise PipelineError(f'{self} chooses by the boxes, and the sample has no field "boxes".')
+        raise PipelineError(
+            f"{self} chooses its crop by the sample's boxes, and finds none. If a field holds "
+            'them, declare it, as in data.with_kinds(bbox="boxes").'
+        )
 
     def _draw_beside(self, rng: Rng, size: tuple[int, int], boxes: Any) -> Geometry:
         if boxes is None:

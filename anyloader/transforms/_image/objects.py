@@ -24,7 +24,10 @@ def per_box_fields(sample: Sample, kinds: FieldKinds, targets: Targets) -> list[
         if kinds.owners.get(name) != owner:
             continue
         if kind == "per_box" and _rows(value) != count:
-            raise ValueError(f"{name!r} has {_rows(value)} rows, and {boxes!r} has {count}.")
+            raise ValueError(
+                f"{name!r} has {_rows(value)} rows, and {boxes!r} has {count}. "
+                "A field whose kind is per_box must have one row for each box."
+            )
         is_usual = kind is None and name.rpartition(".")[2] in USUAL_PER_BOX
         is_shape = kind == "masks" or (kind == "keypoints" and np.ndim(value) == 3)
         if kind == "per_box" or ((is_usual or is_shape) and _rows(value) == count):

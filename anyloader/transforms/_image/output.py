@@ -77,7 +77,10 @@ class Normalize(ImageTransform):
         if image.dtype == np.uint8:
             return image._normalize(_affine(self.mean, self.std, image.channels, 255, self.dtype))
         if not is_float(image.dtype):
-            raise PipelineError(f"{self} takes uint8 or floats, not {image.dtype}.")
+            raise PipelineError(
+                f"{self} takes uint8 or floats, not {image.dtype}. "
+                "Convert the image to floats first."
+            )
         scale, shift = _affine(self.mean, self.std, image.channels, 1)
         values = image.render().astype(np.float32, copy=False)
         values = (np.moveaxis(values, 0, -1) if image._planar else values) * scale + shift
@@ -109,7 +112,8 @@ def _affine(
 ) -> np.ndarray:
     if not {len(mean), len(std)} <= {1, channels}:
         raise PipelineError(
-            f"Normalize({mean}, {std}) does not fit an image of {channels} channels."
+            f"Normalize({mean}, {std}) does not fit an image of {channels} channels. "
+            "Give one mean and one std for each channel, or one for all."
         )
     if top > 1 and (max(mean) > 1 or max(std) > _WIDEST_STD):
         right = ", ".join(str([round(each / top, 6) for each in given]) for given in (mean, std))

@@ -68,7 +68,9 @@ class Tokenize(Transform):
         if self.pad_id is not None and not hasattr(self.pad_id, "__index__"):
             raise ValueError(f"pad_id must be an integer, not {self.pad_id!r}.")
         if len(set(self._results)) < len(self._results):
-            raise ValueError(f"The results need different names, not {self._results}.")
+            raise ValueError(
+                f"The fields that Tokenize makes need different names, not {self._results}."
+            )
         self._batch_stage()
 
     def effects(self) -> Effects:
@@ -106,7 +108,10 @@ class Tokenize(Transform):
         if (widths := batch_widths(self.padding, self.max_length)) == ():
             return None
         if not (self.mask or self.lengths):
-            raise ValueError(f"padding={self.padding!r} needs a mask or lengths among the results.")
+            raise ValueError(
+                f"padding={self.padding!r} finds a batch's width from the mask or the lengths. "
+                "Give a name to mask= or to lengths=."
+            )
         padded = tuple(filter(None, (self.tokens, self.mask, self.reversed_tokens)))
         return Narrow(padded, self.mask, self.lengths, widths)
 

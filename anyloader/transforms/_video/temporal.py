@@ -27,7 +27,10 @@ def _clip(sample: Sample, name: str, user: object) -> Pixels:
     kind = type(user).__name__
     video = as_pixels(require_field(sample, name, kind), f"{kind} on {name!r}")
     if len(video._source.shape) != 4:
-        raise PipelineError(f"{kind} needs a clip (T, H, W, C), but {name!r} is {video.shape}.")
+        raise PipelineError(
+            f"{kind} needs a clip (T, H, W, C), but {name!r} is {video.shape}. "
+            "Name the field of the video with field=."
+        )
     if not video._source.shape[0]:
         raise bad_sample(f"The field {name!r}", "the clip has no frames")
     return video
