@@ -43,14 +43,17 @@ _EVERY_NODE = {
 
 
 class Node:
-    """Attributes: `id` is Ray's, `folder` is what it sees as `cluster.differing`."""
+    """A node. Its `id` is Ray's, and its `folder` is what it sees as `cluster.differing`."""
 
-    def __init__(self, cluster, number, cpus, environment):
+    def __init__(self, cluster, number, cpus, resources):
         self.folder = cluster.folder / f"node{number}"
         self.folder.mkdir()
         self.resources = {f"node{number}": 1}
         options = _EVERY_NODE | {"gcs_address": cluster.address, "num_cpus": cpus}
-        options |= {"resources": {f"node{number}": 100, "TPU": 0}, "node_manager_port": 0}
+        options |= {
+            "resources": {f"node{number}": 100, "TPU": 0, **resources},
+            "node_manager_port": 0,
+        }
         options |= {"include_log_monitor": False, **cluster.node_options}
         for name in ("raylet", "plasma_store"):  # Nodes that start together would pick the same.
             options[f"{name}_socket_name"] = str(cluster.folder / f"{name}{number}")
@@ -69,7 +72,7 @@ class Node:
             ]
         own = {"ANYLOADER_CACHE": str(cluster.folder / f"cache{number}"), "PYTHONPATH": str(ROOT)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self.process = subprocess.Popen(command, env=os.environ | own | environment, **pipes)
+        self.process = subprocess.Popen(command, env=os.environ | own, **pipes)
 
     def wait(self):
         self.id = self.process.stdout.readline().strip()
@@ -87,7 +90,8 @@ class Node:
         for process in self.processes() if self.process.poll() is None else ():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        self.process.communicate() if not self.process.stdin.closed else None
+        if not self.process.stdin.closed:
+            self.process.communicate()
 
 
 class Cluster:
@@ -115,9 +119,9 @@ class Cluster:
             )
         self.address = self._head.address
 
-    def add_nodes(self, count=1, cpus=1, environment=()):
+    def add_nodes(self, count=1, cpus=1, **resources):
         first = len(self.nodes)
-        self.nodes += [Node(self, first + n, cpus, dict(environment)) for n in range(count)]
+        self.nodes += [Node(self, first + n, cpus, resources) for n in range(count)]
         return [node.wait() for node in self.nodes[first:]]
 
     def workers(self):

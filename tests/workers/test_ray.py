@@ -53,44 +53,35 @@ def test_images_that_are_finished_on_arrival_have_the_same_bits(folder, dtype, l
 
 
 def test_batches_equal_local_ones_while_nodes_join_and_are_killed(ray_cluster, folder):
-    """The three loaders ask for more than there is room for, and so share the nodes."""
     data = augmented(al.image_folder(folder), 64)
     options = {"batch_size": 8, "shuffle": True, "num_epochs": 4, "drop_last": True}
-    with al.Loader(data, **options, num_workers=1) as local:
+    with al.Loader(data, **options, workers=1) as local:
         expected = list(local)
     with ExitStack() as stack:
-        kinds = [al.Loader, loader_class("torch"), loader_class("jax")]
-        workers = [al.RayWorkers(3), al.RayWorkers(1), al.RayWorkers(1)]
-        loaders = [
-            stack.enter_context(kind(data, **options, workers=each))
-            for kind, each in zip(kinds, workers, strict=True)
-        ]
-        first = iter(loaders[0])
-        kept = [[next(first)], [], []]
-        wait_until(lambda: len(nodes_of(loaders[0])) == 2)
-        (late,) = ray_cluster.add_nodes()
+        (doomed,) = ray_cluster.add_nodes(cpus=0, spare=4)
+        stack.callback(doomed.kill)
+        loaders, streams, kept = [], [], []
+        # The last loader's second worker finds no room at first.
+        for kind, count in ((loader_class("torch"), 1), (loader_class("jax"), 1), (al.Loader, 2)):
+            workers = al.RayWorkers(count, num_cpus=0, resources={"spare": count})
+            loaders.append(stack.enter_context(kind(data, **options, workers=workers)))
+            streams.append(iter(loaders[-1]))
+            kept.append(list(islice(streams[-1], 3)))
+        assert "has room for 1 of the 2 workers" in loaders[-1].stats().advice
+        (late,) = ray_cluster.add_nodes(cpus=0, spare=6)
         stack.callback(late.kill)
-        wait_until(lambda: late.id in nodes_of(loaders[0]))
-        # Put the other two beside the worker on the node that is to be lost.
-        others = [each for each in loaders[0]._engine.pool.workers if each.node != late.id]
-        for each in others:
-            each.is_running = False
-        streams = [first, iter(loaders[1]), iter(loaders[2])]
-        for found, stream in zip(kept, streams, strict=True):
-            found += islice(stream, 7 - len(found))
-        for each in others:
-            each.is_running = True
-        assert all(late.id in nodes_of(loader) for loader in loaders)
-        assert any(each.mappings for each in loaders[0]._engine.pool.workers if each not in others)
-        late.kill()
+        wait_until(lambda: nodes_of(loaders[-1]) == {doomed.id, late.id})
+        kept[-1] += islice(streams[-1], 8)
+        assert all(each.mappings for each in loaders[-1]._engine.pool.workers)
+        doomed.kill()
         for found, stream, loader in zip(kept, streams, loaders, strict=True):
             found += stream
-            assert late.id not in nodes_of(loader)
-        assert loaders[0].stats().workers == 2 and "room for" in loaders[0].stats().advice
-    wait_until(lambda: not ray_cluster.workers())
+            assert nodes_of(loader) == {late.id}
+            loader.close()
+        wait_until(lambda: not ray_cluster.workers())
     for found in kept:
         assert_same(found, expected)
-    for batch in kept[0]:
+    for batch in kept[-1]:
         batch["image"] += 1
         batch["label"] += 1
 
@@ -160,6 +151,13 @@ def test_a_full_cluster_still_runs_one_worker_and_an_unfit_one_is_an_error(
     finally:
         ray.util.remove_placement_group(everything)
     assert "has room for 0 of RayWorkers(5)" in caplog.text
+
+
+def test_a_second_loader_shares_the_room_that_the_first_has_taken(ray_cluster, monkeypatch):
+    monkeypatch.setattr(launcher, "_PATIENCE_SECONDS", 999)
+    workers = al.RayWorkers(1, resources={"node1": 100})
+    with al.Loader(numbers(4), 2, workers=workers) as train:
+        assert indices(train) == indices(al.Loader(numbers(4), 2, workers=workers))
 
 
 def test_a_script_joins_by_address_and_leaves_nothing_when_it_is_killed(ray_cluster, tmp_path):

@@ -1,6 +1,8 @@
 """Ray workers under other launchers, and on a cluster of their own."""
 
+import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -8,6 +10,10 @@ import pytest
 
 import anyloader as al
 from tests.helpers import ROOT, indices, numbers, run_script
+
+slow = pytest.mark.skipif(
+    "ANYLOADER_SLOW_TESTS" not in os.environ, reason="Set ANYLOADER_SLOW_TESTS=1 to run it."
+)
 
 
 def test_a_local_cluster_stays_on_loopback_and_ends_with_its_last_workers():
@@ -40,6 +46,33 @@ def test_a_local_cluster_stays_on_loopback_and_ends_with_its_last_workers():
     assert run_script(code).endswith("False\n")
 
 
+def test_workers_leave_a_full_placement_group_that_captures_its_children(ray_cluster):
+    """Ray Train runs each rank in such a group."""
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    group = ray.util.placement_group([{"CPU": 1}])
+    inside = PlacementGroupSchedulingStrategy(group, placement_group_capture_child_tasks=True)
+    data, workers = numbers(4), al.RayWorkers(1, start_timeout=30)
+
+    @ray.remote(scheduling_strategy=inside)
+    def train():
+        with al.Loader(data, 2, workers=workers) as loader:
+            return [batch["x"].tolist() for batch in loader], loader._engine.pool._launcher._guests
+
+    try:
+        assert ray.get(train.remote()) == ([[0, 1], [2, 3]], {})
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def test_the_example(ray_cluster, folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["ray_workers", str(folder), "--workers=1", "--epochs=2"])
+    runpy.run_path(str(ROOT / "examples" / "ray_workers.py"), run_name="__main__")
+    assert "Rank 0, epoch 1: 42 images" in capsys.readouterr().out
+
+
+@slow
 def test_inside_ray_train_each_rank_has_its_own_workers_and_rows(ray_cluster, tmp_path):
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
@@ -62,6 +95,7 @@ def test_inside_ray_train_each_rank_has_its_own_workers_and_rows(ray_cluster, tm
         assert (tmp_path / f"{rank}.txt").read_text() == str(expected)
 
 
+@slow
 def test_the_example_under_torchrun(ray_cluster, folder):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

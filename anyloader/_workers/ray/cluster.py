@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
+from ray._private import ray_constants
+from ray._private.node import Node
 
 from anyloader._workers.options import RayWorkers
 from anyloader._workers.resources import usable_cores
@@ -34,16 +35,17 @@ def only_this_machine() -> Iterator[None]:
     # Without the first, Ray learns its address by connecting to 8.8.8.8, and listens on that one.
     settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     before = {name: os.environ.get(name) for name in settings}
+    is_networked, start_api_server = ray_constants.ENABLE_RAY_CLUSTER, Node.start_api_server
     os.environ.update(settings)
+    ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the first setting when it was imported.
+    # Even with the dashboard and usage reports switched off, this server asks three clouds'
+    # metadata addresses where it is. No setting stops that.
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
     try:
-        with (
-            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-            # Even with the dashboard and usage reports switched off, this server asks three
-            # clouds' metadata addresses where it is. No setting stops that.
-            mock.patch("ray._private.node.Node.start_api_server"),
-        ):
-            yield
+        yield
     finally:
+        ray_constants.ENABLE_RAY_CLUSTER = is_networked
+        Node.start_api_server = start_api_server  # type: ignore[method-assign]
         for name, value in before.items():
             os.environ.pop(name) if value is None else os.environ.update({name: value})
 
