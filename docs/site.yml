@@ -8,7 +8,7 @@ sections:
   Getting started: [tutorial, migration, glossary]
   Jobs: [classification, clip, captioning, detection, video-classification, conversations, diffusion]
   Data: [sources, images, tables, shards, records, video, text, transforms, recipes, mixing, builders]
-  Training: [loaders, distributed, trainers, trainers/*, faults]
+  Training: [loaders, distributed, ray, trainers, trainers/*, faults]
   Speed and tools: [speed, packing, caches, cli]
   API reference: [reference]
   Design: [promises, extending, architecture]

@@ -83,7 +83,7 @@ def test_inside_ray_train_each_rank_has_its_own_workers_and_rows(ray_cluster, tm
         from anyloader.adapters.torch import DataLoader
 
         workers = al.RayWorkers(1, num_cpus=0.5)
-        loader = DataLoader(data, 2, True, workers=workers)
+        loader = ray.train.torch.prepare_data_loader(DataLoader(data, 2, True, workers=workers))
         rank = ray.train.get_context().get_world_rank()
         (tmp_path / f"{rank}.txt").write_text(str([batch["x"].tolist() for batch in loader]))
 
