@@ -118,10 +118,10 @@ def _column_counts(counting: _Counting, workers: JobWorkers) -> np.ndarray:
     size, tokenize = len(counting), counting.tokenize
     if size <= _TEXTS_AT_ONCE:
         return counting.count(0, size) if size else np.zeros(0, np.int32)
-    if isinstance(tokenize.tokenizer._encoder, NeMo):  # A cache key cannot describe users' code.
+    if isinstance(tokenize._tokenizer._encoder, NeMo):  # A cache key cannot describe users' code.
         return count_all(counting)
     texts = (counting.stored(at, at + _TEXTS_AT_ONCE) for at in range(0, size, _TEXTS_AT_ONCE))
-    model = fingerprint(tokenize.tokenizer)
+    model = fingerprint(tokenize._tokenizer)
     key = digest(counting.edits, tokenize, model, counting.first_only, *map(digest, texts))
     keyed = replace(counting, key=key)
     return cached_index("tokens2", key, lambda _: Index({"counts": count_all(keyed)})).arrays[

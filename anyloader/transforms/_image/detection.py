@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from anyloader._core.errors import PipelineError, check_integer, check_probability, check_range
 from anyloader._core.randomness import Rng
@@ -276,7 +277,9 @@ class RandomIoUCrop(Geometric):
                 return Geometry(crop=Box(*crop))
         return Geometry()
 
-    def apply_to_boxes(self, boxes: Any, drawn: Geometry, size: tuple[int, int]) -> np.ndarray:
+    def apply_to_boxes(
+        self, boxes: ArrayLike, drawn: Geometry, size: tuple[int, int]
+    ) -> np.ndarray:
         moved = super().apply_to_boxes(boxes, drawn, size)
         if drawn.crop:
             top, left, height, width = drawn.crop

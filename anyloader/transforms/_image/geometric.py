@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from anyloader._core.errors import check_choice, check_integer
 from anyloader._core.randomness import Rng
@@ -84,7 +85,9 @@ class Geometric(ImageTransform):
     def _mirrors(self, drawn: Geometry) -> bool:
         return drawn.flip
 
-    def apply_to_boxes(self, boxes: Any, drawn: Geometry, size: tuple[int, int]) -> np.ndarray:
+    def apply_to_boxes(
+        self, boxes: ArrayLike, drawn: Geometry, size: tuple[int, int]
+    ) -> np.ndarray:
         corners = as_boxes(boxes).reshape(-1, 2, 2)  # Box, corner, (x, y).
         width, _ = move_points(corners, drawn, size, clips=True)
         if drawn.flip:
@@ -92,7 +95,7 @@ class Geometric(ImageTransform):
         return corners.reshape(-1, 4)
 
     def apply_to_keypoints(
-        self, keypoints: Any, drawn: Geometry, size: tuple[int, int]
+        self, keypoints: ArrayLike, drawn: Geometry, size: tuple[int, int]
     ) -> np.ndarray:
         points = as_keypoints(keypoints)
         width, height = move_points(points[..., :2], drawn, size, clips=False)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from anyloader._core.errors import check_choice, check_probability, check_range
 from anyloader._core.kinds import FieldKinds, Pairs
@@ -314,13 +315,15 @@ class RandomVerticalFlip(_Flip):
     def apply_to_mask(self, mask: Pixels, drawn: bool) -> Pixels:
         return self.apply(mask, drawn)
 
-    def apply_to_boxes(self, boxes: Any, drawn: bool, size: tuple[int, int]) -> Any:
+    def apply_to_boxes(self, boxes: ArrayLike, drawn: bool, size: tuple[int, int]) -> np.ndarray:
         boxes = as_boxes(boxes)
         if drawn:
             boxes[:, [1, 3]] = size[0] - boxes[:, [3, 1]]
         return boxes
 
-    def apply_to_keypoints(self, keypoints: Any, drawn: bool, size: tuple[int, int]) -> Any:
+    def apply_to_keypoints(
+        self, keypoints: ArrayLike, drawn: bool, size: tuple[int, int]
+    ) -> np.ndarray:
         points = as_keypoints(keypoints)
         if drawn:
             points[..., 1] = size[0] - 1 - points[..., 1]

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from anyloader._core.errors import PipelineError, check_choice, check_range
 from anyloader._core.randomness import Rng
@@ -44,7 +45,7 @@ class Warping(ByteTransform):
     def apply_to_values(self, values: Pixels, drawn: Any) -> Pixels:
         return self._warp_map(values, drawn, 0)
 
-    def apply_to_boxes(self, boxes: Any, drawn: Any, size: HeightWidth) -> np.ndarray:
+    def apply_to_boxes(self, boxes: ArrayLike, drawn: Any, size: HeightWidth) -> np.ndarray:
         boxes, (height, width) = as_boxes(boxes), self._size_after(drawn, size)
         for matrix in self._matrices(drawn, size):
             x, y = _moved(boxes[:, [0, 2, 0, 2]], boxes[:, [1, 1, 3, 3]], matrix)
@@ -52,7 +53,7 @@ class Warping(ByteTransform):
             boxes = np.stack([x.min(1), y.min(1), x.max(1), y.max(1)], axis=1)
         return boxes
 
-    def apply_to_keypoints(self, keypoints: Any, drawn: Any, size: HeightWidth) -> np.ndarray:
+    def apply_to_keypoints(self, keypoints: ArrayLike, drawn: Any, size: HeightWidth) -> np.ndarray:
         points = as_keypoints(keypoints)
         for matrix in self._matrices(drawn, size):
             # A keypoint numbers a pixel, whose centre is half a pixel further.

@@ -16,12 +16,11 @@ from anyloader._core.errors import PipelineError, bad_sample, check_choice, chec
 from anyloader._core.randomness import Rng
 from anyloader._core.trees import IGNORED, Sample, Several, read_field, remove_field
 from anyloader._text.encoders import HuggingFace
-from anyloader._text.opening import tokenizer
 from anyloader._text.templates import Template, as_messages, compiled, place_pictures
-from anyloader.transforms._base import Effects, TokenFields, Transform, as_names, require_field
+from anyloader.transforms._base import Effects, TokenFields, as_names, require_field
 from anyloader.transforms._image.lists import LIST_FIELDS, as_several
 from anyloader.transforms._image.patches import PATCH_FIELDS
-from anyloader.transforms._text.tokens import Narrow, Padding, batch_widths
+from anyloader.transforms._text.tokens import Narrow, Padding, WithTokenizer, batch_widths
 
 _USUAL_FIELDS = ("messages", "conversations", "json.messages", "json.conversations", "texts")
 _PAIR = ("prefix", "suffix")
@@ -29,7 +28,7 @@ _IdsAndAnswers = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Chat(Transform):
+class Chat(WithTokenizer):
     """`messages` becomes int64 `tokens`, `mask` and `loss_mask`, each of `max_length`.
 
     The tokens are those of transformers' `apply_chat_template`. `loss_mask` is 1 on the answers:
@@ -67,7 +66,6 @@ class Chat(Transform):
         ((32,), True)
     """
 
-    tokenizer: Any
     max_length: int
     padding: Padding = "max_length"
     _: KW_ONLY
@@ -81,14 +79,14 @@ class Chat(Transform):
     labels: str | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "tokenizer", tokenizer(self.tokenizer))
+        super().__post_init__()
         object.__setattr__(self, "_runs_user_code", callable(self.image_tokens))
         check_integer("max_length", self.max_length, 1)
         check_choice("padding_side", self.padding_side, ("left", "right"))
         if self.image_tokens is not None and not callable(self.image_tokens):
             check_integer("image_tokens", self.image_tokens, 1)
         for token in filter(None, (self.image_token, self.video_token)):
-            self.tokenizer.token_id(token)
+            self._tokenizer.token_id(token)
         if self._template.source:
             compiled(self._template.source)
         self._batch_stage()
@@ -99,7 +97,7 @@ class Chat(Transform):
         return Effects(names, names + self._results, draws=False, follows=frozenset({"packing"}))
 
     def _token_fields(self) -> TokenFields:
-        return TokenFields(self.tokenizer, self.tokenizer.pad_id, "tokens", "mask", self.labels)
+        return TokenFields(self._tokenizer, self._tokenizer.pad_id, "tokens", "mask", self.labels)
 
     def _batch_stage(self) -> Narrow | None:
         if (widths := batch_widths(self.padding, self.max_length)) == ():
@@ -115,7 +113,7 @@ class Chat(Transform):
             raise bad_sample("The conversation", problem)
         width = len(ids) if rng.context.packs("tokens") else self.max_length
         own = slice(width - len(ids), None) if self.padding_side == "left" else slice(len(ids))
-        made = (ids, self.tokenizer.pad_id), (1, 0), (answers, 0)
+        made = (ids, self._tokenizer.pad_id), (1, 0), (answers, 0)
         labels = np.where(answers, ids, IGNORED), IGNORED
         for name, (values, fill) in zip(self._results, (*made, labels), strict=False):
             if name in sample:
@@ -131,15 +129,15 @@ class Chat(Transform):
 
     @cached_property
     def _template(self) -> Template:
-        tokens = dict(self.tokenizer.special_tokens)
+        tokens = dict(self._tokenizer.special_tokens)
         for kind, given in (("image", self.image_token), ("video", self.video_token)):
             usual = filter(self._is_token, (f"<{kind}>", f"<|{kind}_pad|>"))
             if token := given or tokens.get(f"{kind}_token") or next(usual, None):
                 tokens[f"{kind}_token"] = token
-        return Template(self.template or self.tokenizer.chat_template or "", tokens)
+        return Template(self.template or self._tokenizer.chat_template or "", tokens)
 
     def _is_token(self, text: str) -> bool:
-        return self.tokenizer._encoder.find(text) is not None
+        return self._tokenizer._encoder.find(text) is not None
 
     def _picture_tokens(self, sample: Sample) -> dict[str, list[int]]:
         """For "image" and "video", how many tokens each has. Their fields become lists."""
@@ -156,7 +154,7 @@ class Chat(Transform):
         for kind in counts:
             if counts[kind] and f"{kind}_token" not in self._template.tokens:
                 raise PipelineError(
-                    f"The tokenizer {self.tokenizer.name} has no token for the {kind!r} field. "
+                    f"The tokenizer {self._tokenizer.name} has no token for the {kind!r} field. "
                     f"Name one of its special tokens with {kind}_token=, or leave the field out."
                 )
         return counts
@@ -193,7 +191,7 @@ class Chat(Transform):
 
         Special tokens are added as ids, because SentencePiece would split their texts into pieces.
         """
-        found, tokens = self.tokenizer, self._template.tokens
+        found, tokens = self._tokenizer, self._template.tokens
 
         def named(*roles: str) -> list[int]:
             names = (f"{role}_token" for role in roles)
@@ -219,7 +217,7 @@ class Chat(Transform):
     @cached_property
     def _template_problem(self) -> str | None:
         """Why the template cannot be used with this tokenizer, if it cannot."""
-        found, source = self.tokenizer, self._template.source
+        found, source = self._tokenizer, self._template.source
         if not source:
             return (
                 "has no chat template. Use that of the model's instruction-tuned version, or pass "
@@ -232,15 +230,16 @@ class Chat(Transform):
                     f"does not name the {name} that the template writes. Put the model's "
                     "tokenizer_config.json beside it, or write the token itself in template=."
                 )
-            is_written = token is not None and (name in source or token in source)
-            if is_written and found._encoder.find(token) not in found._encoder.encode([token]).ids:
+            if token is None or not (name in source or token in source):
+                continue
+            if found._encoder.find(token) not in found._encoder.encode([token]).ids:
                 return f"spells {token!r} out as plain text. Give the model's tokenizer.json."
         return None
 
     def _pieces(self, sample: Sample, turns: Any, counts: Mapping[str, list[int]]) -> list[str]:
         """The text, with one token for each picture. Every second piece is an answer."""
         if self._template_problem:
-            raise PipelineError(f"The tokenizer {self.tokenizer.name} {self._template_problem}")
+            raise PipelineError(f"The tokenizer {self._tokenizer.name} {self._template_problem}")
         messages, tools = as_messages(turns), sample.pop("tools", None) or None
         if (system := sample.pop("system", None)) and messages[0]["role"] != "system":
             messages[:0] = as_messages([{"role": "system", "content": system}])
@@ -251,7 +250,7 @@ class Chat(Transform):
 
     def _encode(self, pieces: list[str]) -> _IdsAndAnswers:
         """The ids of the whole text, and for each whether any of it lies in an answer."""
-        encoder, text = self.tokenizer._encoder, "".join(pieces)
+        encoder, text = self._tokenizer._encoder, "".join(pieces)
         if isinstance(encoder, HuggingFace) and (found := encoder.encode_with_spans(text)):
             ids, ends = np.array(found[0], np.int64), enumerate(accumulate(map(len, pieces)))
             edges = [
@@ -283,7 +282,7 @@ class Chat(Transform):
         times, places = np.ones(len(ids), np.int64), {}
         for kind in ("image", "video"):
             if token := self._template.tokens.get(f"{kind}_token"):
-                places[kind] = found = np.flatnonzero(ids == self.tokenizer.token_id(token))
+                places[kind] = found = np.flatnonzero(ids == self._tokenizer.token_id(token))
                 if len(found) != len(own := counts.get(kind, [])):
                     problem = f"it has {len(found)} of {token!r}, for {len(own)} {kind}s"
                     raise bad_sample("The conversation", problem)

@@ -3,21 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from anyloader._core.errors import check_probability
 from anyloader._core.randomness import Rng
 from anyloader._core.trees import Sample
-from anyloader._text.opening import tokenizer
-from anyloader.transforms._base import Effects, Transform, require_field
+from anyloader.transforms._base import Effects, require_field
 from anyloader.transforms._batch.labels import add_field
 from anyloader.transforms._stages import BatchStage, StepView
+from anyloader.transforms._text.tokens import WithTokenizer
 
 
 @dataclass(frozen=True)
-class MaskTokens(Transform):
+class MaskTokens(WithTokenizer):
     """Hide some of `Tokenize`'s tokens, and add int64 labels of their shape that hold them.
 
     Of the chosen tokens, 80% become the mask token, 10% a random token, and 10% stay. Start, end
@@ -39,7 +38,6 @@ class MaskTokens(Transform):
         [False, True, True, False, False, False]
     """
 
-    tokenizer: Any
     p: float = 0.15
     _: KW_ONLY
     mask_token: str | int = "[MASK]"
@@ -50,13 +48,13 @@ class MaskTokens(Transform):
 
     def __post_init__(self) -> None:
         check_probability(self.p)
-        object.__setattr__(self, "tokenizer", tokenizer(self.tokenizer))
+        super().__post_init__()
         _ = self._ids
 
     @cached_property
     def _ids(self) -> tuple[int, int, np.ndarray]:
         """The mask token's id, the number of ids, and the ids that are never chosen."""
-        own, token = self.tokenizer, self.mask_token
+        own, token = self._tokenizer, self.mask_token
         special = np.array([*own.start_ids, *own.end_ids, own.pad_id])
         return own.token_id(token) if isinstance(token, str) else token, own.vocab_size, special
 

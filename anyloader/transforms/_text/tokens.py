@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from anyloader._core.errors import PipelineError, check_choice, check_integer
 from anyloader._core.kinds import Kind
 from anyloader._core.randomness import Rng
 from anyloader._core.trees import Sample, remove_field
-from anyloader._text.opening import tokenizer
+from anyloader._text.encoders import Tokenizer
+from anyloader._text.opening import TokenizerLike, tokenizer
 from anyloader.transforms._base import Effects, TokenFields, Transform, require_field
 from anyloader.transforms._stages import BatchStage, StepView
 from anyloader.transforms._text.captions import flat_texts
@@ -20,7 +21,21 @@ Padding = Literal["max_length", "longest"] | Sequence[int]
 
 
 @dataclass(frozen=True)
-class Tokenize(Transform):
+class WithTokenizer(Transform):
+    """A transform whose first argument is a tokenizer, which it opens at once."""
+
+    tokenizer: TokenizerLike
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tokenizer", tokenizer(self.tokenizer))
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        return cast(Tokenizer, self.tokenizer)
+
+
+@dataclass(frozen=True)
+class Tokenize(WithTokenizer):
     """Replace `text` by int64 `tokens` and `mask`, both of shape (max_length,).
 
     A list of n texts gives (n, max_length). A text that is too long is cut, and keeps its end
@@ -47,7 +62,6 @@ class Tokenize(Transform):
         ((6,), [1, 1, 1, 1, 0, 0])
     """
 
-    tokenizer: Any
     max_length: int
     padding: Padding = "max_length"
     _: KW_ONLY
@@ -63,7 +77,7 @@ class Tokenize(Transform):
     _columnar = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "tokenizer", tokenizer(self.tokenizer))
+        super().__post_init__()
         check_integer("max_length", self.max_length, len(self._start) + len(self._end) + 1)
         if self.pad_id is not None and not hasattr(self.pad_id, "__index__"):
             raise ValueError(f"pad_id must be an integer, not {self.pad_id!r}.")
@@ -102,7 +116,7 @@ class Tokenize(Transform):
         return result if is_sample or len(result) > 1 else result[self.tokens]
 
     def _token_fields(self) -> TokenFields:
-        return TokenFields(self.tokenizer, self._pad_id, self.tokens, self.mask)
+        return TokenFields(self._tokenizer, self._pad_id, self.tokens, self.mask)
 
     def _batch_stage(self) -> "Narrow | None":
         if (widths := batch_widths(self.padding, self.max_length)) == ():
@@ -117,15 +131,15 @@ class Tokenize(Transform):
 
     @cached_property
     def _pad_id(self) -> int:
-        return int(self.tokenizer.pad_id if self.pad_id is None else self.pad_id)
+        return int(self._tokenizer.pad_id if self.pad_id is None else self.pad_id)
 
     @cached_property
     def _start(self) -> np.ndarray:
-        return np.array(self.tokenizer.start_ids if self.add_start else (), np.int64)
+        return np.array(self._tokenizer.start_ids if self.add_start else (), np.int64)
 
     @cached_property
     def _end(self) -> np.ndarray:
-        return np.array(self.tokenizer.end_ids if self.add_end else (), np.int64)
+        return np.array(self._tokenizer.end_ids if self.add_end else (), np.int64)
 
     @cached_property
     def _results(self) -> list[str]:
@@ -138,7 +152,7 @@ class Tokenize(Transform):
     def _encode(self, texts: list[str], is_packed: bool) -> dict[str, np.ndarray]:
         from anyloader._text.kernels import lay_out
 
-        ids, counts = self.tokenizer._encoder.encode(texts)
+        ids, counts = self._tokenizer._encoder.encode(texts)
         width, backwards = int(self.max_length), bool(self.reversed_tokens)
         if is_packed:
             width = min(width, len(self._start) + len(ids) + len(self._end))
