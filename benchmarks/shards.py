@@ -192,6 +192,28 @@ def hosts(folder: Path, pattern: str, size: int) -> None:
             print(f"| {name} | {', '.join(shares)} |")
 
 
+def nodes(folder: Path, shards: str, size: int) -> None:
+    def read(url: str, order: ShardLocal | None) -> None:
+        from tests import ray_cluster
+
+        data = (al.table if url.endswith(".csv") else al.webdataset)(url).map(T.RandomCrop(8))
+        loader = al.Loader(data, BATCH, True, order=order, workers=al.RayWorkers(3))
+        with ray_cluster.started(nodes=3), loader:
+            sum(1 for _ in loader)
+
+    print("\nThe first epoch on 3 Ray nodes, each with a cache of its own\n")
+    print("| Data | All downloads, as a multiple of the data's size |\n|---|---:|")
+    cases = {
+        "Shards": (shards, None),
+        "Shards, ShardLocal": (shards, ShardLocal()),
+        "Table": ("rows.csv", None),
+    }
+    for title, (name, order) in cases.items():
+        with nginx.serve(folder, 0) as server:
+            on_new_host(partial(read, f"{server.url}/{name}", order))
+            print(f"| {title} | {server.bytes_sent() / size:.2f} |")
+
+
 def mixing() -> None:
     """On data that is sorted by class, as ImageNet's folders are: the hardest to mix."""
     classes, each, batch = 1000, 1280, 256
@@ -224,22 +246,25 @@ def main() -> None:
     )
     parser.set_defaults(rounds=1)
     options = parser.parse_args()
-    parts = (options.only or "opening,store,table,hosts,mixing").split(",")
+    parts = (options.only or "opening,store,table,hosts,nodes,mixing").split(",")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ |= {"ANYLOADER_CACHE": str(folder / "cache"), "no_proxy": "127.0.0.1"}
         if "opening" in parts:
             opening(folder)
-        if "store" in parts or "hosts" in parts:
+        if {"store", "hosts", "nodes"}.intersection(parts):
             pattern = photo_shards(options.folder, photos := folder / "photos", options.shards)
             size = sum(each.stat().st_size for each in photos.glob("*.tar"))
         if "store" in parts:
             slow_store(photos, pattern, options)
-        if "table" in parts:
+        if "table" in parts or "nodes" in parts:
             photo_table(options.folder, folder, options.shards * PER_SHARD)
+        if "table" in parts:
             slow_store(folder, "rows.csv", options)
         if "hosts" in parts:
             hosts(photos, pattern, size)
+        if "nodes" in parts:
+            nodes(folder, f"photos/{pattern}", size)
         if "mixing" in parts:
             mixing()
 

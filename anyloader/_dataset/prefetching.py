@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _REMEMBERED_BATCHES = 128
 
 
-class _Files(NamedTuple):
+class _NamedFiles(NamedTuple):
     """Some of the files that one source's samples name."""
 
     locations: list[str]
@@ -30,7 +30,7 @@ class _Files(NamedTuple):
 
 
 # For each dataset, the batches that `later` has announced in this process, with their files.
-_announced = WeakKeyDictionary["SampleReader", dict[tuple[int, ...], list[_Files]]]()
+_announced = WeakKeyDictionary["SampleReader", dict[tuple[int, ...], list[_NamedFiles]]]()
 
 
 def now(reader: "SampleReader", indices: Iterable[int]) -> None:
@@ -66,9 +66,9 @@ def on_this_host(reader: "SampleReader", indices: Iterable[int]) -> None:
                 leaf.source.prefetch(there)
 
 
-def _start(reader: "SampleReader", indices: Iterable[int]) -> list[_Files]:
+def _start(reader: "SampleReader", indices: Iterable[int]) -> list[_NamedFiles]:
     """Start on the parts of remote shards and tables, and return the files that samples name."""
-    files: list[_Files] = []
+    files: list[_NamedFiles] = []
     for leaf, there in _by_source(reader, indices):
         if leaf.is_remote:
             with without_retries(), suppress(OSError, ValueError, OverflowError):
@@ -89,11 +89,11 @@ def _by_source(
     return found.items()
 
 
-def _files_of(leaf: "SampleReader", indices: list[int]) -> Iterator[_Files]:
+def _files_of(leaf: "SampleReader", indices: list[int]) -> Iterator[_NamedFiles]:
     locations = leaf.source.own_files(indices)
     total = -(-len(leaf) * len(set(locations)) // len(indices))
     if (cache := leaf.options.cache) is not None:  # It reads only the stamp of a file that it has.
         kept = set(filter(cache.has_file, locations))
-        yield _Files([each for each in locations if each in kept], total, only_stamps=True)
+        yield _NamedFiles([each for each in locations if each in kept], total, only_stamps=True)
         locations = [each for each in locations if each not in kept]
-    yield _Files(locations, total, only_stamps=False)
+    yield _NamedFiles(locations, total, only_stamps=False)

@@ -67,7 +67,7 @@ def open_file(location: str, version: Stamp | None = None) -> BinaryIO:
         note_open(location, opened.fileno())
         return opened
     file = remote.file_at(resolve(location), version or stamp(location))
-    return io.BufferedReader(remote.Reader(file))
+    return io.BufferedReader(remote.BlockStream(file))
 
 
 def read_file(location: str) -> bytes:

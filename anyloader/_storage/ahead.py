@@ -33,7 +33,7 @@ class Wanted(NamedTuple):
     fetch: Callable[[Accepts], Awaitable[Any]]
 
 
-class _Entry:
+class _Transfer:
     __slots__ = ("done", "due", "held", "is_awaited", "later", "result", "task", "wanted")
 
     def __init__(self, wanted: Wanted) -> None:
@@ -56,10 +56,10 @@ class Downloads:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._entries: dict[Hashable, _Entry] = {}
-        self._due: deque[_Entry] = deque()  # These start first.
-        self._later: deque[_Entry] = deque()
-        self._running: set[_Entry] = set()
+        self._entries: dict[Hashable, _Transfer] = {}
+        self._due: deque[_Transfer] = deque()  # These start first.
+        self._later: deque[_Transfer] = deque()
+        self._running: set[_Transfer] = set()
         self._held, self._lacks_room = 0, False
         self._usual_size: float | None = None
 
@@ -82,7 +82,7 @@ class Downloads:
                 if not (count := counts.pop(each.key, 0)):
                     continue
                 if (entry := self._entries.get(each.key)) is None:
-                    entry = self._entries[each.key] = _Entry(each)
+                    entry = self._entries[each.key] = _Transfer(each)
                 if later:
                     entry.later += count
                 else:
@@ -114,7 +114,7 @@ class Downloads:
         with self._lock:
             self._drop([entry for key, entry in self._entries.items() if is_stale(key)])
 
-    def _hurry(self, entry: _Entry) -> None:
+    def _hurry(self, entry: _Transfer) -> None:
         with self._lock:
             if self._lacks_room and entry.task is None and self._is_wanted(entry):
                 # Reads come in order, so what fills the budget ahead of this one was abandoned.
@@ -123,7 +123,7 @@ class Downloads:
             self._due.appendleft(entry)
         event_loop().call_soon_threadsafe(self._start_more)
 
-    def _drop(self, entries: list[_Entry]) -> None:
+    def _drop(self, entries: list[_Transfer]) -> None:
         for entry in entries:
             if self._is_wanted(entry):
                 del self._entries[entry.wanted.key]
@@ -131,7 +131,7 @@ class Downloads:
                 if entry.task is None:
                     entry.done.release()
 
-    def _is_wanted(self, entry: _Entry) -> bool:
+    def _is_wanted(self, entry: _Transfer) -> bool:
         return self._entries.get(entry.wanted.key) is entry
 
     def _start_more(self) -> None:
@@ -148,7 +148,7 @@ class Downloads:
                     entry.task = event_loop().create_task(self._run(entry))
                 queue.popleft()
 
-    def _hold(self, entry: _Entry, size: int) -> bool:
+    def _hold(self, entry: _Transfer, size: int) -> bool:
         """Count `size` bytes for an entry in place of what it had, if the budget has room."""
         is_over = self._held - entry.held + size > BUDGET_BYTES and not entry.is_awaited
         if is_over or not self._is_wanted(entry):
@@ -156,7 +156,7 @@ class Downloads:
         self._held, entry.held = self._held - entry.held + size, size
         return True
 
-    async def _run(self, entry: _Entry) -> None:
+    async def _run(self, entry: _Transfer) -> None:
         def accepts(size: int) -> bool:
             with self._lock:
                 self._usual_size = 0.9 * (self._usual_size or size) + 0.1 * size

@@ -257,7 +257,7 @@ def _keep(file: RemoteFile, number: int) -> None:
         _queued.discard(name)
 
 
-class Reader(io.RawIOBase):
+class BlockStream(io.RawIOBase):
     """A remote file for a scan. It downloads ahead while small reads walk from block to block."""
 
     def __init__(self, file: RemoteFile) -> None:

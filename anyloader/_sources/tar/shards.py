@@ -18,7 +18,7 @@ from anyloader._storage.index import Strings
 _SKIPPABLE = 16384
 
 
-class Layout(NamedTuple):
+class ExtensionSet(NamedTuple):
     """The extensions that some samples have, in the order of their members."""
 
     extensions: tuple[str, ...]
@@ -57,7 +57,9 @@ class TarShards:
         self._keys = Strings(found, "keys")
         self.is_remote = any(map(storage.is_remote, self.locations))
         self.starts: list[int] = found.arrays["starts"].tolist()  # Of each shard, then the end.
-        self.layouts = [Layout(tuple(names), *rest) for names, *rest in found.notes["layouts"]]
+        self.layouts = [
+            ExtensionSet(tuple(names), *rest) for names, *rest in found.notes["layouts"]
+        ]
         self.digest: str = found.notes["digest"]  # Of keys and sizes, and not of locations.
         # A member that may be data, but cannot be read since it has no extension.
         unnamed = zip(self.locations, Strings(found, "unnamed"), strict=True)
