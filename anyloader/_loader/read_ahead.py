@@ -54,14 +54,14 @@ class Foresight:
 
         They end with the epoch, since no other may follow.
         """
-        found, rows = list[StepRows](), 0
+        found, rows, passed = list[StepRows](), 0, 0
         while rows < _ROWS_AHEAD and len(found) < _MOST_STEPS_AHEAD:
-            for _ in range(max(workers, 1)):
-                if (step := self._following(at)) is None:
-                    return tuple(found)
-                at = step.at
-            found.append(step)
-            rows += len(step.rows)
+            if (step := self._following(at)) is None:
+                break
+            at, passed = step.at, passed + 1
+            if passed % max(workers, 1) == 0:
+                found.append(step)
+                rows += len(step.rows)
         return tuple(found)
 
 
