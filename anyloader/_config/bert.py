@@ -79,16 +79,3 @@ class MaskedToken(Transform):
         sample["input_mask"] = mask = (places < len(row)).astype(np.int64)
         sample["segment_ids"] = mask * (places >= len(head))
         return self.masking.transform(sample, rng)
-
-
-class BertTokenizer(MaskedToken):
-    """The same fields, with no token chosen unless `mask_probability` says so."""
-
-    def __init__(
-        self,
-        tokenizer_config: Mapping[str, Any],
-        max_seq_length: int,
-        mask_probability: float = 0.0,
-        data_dir: str = "",
-    ) -> None:
-        super().__init__(tokenizer_config, max_seq_length, mask_probability, data_dir)

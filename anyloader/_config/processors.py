@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import anyloader.transforms as transforms
-from anyloader._config.bert import BertTokenizer, MaskedToken
+from anyloader._config.bert import MaskedToken
 from anyloader._config.reading import resolve
 from anyloader._config.words import SimpleSentence, SimpleWord, Vocab, VqaAnswer
 from anyloader._core.registry import Registered, Registry, call_with, check_keys, parameters
@@ -37,7 +37,7 @@ def _built_in() -> dict[str, Any]:
         "simple_sentence": SimpleSentence,
         "vocab": Vocab,
         "vqa_answer": VqaAnswer,
-        "bert_tokenizer": BertTokenizer,
+        "bert_tokenizer": partial(MaskedToken, mask_probability=0.0),
         "masked_token": MaskedToken,
         "select": _select,
         "rename": _rename,

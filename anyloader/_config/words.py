@@ -49,7 +49,21 @@ class SimpleSentence(SimpleWord):
         return [word for piece in _NON_WORD.split(super().clean(text)) if (word := piece.strip())]
 
 
-class Vocab(Transform):
+class _Preprocessed(Transform):
+    """A transform that first passes each text through another processor."""
+
+    preprocessor: Callable[[Sample], Sample] | None
+
+    def _children(self) -> tuple[Transform, ...]:
+        return (self.preprocessor,) if isinstance(self.preprocessor, Transform) else ()
+
+    def _processed(self, text: str, rng: Rng) -> Any:
+        if isinstance(self.preprocessor, Transform):
+            return self.preprocessor.transform({"text": text}, rng)["text"]
+        return self.preprocessor({"text": text})["text"] if self.preprocessor else text
+
+
+class Vocab(_Preprocessed):
     """Words to ids: `field` gets the ids, `tokens` the words and `length` their number.
 
     `vocab` is a file of one word a line, or {"vocab_file": path}. Its first line has id 4.
@@ -75,9 +89,6 @@ class Vocab(Transform):
     def effects(self) -> Effects:
         return Effects((self.field, "tokens"), (self.field, "tokens", "length"), draws=False)
 
-    def _children(self) -> tuple[Transform, ...]:
-        return (self.preprocessor,) if isinstance(self.preprocessor, Transform) else ()
-
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         words = sample["tokens"] if "tokens" in sample else require_field(sample, self.field, self)
         if isinstance(words, str):
@@ -96,11 +107,11 @@ class Vocab(Transform):
                 f"{self} got text that is not split into words. Give it the parameter "
                 "preprocessor: {type: simple_sentence}."
             )
-        words = _processed(self.preprocessor, text, rng)
+        words = self._processed(text, rng)
         return [words] if isinstance(words, str) else words
 
 
-class VqaAnswer(Transform):
+class VqaAnswer(_Preprocessed):
     """A question's `answers` become `answers_indices` and the VQA accuracy of each known answer.
 
     Args:
@@ -129,17 +140,14 @@ class VqaAnswer(Transform):
         writes = ("answers", "answers_indices", "answers_scores")
         return Effects(("answers", "answer_tokens"), writes, draws=False)
 
-    def _children(self) -> tuple[Transform, ...]:
-        return (self.preprocessor,) if isinstance(self.preprocessor, Transform) else ()
-
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         name = "answer_tokens" if "answer_tokens" in sample else "answers"
         answers, _ = flat_texts(require_field(sample, name, self), name)
         total, unknown = self.num_answers, self.ids["<unk>"]
         if len(answers) > total:
             raise bad_sample(f"The field {name!r}", f"it has more than num_answers={total} answers")
-        if self.preprocessor and name == "answers":
-            answers = [_processed(self.preprocessor, each, rng) for each in answers]
+        if name == "answers":
+            answers = [self._processed(each, rng) for each in answers]
         answers = ((answers or ["<unk>"]) * total)[:total]
         ids = [self.ids.get(each, unknown) for each in answers]
         scores = np.zeros(len(self.words), np.float32)
@@ -148,12 +156,6 @@ class VqaAnswer(Transform):
             scores[answer] = 0 if answer == unknown else agreed / (3 * total)
         indices = np.array(ids, np.int64)
         return sample | {"answers": answers, "answers_indices": indices, "answers_scores": scores}
-
-
-def _processed(processor: Callable[[Sample], Sample], text: str, rng: Rng) -> Any:
-    if isinstance(processor, Transform):
-        return processor.transform({"text": text}, rng)["text"]
-    return processor({"text": text})["text"]
 
 
 def _read_words(data_dir: str, file: str | os.PathLike[str]) -> list[str]:

@@ -229,7 +229,7 @@ def test_rows_with_no_image_or_several_are_not_called_damaged(tmp_path):
     with pytest.raises(al.BadSampleError, match=r"line 2.*subset.*image_column=None") as caught:
         data[1]
     assert "on_error" not in str(caught.value)
-    assert len(data.subset([bool(path) for path in data.source.column("image")])) == 1
+    assert len(data.subset([bool(path) for path in data.column("image")])) == 1
     data = al.table(write(path, as_lines([{"image": "0.jpg"}, {"image": ["0.jpg", "0.jpg"]}])))
     assert_same(data[0]["image"][0], PIXELS[0])
     assert al.Loader(data, 2).batch_at(0)["image_row"].tolist() == [0, 1, 1]

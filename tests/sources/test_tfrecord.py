@@ -63,7 +63,7 @@ def test_imagenet_shards_give_the_batches_of_an_image_folder(tmp_path, file_form
             "image/object/bbox/label": np.where(boxes, 7, -1),
         }
         assert_same(found, batch | more)
-    assert data.source.column("label").tolist() == [0, 1, 2] * 3
+    assert data.column("label").tolist() == [0, 1, 2] * 3
     assert data.locate(4).endswith("train-00001-of-00003, record 1")
 
 
@@ -170,8 +170,8 @@ def test_a_folder_gives_its_shards_whatever_they_are_called(tmp_path):
         "x.txt": "a",
     }.items():
         (tmp_path / name).write_text(text)
-    assert al.tfrecord(tmp_path).source.column("n").tolist() == [0, 1, 2]
-    assert al.tfrecord([tmp_path / "b.*", tmp_path / "a/part_{1,0}"]).source.column("n")[1] == 1
+    assert al.tfrecord(tmp_path).column("n").tolist() == [0, 1, 2]
+    assert al.tfrecord([tmp_path / "b.*", tmp_path / "a/part_{1,0}"]).column("n")[1] == 1
     with pytest.raises(ValueError, match=r"x\.txt is damaged, or is neither"):
         al.tfrecord(tmp_path / "x.txt")
     with pytest.raises(ValueError, match="named twice"):
@@ -220,7 +220,7 @@ def test_the_identity_follows_the_records_and_not_their_place(tmp_path):
 def test_array_records_in_groups_are_read_with_a_warning(tmp_path, caplog):
     rows = [{"n": number} for number in range(10)]
     path = write_examples(tmp_path / "a", rows, "array_record", group_size=4)
-    assert al.tfrecord(path).source.column("n").tolist() == list(range(10))
+    assert al.tfrecord(path).column("n").tolist() == list(range(10))
     assert "group_size:1" in caplog.text
 
 

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
-from anyloader._sources.pieces import Pieces
 from anyloader._sources.tables import arrow_cache
 from anyloader._sources.tables.reading import TableFile, as_damage, indexed
 from anyloader._sources.tables.typed_files import Description, TypedFiles, stored_names, survey_of
@@ -51,9 +50,6 @@ class ArrowFiles(TypedFiles):
         super().__init__(locations, index.notes)
         self._open: arrow_cache.OpenRuns[_StoredColumns] = arrow_cache.OpenRuns()
 
-    def _runs_of(self, name: str) -> Pieces:
-        return self.files
-
     def _values(self, name: str, number: int) -> Values | None:
         self._files[number].check()  # Reading a mapped file that was cut short ends the process.
         return self._open.get(number, self._load).get(name)
@@ -92,9 +88,6 @@ class MemoryTable(TypedFiles):
 
     def location(self, index: int) -> str:
         return os.path.join(self._folder, _IN_MEMORY)  # Paths of images start from that folder.
-
-    def _runs_of(self, name: str) -> Pieces:
-        return self.files
 
     def _values(self, name: str, number: int) -> Values | None:
         return self._open.get(number, self._load).get(name)

@@ -3,7 +3,7 @@
 import os
 import re
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
@@ -26,6 +26,7 @@ _NO_ROWS = re.compile(
 )
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _CARD = re.compile(r"---\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
+_IF_ROWS = "A file of this name describes a dataset. If it holds rows, pass the files as a list."
 _PEEK_BYTES = 1 << 18
 
 
@@ -38,9 +39,8 @@ def find_tables(given: str | os.PathLike[str], split: str | None) -> Found:
     """The files with rows that a file, braces, a glob or a folder names, in order."""
     place = storage.resolve(given)
     spelled = re.split(r"[*?\[{]", bare(place))[0]
-    is_remote_folder = (
-        storage.is_remote(place) and spelled == bare(place) and not _has_ending(place)
-    )
+    has_ending = bare(place).lower().endswith((*_ENDINGS, ".txt"))
+    is_remote_folder = storage.is_remote(place) and spelled == bare(place) and not has_ending
     splits = _declared_splits(place) if os.path.isdir(place) else {}
     try:
         locations = (
@@ -81,10 +81,6 @@ def lists_images(location: str) -> bool:
         return b"file_name" in file.read(_PEEK_BYTES).lstrip().partition(b"\n")[0]
 
 
-def _has_ending(location: str) -> bool:
-    return bare(location).lower().endswith((*_ENDINGS, ".txt"))
-
-
 def _without_leftovers(place: str, names: dict[str, str]) -> dict[str, str]:
     if any("/_delta_log/" in f"/{name}" for name in names):
         raise ValueError(
@@ -99,7 +95,7 @@ def _without_leftovers(place: str, names: dict[str, str]) -> dict[str, str]:
                 del kept[name]  # As `gunzip --keep` leaves it.
     for name, location in names.items():
         if name.rpartition("/")[2] == "state.json":  # It lists the files of a `save_to_disk`.
-            folder, state = name.removesuffix("state.json"), _read_json(location)
+            folder, state = name.removesuffix("state.json"), read_json(location, dict, _IF_ROWS)
             for listed in state.get("_data_files", ()):
                 if (file := folder + listed["filename"]) not in kept:
                     raise FileNotFoundError(f"{place} lacks {file}. Finish saving or copying it.")
@@ -125,18 +121,15 @@ def _unpacks_to(packed: str, other: str) -> bool:
     return False
 
 
-def _read_json(location: str) -> dict[str, Any]:
-    remedy = "A file of this name describes a dataset. If it holds rows, pass the files as a list."
-    return read_json(location, dict, remedy)
-
-
 def _declared_splits(folder: str) -> dict[str, list[str]]:
     """The patterns of each split's files, from `dataset_dict.json` or a dataset card.
 
     The splits of a card's other configurations than the default are called `config/split`.
     """
     if storage.exists(listing := storage.join(folder, "dataset_dict.json")):
-        return {name: [f"{name}/*"] for name in _read_json(listing).get("splits", ())}
+        return {
+            name: [f"{name}/*"] for name in read_json(listing, dict, _IF_ROWS).get("splits", ())
+        }
     if not storage.exists(card := storage.join(folder, "README.md")):
         return {}
     head = _CARD.match(storage.read_file(card).decode("utf-8-sig", "replace"))

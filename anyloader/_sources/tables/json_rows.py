@@ -196,21 +196,18 @@ def _block(window: Window, rows: list[dict[str, Any]], lines: np.ndarray) -> Blo
                 firsts.setdefault(WIDE if -(2**63) <= value < 2**63 else HUGE, row)
         kinds = block.kinds[name] = _placed(window, block, firsts)
         if NESTED in kinds:
-            try:
-                kinds |= dict.fromkeys(number_paths(values), "")
-            except RecursionError:
-                raise _bad_row(window, lines[_first_too_deep(values)], _TOO_DEEP) from None
+            kinds |= dict.fromkeys(_number_paths(window, values, lines), "")
         block.columns[name] = _array(values, firsts.keys() - {WIDE})
     return block
 
 
-def _first_too_deep(values: list[Any]) -> int:
-    for row, value in enumerate(values):
-        try:
-            list(number_paths([value]))
-        except RecursionError:
-            return row
-    return 0
+def _number_paths(window: Window, values: list[Any], lines: np.ndarray) -> list[str]:
+    try:
+        return list(number_paths(values))
+    except RecursionError:
+        for row in range(len(values) if len(values) > 1 else 0):  # To name the row.
+            _number_paths(window, values[row : row + 1], lines[row:])
+        raise _bad_row(window, lines[0], _TOO_DEEP) from None
 
 
 def _array(values: list[Any], kinds: set[str]) -> pa.Array:

@@ -251,7 +251,7 @@ def text_only_remedy(field: str) -> str:
     """What to do about a table in which only some rows have an image."""
     return (
         f"To keep the rows that have one, use data.subset([bool(path) for path in "
-        f"data.source.column({field!r})]). To read all rows without them, pass image_column=None. "
+        f"data.column({field!r})]). To read all rows without them, pass image_column=None. "
         f"For a list of any number of images in each row, pass fill={{{field!r}: []}}."
     )
 

@@ -81,9 +81,9 @@ class TypedFiles(ABC):
         self.classes: list[str] | None = notes["classes"]
         self.image_columns: Sequence[str] = notes["images"]
 
-    @abstractmethod
     def _runs_of(self, name: str) -> Pieces | None:
         """How a stored column is divided into runs, or None if no file has it."""
+        return self.files
 
     @abstractmethod
     def _values(self, name: str, number: int) -> Values | None:

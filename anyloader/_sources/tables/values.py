@@ -54,10 +54,7 @@ class Values:
         if len(self._chunks) == 1:
             return self._take(0, rows)[0]
         if len(rows) < _FEW_ROWS * len(self._chunks):
-            numbers = self._pieces.starts.searchsorted(rows, "right") - 1
-            places = zip(
-                numbers.tolist(), (rows - self._pieces.starts[numbers]).tolist(), strict=True
-            )
+            places = map(self._pieces.find, rows.tolist())
             return [self._chunks[number][row].as_py() for number, row in places]
         return self._pieces.gather(rows, self._take)[0]
 

@@ -122,14 +122,6 @@ class ExampleFiles(BuiltInSource):
         narrowed._fields = self._only(fields)
         return narrowed
 
-    def column(self, name: str) -> Any:
-        """One field of every sample. This reads every record, but decodes no image."""
-        if name not in self._fields or self._fields[name].content == "image":
-            return None
-        alone, feature = self.narrow([name]), self._fields[name]
-        values = [alone[index][name] for index in range(len(self))]
-        return np.array(values) if feature.is_number else values
-
     def prefetch(self, indices: Iterable[int]) -> None:
         self._records.prefetch(map(self._pieces.find, indices))
 

@@ -1,7 +1,6 @@
 """AVA: the people in one frame of each second of a film, and what they do."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from anyloader._sources.video.frame_list import FrameList, missing_video
 from anyloader._sources.video.paths import Location
 from anyloader._storage import resolve
 from anyloader._storage.index import DependOn, Index, cached_index
+from anyloader._storage.locations import each_of
 
 Files = Location | Sequence[Location] | None
 
@@ -176,7 +176,7 @@ def _number(text: str) -> float:
 
 
 def _locations(files: Files) -> list[str]:
-    return list(map(resolve, [files] if isinstance(files, str | os.PathLike) else files or ()))
+    return list(map(resolve, each_of(files or ())))
 
 
 def ava(
