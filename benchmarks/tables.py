@@ -57,8 +57,8 @@ def scale(folder: Path, options: Any) -> None:
 
 def opening_and_reading(path: Path) -> tuple[float, float]:
     """The seconds of a first opening, and then millions of shuffled rows a second, on one core."""
-    import pyarrow  # noqa: F401
-
+    (tiny := path.with_name("tiny.csv")).write_text("id\n1\n")
+    al.table(tiny)  # So that the imports are not timed.
     seconds, data = open_seconds(path), al.table(path)
     batches = np.random.default_rng(0).permutation(len(data)).reshape(-1, 250)
     start = time.perf_counter()
