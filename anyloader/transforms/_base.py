@@ -121,6 +121,8 @@ class Transform(ABC):
     # Whether it can take a whole `ImageBatch` with a `RowsRng`: "uint8" if only before `Normalize`,
     # "any" if also after it, and None if not at all.
     _batches_images: ClassVar[str | None] = None
+    # Whether it may decode images or plan work on them, which `loader.stats()` then has to time.
+    _uses_pixels: ClassVar[bool] = False
     # Whether it turns uint8 images into floats.
     _makes_floats: ClassVar[bool] = False
     # Whether it is, or calls, users' code, around which the global generators are seeded.

@@ -55,7 +55,9 @@ class Compose(Transform):
             stopwatch.enter(stage)
             if each._is_users_class:
                 seed_globals(key ^ salt ^ _FOR_GLOBALS)
-            sample = each.transform(time_pixels(sample, stopwatch), rng_type(key ^ salt, context))
+            if each._uses_pixels or each._runs_user_code:
+                time_pixels(sample, stopwatch)
+            sample = each.transform(sample, rng_type(key ^ salt, context))
         stopwatch.enter(outer)
         return sample
 

@@ -35,6 +35,8 @@ class Views(Transform):
         {'large': (32, 32, 3), 'small': (8, 8, 3)}
     """
 
+    _uses_pixels = True
+
     def __init__(
         self, views: Mapping[str, TransformLike | Iterable[TransformLike]], *, field: Field = None
     ) -> None:

@@ -62,6 +62,7 @@ class ImageTransform(Transform):
     """
 
     field: Field = dataclasses.field(default=None, kw_only=True, repr=False)
+    _uses_pixels = True
     _takes_channels_first: ClassVar[bool] = False
     moves_pixels: ClassVar[bool] = False
     # Whether users wrote it, and did not say if it moves pixels.

@@ -324,6 +324,7 @@ class Pathways(Transform):
 
     alpha: int | None
     field: str = dataclasses.field(default="video", kw_only=True, repr=False)
+    _uses_pixels = True
 
     def __post_init__(self) -> None:
         if self.alpha is not None:
