@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from collections import Counter
 
 import pytest
 
@@ -123,3 +124,14 @@ def test_the_stubs_export_what_they_import():
         stub = ast.parse((ROOT / package.__name__.replace(".", "/") / "__init__.pyi").read_text())
         assert sorted(ast.literal_eval(stub.body[-1].value)) == sorted(package.__all__)
     assert al.recipes is recipes
+
+
+def test_no_class_name_means_two_things():
+    names = Counter(
+        node.name.lstrip("_")
+        for path in MODULES.values()
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef)
+    )
+    # These two are one thing, written for each of two frameworks.
+    assert {name for name in names if names[name] > 1} == {"DataLoader", "LoaderCallback"}

@@ -81,12 +81,12 @@ class RowWork(ABC, Generic[_T]):
         return self
 
 
-class _Task(NamedTuple):
+class _RunTask(NamedTuple):
     rows: range
     saved: Run | None = None
 
 
-class _Done(NamedTuple):
+class _FinishedRun(NamedTuple):
     run: Run
     seconds: float | None  # None if the saved run was still good.
 
@@ -96,11 +96,11 @@ class _Runner:
     work: RowWork[Any]
     is_saved: bool
 
-    def __call__(self, task: _Task, heartbeat: Heartbeat) -> _Done:
+    def __call__(self, task: _RunTask, heartbeat: Heartbeat) -> _FinishedRun:
         (rows, saved), started = task, time.perf_counter()
         if saved and is_current(saved.files or b""):
             result = self.work.retry_bad(rows, saved.result, heartbeat)
-            return _Done(saved._replace(result=result), None)
+            return _FinishedRun(saved._replace(result=result), None)
         record = None
         if self.is_saved:
             with watching() as files:
@@ -108,7 +108,9 @@ class _Runner:
             record = record_of(files)
         else:
             result = self.work.do(rows, heartbeat)
-        return _Done(Run(rows.start, rows.stop, result, record), time.perf_counter() - started)
+        return _FinishedRun(
+            Run(rows.start, rows.stop, result, record), time.perf_counter() - started
+        )
 
 
 class Job(Generic[_T]):
@@ -181,7 +183,7 @@ class Job(Generic[_T]):
         while start < stop:
             is_first = not self._longest  # That run may import and compile, so it is not timed.
             rows = range(start, min(start + self._run_length(1, stop - start), stop))
-            run, seconds = done = runner(_Task(rows), lambda index: None)
+            run, seconds = done = runner(_RunTask(rows), lambda index: None)
             self._note_pace(done)
             yield rows, run.result
             start, spent = rows.stop, 0 if is_first else spent + (seconds or 0)
@@ -198,7 +200,7 @@ class Job(Generic[_T]):
         runner = _Runner(self._work, is_saved=self._saved is not None)
         entries: deque[str | None] = deque()  # Where each task in the making was saved, if it was.
 
-        def tasks() -> Iterator[_Task]:
+        def tasks() -> Iterator[_RunTask]:
             for entry, task in self._tasks(count, start, stop):
                 entries.append(entry)
                 yield task
@@ -213,21 +215,21 @@ class Job(Generic[_T]):
                 entries.popleft()
                 yield done.run
 
-    def _tasks(self, count: int, start: int, stop: int) -> Iterator[tuple[str | None, _Task]]:
+    def _tasks(self, count: int, start: int, stop: int) -> Iterator[tuple[str | None, _RunTask]]:
         """The saved runs, each with its entry, and new runs for the rows between them."""
 
-        def new(until: int) -> Iterator[tuple[None, _Task]]:
+        def new(until: int) -> Iterator[tuple[None, _RunTask]]:
             nonlocal start
             while start < until:
                 rows = range(start, min(start + self._run_length(count, stop - start), until))
                 start = rows.stop
-                yield None, _Task(rows)
+                yield None, _RunTask(rows)
 
         for entry, run in self._saved or ():
             if start <= run.start and run.stop <= stop:
                 yield from new(run.start)
                 start = run.stop
-                yield entry, _Task(range(run.start, run.stop), run)
+                yield entry, _RunTask(range(run.start, run.stop), run)
         yield from new(stop)
 
     def _run_length(self, count: int, left: int) -> int:
@@ -238,7 +240,7 @@ class Job(Generic[_T]):
             length = min(length, max(left // (2 * count), length // 8))
         return max(min(length, 4 * self._longest), self._work.fewest_rows)
 
-    def _note_pace(self, done: _Done) -> None:
+    def _note_pace(self, done: _FinishedRun) -> None:
         if done.seconds is not None:
             rows = done.run.stop - done.run.start
             self._seconds_a_row, self._longest = done.seconds / rows, max(self._longest, rows)

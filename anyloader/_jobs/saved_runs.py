@@ -102,7 +102,7 @@ class SavedRuns:
             runs = []
             with suppress(Exception):  # It is missing or damaged.
                 content = self._cache.read(f"{self._folder}/{name}") or b""
-                runs = [Run(*each) for each in _Unpickler(io.BytesIO(content)).load()]
+                runs = [Run(*each) for each in _RunUnpickler(io.BytesIO(content)).load()]
             yield from ((name, run) for run in runs)
 
     def add(self, run: Run, entry: str | None = None, is_new: bool = True) -> None:
@@ -121,7 +121,7 @@ class SavedRuns:
         self._written_at = time.monotonic()
         if runs and is_new:
             with suppress(pickle.PicklingError):  # A result holds an object of another kind.
-                _Pickler(content := io.BytesIO(), 5).dump([*map(tuple, runs)])
+                _RunPickler(content := io.BytesIO(), 5).dump([*map(tuple, runs)])
                 name = self._entry or f"{runs[0].start:015}"
                 self._cache.write(f"{self._folder}/{name}", content.getvalue())
 
@@ -136,14 +136,14 @@ def _check_allowed(module: str, name: str) -> None:
         raise pickle.PicklingError(f"{module}.{name} has no place in a saved run.")
 
 
-class _Pickler(pickle.Pickler):
+class _RunPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | FunctionType | BuiltinFunctionType):
             _check_allowed(value.__module__ or "", value.__name__)
         return NotImplemented
 
 
-class _Unpickler(pickle.Unpickler):
+class _RunUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         _check_allowed(module, name)
         return super().find_class(module, name)

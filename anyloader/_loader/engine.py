@@ -25,7 +25,7 @@ from anyloader._workers.handle import SlotMemory
 from anyloader._workers.launching import do_without_workers, launcher_for
 from anyloader._workers.memory import aligned_empty
 from anyloader._workers.options import RayWorkers, count_of
-from anyloader._workers.pool import Pool, Window
+from anyloader._workers.pool import Lookahead, Pool
 from anyloader._workers.resources import default_workers
 from anyloader._workers.snapshot import Unsendable
 from anyloader.sampler._batching import Batching, Placement, Ranks
@@ -77,7 +77,7 @@ class Engine:
         if options.last_batch == "auto":
             options = replace(options, last_batch="pad" if placement.multiple > 1 else "short")
         self.workers = choose_workers(data, options, neighbours)
-        self.window = Window.within(options.prefetch_bytes, options.prefetch_factor, neighbours)
+        self.window = Lookahead.within(options.prefetch_bytes, options.prefetch_factor, neighbours)
         self.prefetch_bytes = self.window.budget
         size = options.global_batch_size or (options.batch_size or 0) * placement.processes
         batching = Batching(size, options.last_batch_rule, placement.least, placement.multiple)

@@ -35,7 +35,7 @@ class MapStyle(Protocol):
     def __getitem__(self, index: int, /) -> object: ...
 
 
-class _Keywords(CommonKeywords, total=False):
+class _RankKeywords(CommonKeywords, total=False):
     rank: int | None
     world_size: int | None
 
@@ -114,7 +114,7 @@ class Loader(Generic[Batch]):
         *,
         collate_fn: None = None,
         as_tuple: None = None,
-        **options: Unpack[_Keywords],
+        **options: Unpack[_RankKeywords],
     ) -> None: ...
 
     @overload
@@ -126,7 +126,7 @@ class Loader(Generic[Batch]):
         *,
         collate_fn: Callable[[list[Any]], Mapping[str, Any]] | None = None,
         as_tuple: Sequence[str],
-        **options: Unpack[_Keywords],
+        **options: Unpack[_RankKeywords],
     ) -> None: ...
 
     @overload
@@ -138,7 +138,7 @@ class Loader(Generic[Batch]):
         *,
         collate_fn: Callable[[list[Any]], Batch] | None,
         as_tuple: Sequence[str] | None = None,
-        **options: Unpack[_Keywords],
+        **options: Unpack[_RankKeywords],
     ) -> None: ...
 
     def __init__(

@@ -9,7 +9,7 @@ from anyloader._core.errors import PipelineError
 from anyloader._loader.read_ahead import StepRows
 from anyloader._loader.work import BatchWork
 from anyloader._workers.local import LocalLauncher
-from anyloader._workers.pool import Pool, Window
+from anyloader._workers.pool import Lookahead, Pool
 from anyloader.sampler._batching import Rows
 from anyloader.sampler._plan import Cursor
 
@@ -34,7 +34,7 @@ class SecondOpinion:
         indices = self._work.sampler.plan(*at).indices[rows].reshape(len(rows), -1)
         suspects = np.asarray(rows)[np.isin(indices, [each.sample for each in new]).any(axis=1)]
         if not (self._pool and self._pool.is_open):
-            self._pool = Pool(self._work, LocalLauncher(1), Window(1, 0, 0), self._timeout)
+            self._pool = Pool(self._work, LocalLauncher(1), Lookahead(1, 0, 0), self._timeout)
         task = StepRows(at, suspects if len(suspects) else rows), ()
         number = next(self._numbers)
         try:

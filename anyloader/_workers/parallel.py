@@ -10,7 +10,7 @@ import numpy as np
 
 from anyloader._workers.launching import do_without_workers, launcher_for
 from anyloader._workers.options import RayWorkers, Workers, count_of, one_of
-from anyloader._workers.pool import Pool, Window
+from anyloader._workers.pool import Lookahead, Pool
 from anyloader._workers.snapshot import Unsendable
 from anyloader._workers.work import Turn, Work
 
@@ -80,7 +80,7 @@ def parallel_map(
     tasks, pool = chain(first, tasks), None
     if first and (chosen := count_of(None) if workers is None else workers):
         try:
-            pool = Pool(work, launcher_for(chosen), Window.within(None), timeout=0)
+            pool = Pool(work, launcher_for(chosen), Lookahead.within(None), timeout=0)
         except Unsendable as error:
             do_without_workers(error, workers is not None)
     if pool is None:

@@ -194,7 +194,7 @@ def load(memory: np.ndarray, extents: Extents, copy: bool = False) -> Any:
     return pickle.loads(pickled.data, buffers=[each.copy() if copy else each for each in buffers])
 
 
-class _Hashing:
+class _HashOnlyFile:
     """A file that keeps only the hash of what is written to it."""
 
     def __init__(self) -> None:
@@ -211,7 +211,7 @@ def pickle_digest(
 
     Contiguous arrays are hashed where they lie, so this needs next to no memory.
     """
-    stream = _Hashing()
+    stream = _HashOnlyFile()
     pickler = kind(stream, protocol=5, buffer_callback=stream.write)
     pickler.dump(value)
     for array in pickler.mapped:

@@ -48,7 +48,7 @@ logger = logging.getLogger("anyloader")
 Locate = Callable[[Any], tuple[Any, Any, Any] | None]
 
 
-class Window(NamedTuple):
+class Lookahead(NamedTuple):
     """How far a pool works ahead."""
 
     per_worker: int  # Tasks.
@@ -100,7 +100,7 @@ class Pool:
         Unsendable: The work cannot be pickled.
     """
 
-    def __init__(self, work: Work, launcher: Launcher, window: Window, timeout: float) -> None:
+    def __init__(self, work: Work, launcher: Launcher, window: Lookahead, timeout: float) -> None:
         self._work, self._launcher, self._limits, self._timeout = work, launcher, window, timeout
         self._largest = self._issued = self._reserved = self._expected = 0
         self._window: deque[_Ticket] = deque()
@@ -271,7 +271,7 @@ class Pool:
     def _wait_for_first(self, at: Any, locate: Locate) -> _Ticket:
         """Take the ticket of the task at `at` out of the window, once it is done."""
         self._collect(0)
-        watch, running = _Watch(self._timeout), self.running
+        watch, running = _StallTimer(self._timeout), self.running
         while not self._window or self._window[0].done is None:
             if not self._window and self.running:
                 self._slots.collect()
@@ -366,7 +366,7 @@ class Pool:
         return Result(value, None if copy else memory, slot.worker.place)
 
 
-class _Watch:
+class _StallTimer:
     """Times how long the worker that the trainer waits for has stayed on one sample."""
 
     def __init__(self, timeout: float) -> None:

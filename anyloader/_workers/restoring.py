@@ -27,7 +27,7 @@ _ABSENT = object()
 logger = logging.getLogger("anyloader")
 
 
-class Setting(NamedTuple):
+class TrainerValue(NamedTuple):
     """A variable of the trainer, whose value lies pickled in a shared file."""
 
     route: Route
@@ -42,7 +42,7 @@ class _Replaced:
     """A variable of this worker that now has the trainer's value."""
 
     module: str
-    setting: Setting
+    setting: TrainerValue
     own: Any  # The value that it had.
     digest: Any  # Of its value before the import that is under way.
 
@@ -51,10 +51,10 @@ class Restorer:
     """An import hook. It imports no module for the sake of its settings alone."""
 
     def __init__(self) -> None:
-        self._settings: Mapping[str, Sequence[Setting]] = {}
+        self._settings: Mapping[str, Sequence[TrainerValue]] = {}
         self._flags: Flags = {}
         self._importing: list[str] = []
-        self._waiting: list[tuple[str, Setting]] = []
+        self._waiting: list[tuple[str, TrainerValue]] = []
         self._loaded: dict[int, tuple[Any, Any, Any]] = {}  # A value, its digest, what it replaced.
         self._replaced: dict[tuple[str, Route], _Replaced] = {}
         sys.meta_path.insert(0, self)
@@ -62,7 +62,7 @@ class Restorer:
     def use(
         self,
         memory: np.ndarray,
-        settings: Mapping[str, Sequence[Setting]],
+        settings: Mapping[str, Sequence[TrainerValue]],
         flags: Flags,
     ) -> None:
         """Apply these settings to the modules that are imported, now and from now on."""
@@ -142,7 +142,7 @@ class Restorer:
     def _is_imported(self, module: str) -> bool:
         return module in sys.modules and module not in self._importing
 
-    def _set(self, module: str, setting: Setting) -> None:
+    def _set(self, module: str, setting: TrainerValue) -> None:
         route, identity = setting.route, setting.identity
         if _read(module, route[:-1]) is _ABSENT:  # Only the trainer has this class or function.
             return

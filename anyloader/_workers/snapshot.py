@@ -17,7 +17,7 @@ from anyloader._storage.schemes import StoreSettings
 from anyloader._workers import machine, pickling, settings
 from anyloader._workers.memory import Arena
 from anyloader._workers.pickling import Extents, PipelinePickler, PortablePickler, pickle_digest
-from anyloader._workers.restoring import Restorer, Setting
+from anyloader._workers.restoring import Restorer, TrainerValue
 from anyloader._workers.work import Work
 
 # The pool is the parallelism, and accelerators are the trainer's.
@@ -55,7 +55,7 @@ class Process(NamedTuple):
     stores: StoreSettings = StoreSettings()  # Unpickling applies them.
 
 
-class _File:
+class _SharedPickles:
     """A shared file with pickles in it, and the digest of what they were made from."""
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ class Snapshot:
     def __init__(self, work: Work, is_remote: bool) -> None:
         self.work, self._is_remote = work, is_remote
         self.modules: frozenset[str] = frozenset()  # Those that the work's code comes from.
-        self._work_file, self._settings_file = _File(), _File()
+        self._work_file, self._settings_file = _SharedPickles(), _SharedPickles()
 
     @property
     def message(self) -> tuple[Load, list[int]]:
@@ -192,12 +192,12 @@ def _this_process(is_remote: bool) -> Process:
 def _dump(
     process: Process, found: Sequence[settings.Variable], arena: Arena, kind: type[PipelinePickler]
 ) -> Extents:
-    modules: defaultdict[str, list[Setting]] = defaultdict(list)
+    modules: defaultdict[str, list[TrainerValue]] = defaultdict(list)
     written: dict[int, Extents] = {}
     for module, route, value, digest, needs in found:
         if id(value) not in written:
             written[id(value)] = pickling.dump(value, arena, kind)
-        modules[module].append(Setting(route, digest, needs, id(value), written[id(value)]))
+        modules[module].append(TrainerValue(route, digest, needs, id(value), written[id(value)]))
     # A flag's value may be of a class that the worker can import only with the search path.
     flags = pickling.dump(process.flags, arena)
     return pickling.dump((process._replace(flags={}), flags, dict(modules)), arena)
