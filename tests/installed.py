@@ -45,13 +45,13 @@ def photos():
     )
 
 
-def main_job(loader_class):
+def main_job(loader_class, workers=1):
+    with loader_class(photos(), batch_size=4, shuffle=True, workers=workers) as loader:
+        check_batches(loader)
+
+
+def check_batches(batches):
     digest = hashlib.sha256()
-    with loader_class(photos(), batch_size=4, shuffle=True, num_workers=1) as loader:
-        check_batches(loader, digest)
-
-
-def check_batches(batches, digest):
     for batch in batches:
         assert batch["image"].shape == (4, 3, 32, 32)
         digest.update(np.asarray(batch["image"]).tobytes())
@@ -149,7 +149,7 @@ def try_accelerate():
     from anyloader.adapters.torch import DataLoader
 
     loader = Accelerator(cpu=True).prepare(DataLoader(photos(), 4, shuffle=True, num_workers=0))
-    check_batches(loader, hashlib.sha256())
+    check_batches(loader)
 
 
 def try_transformers():
@@ -253,6 +253,18 @@ def try_remote():
     assert np.array_equal(remote[5]["image"], packed[5]["image"])
 
 
+def try_ray():
+    """The loader starts a cluster of its own. These settings keep Ray on loopback."""
+    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+    main_job(al.Loader, al.RayWorkers(1, address="local"))
+
+
+def try_all():
+    for name, feature in FEATURES.items():
+        if name not in ("all", "accelerate", "transformers"):
+            feature()
+
+
 FEATURES = {name[4:]: value for name, value in globals().copy().items() if name.startswith("try_")}
 
 
@@ -261,8 +273,7 @@ def main(extra):
     os.environ.update(ANYLOADER_CACHE=str(Path("cache").resolve()), HF_HUB_OFFLINE="1")
     write_photos()
     main_job(al.Loader)
-    for name in FEATURES if extra == "all" else [extra]:
-        FEATURES[name]()
+    FEATURES[extra]()
 
 
 if __name__ == "__main__":
