@@ -1,1 +1,1 @@
-"""Programs that the distributed tests launch, and the parts of them that they run alone too."""
+"""Tests of the whole-dataset jobs. Also the programs that the distributed tests launch."""
