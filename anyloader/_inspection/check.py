@@ -24,7 +24,7 @@ _LABELS = ("label", "labels")
 _CAPTIONS = ("text", "caption", "captions")
 _PICTURES = ("image", "video")
 
-# For a run of samples: the bad ones, and how often each ((field, measure), value) is in the rest.
+# For a run of samples: the bad ones, and how often each ((field, quantity), value) is in the rest.
 _Findings = tuple[list[dict[str, Any]], Counter[tuple[tuple[str, str], Any]]]
 
 
@@ -41,11 +41,11 @@ class Report:
 
     def as_dict(self) -> dict[str, Any]:
         fields: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-        for (name, measure), counts in self.counts.items():
-            if measure == "classes":
-                fields[name][measure] = self._balance(counts)
+        for (name, quantity), counts in self.counts.items():
+            if quantity == "classes":
+                fields[name][quantity] = self._balance(counts)
             else:
-                fields[name][measure] = dict(counts) if measure == "types" else _spread(counts)
+                fields[name][quantity] = dict(counts) if quantity == "types" else _spread(counts)
         good = self.samples - len(self.bad)
         return {"samples": self.samples, "good": good, "bad": self.bad, "fields": dict(fields)}
 
@@ -76,13 +76,13 @@ def check(data: Dataset, workers: Workers | None = None) -> Report:
     with Job(_Checking(data), "Checking") as job:
         for _, (bad, facts) in job.results(workers):
             report.bad += bad
-            for (measure, value), count in facts.items():
-                report.counts[measure][value] += count
+            for (quantity, value), count in facts.items():
+                report.counts[quantity][value] += count
     return report
 
 
 class _Checking(RowWork[_Findings]):
-    fewest_rows = 32
+    fewest_rows, timeout = 32, 600
 
     def __init__(self, data: Dataset) -> None:
         self._data = data
@@ -168,7 +168,7 @@ def _finish(sample: Sample) -> None:
 
 
 def _facts(sample: Sample) -> Iterator[tuple[tuple[str, str], Any]]:
-    """Each (field, measure) of a stored sample, with its value."""
+    """Each (field, quantity) of a stored sample, with its value."""
     for name, value in sample.items():
         is_array = isinstance(value, np.ndarray)
         is_picture = isinstance(value, Pixels) or (

@@ -1,6 +1,7 @@
 """A job: one function over all the rows of something, in parallel, and resumed after a failure."""
 
 import logging
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -10,8 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
-from anyloader._jobs.keys import UnkeyableError, installation, key_of
-from anyloader._jobs.saved_runs import Run, SavedRuns, is_current, record_of
+from anyloader._jobs.keys import UnkeyableError, key_of
+from anyloader._jobs.saved_runs import FinishedRun, SavedRuns, is_current, record_of
 from anyloader._storage.watching import watching
 from anyloader._workers.options import Workers, count_of, one_of, with_count
 from anyloader._workers.parallel import parallel_map
@@ -55,9 +56,10 @@ class RowWork(ABC, Generic[_T]):
     Attributes:
         fewest_rows: The length of the shortest run that is worth making.
         version: The user's name for the state of all that a key cannot cover, if there is one.
+        timeout: The seconds that a worker may spend between two heartbeats. 0 is no limit.
     """
 
-    fewest_rows = 1
+    fewest_rows, timeout = 1, 0
     version: str | None = None
 
     @abstractmethod
@@ -83,11 +85,11 @@ class RowWork(ABC, Generic[_T]):
 
 class _RunTask(NamedTuple):
     rows: range
-    saved: Run | None = None
+    saved: FinishedRun | None = None
 
 
-class _FinishedRun(NamedTuple):
-    run: Run
+class _RunOutcome(NamedTuple):
+    run: FinishedRun
     seconds: float | None  # None if the saved run was still good.
 
 
@@ -96,11 +98,11 @@ class _Runner:
     work: RowWork[Any]
     is_saved: bool
 
-    def __call__(self, task: _RunTask, heartbeat: Heartbeat) -> _FinishedRun:
+    def __call__(self, task: _RunTask, heartbeat: Heartbeat) -> _RunOutcome:
         (rows, saved), started = task, time.perf_counter()
         if saved and is_current(saved.files or b""):
             result = self.work.retry_bad(rows, saved.result, heartbeat)
-            return _FinishedRun(saved._replace(result=result), None)
+            return _RunOutcome(saved._replace(result=result), None)
         record = None
         if self.is_saved:
             with watching() as files:
@@ -108,8 +110,8 @@ class _Runner:
             record = record_of(files)
         else:
             result = self.work.do(rows, heartbeat)
-        return _FinishedRun(
-            Run(rows.start, rows.stop, result, record), time.perf_counter() - started
+        return _RunOutcome(
+            FinishedRun(rows.start, rows.stop, result, record), time.perf_counter() - started
         )
 
 
@@ -155,7 +157,7 @@ class Job(Generic[_T]):
                     yield range(run.start, run.stop), run.result
                     bar.update(run.stop - run.start)
 
-    def keep(self, run: Run) -> None:
+    def keep(self, run: FinishedRun) -> None:
         """Save a result that was found along the way of other work, for a later `results`."""
         if self._saved:
             self._saved.add(run)
@@ -172,9 +174,10 @@ class Job(Generic[_T]):
         return SavedRuns(self._key)
 
     def _make_key(self) -> str:
-        work = self._work
+        work, pillow = self._work, sys.modules.get("PIL.ImageFile")
+        settings = sys.version, bool(pillow and pillow.LOAD_TRUNCATED_IMAGES)
         most_bytes = _KEY_BYTES + _KEY_BYTES_FOR_A_ROW * len(work)
-        inputs = type(work), work.inputs(), work.version, installation()
+        inputs = type(work), work.inputs(), work.version, settings
         return key_of(inputs, most_bytes, is_vouched_for=work.version is not None)
 
     def _trial(self, start: int, stop: int) -> Iterator[tuple[range, _T]]:
@@ -192,7 +195,7 @@ class Job(Generic[_T]):
 
     def _in_workers(
         self, workers: Workers | None, start: int, stop: int
-    ) -> Generator[Run, None, None]:
+    ) -> Generator[FinishedRun, None, None]:
         if start == stop:
             return
         count = min(count_of(workers), -(-(stop - start) // self._work.fewest_rows))
@@ -205,7 +208,9 @@ class Job(Generic[_T]):
                 entries.append(entry)
                 yield task
 
-        with closing(parallel_map(runner, tasks(), workers, describe=self._work.describe)) as dones:
+        describe, timeout = self._work.describe, self._work.timeout
+        dones = parallel_map(runner, tasks(), workers, describe=describe, timeout=timeout)
+        with closing(dones):
             for done in dones:
                 self._note_pace(done)
                 if workers == 0:
@@ -240,7 +245,7 @@ class Job(Generic[_T]):
             length = min(length, max(left // (2 * count), length // 8))
         return max(min(length, 4 * self._longest), self._work.fewest_rows)
 
-    def _note_pace(self, done: _FinishedRun) -> None:
+    def _note_pace(self, done: _RunOutcome) -> None:
         if done.seconds is not None:
             rows = done.run.stop - done.run.start
             self._seconds_a_row, self._longest = done.seconds / rows, max(self._longest, rows)

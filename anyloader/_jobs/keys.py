@@ -10,9 +10,7 @@ import dis
 import pickle
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache, cached_property, lru_cache
-from importlib.util import find_spec
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -41,9 +39,9 @@ _PURE = frozenset(
     posixpath.splitext""".split()  # noqa: SIM905
 )
 _REACHING_OUT = frozenset(
-    """DataSource __builtins__ __globals__ __import__ eval exec fromfile fromregex genfromtxt
-    globals input load load_library load_path loadtxt memmap now open open_memmap today truetype
-    utcnow""".split()  # noqa: SIM905
+    """DataSource MemoryMappedFile OSFile __builtins__ __globals__ __import__ eval exec fromfile
+    fromregex genfromtxt globals input load load_library load_path loadtxt memmap memory_map now
+    open open_memmap today truetype utcnow""".split()  # noqa: SIM905
 )
 # What Python and `dataclasses` add to a class. It follows from the rest.
 _ADDED_TO_CLASSES = frozenset(
@@ -52,15 +50,6 @@ _ADDED_TO_CLASSES = frozenset(
 )
 _WALKED = PLAIN_TYPES | {list, tuple, dict, bytearray, complex}  # The pickler takes these apart.
 _CACHED_FUNCTION = type(lru_cache(len))
-_DECIDING_PACKAGES = (
-    "anyloader",
-    "PIL",
-    "av",
-    "numpy",
-    "sentencepiece",
-    "simplejpeg",
-    "tokenizers",
-)
 
 
 class UnkeyableError(Exception):
@@ -88,17 +77,6 @@ def key_of(inputs: object, most_bytes: int, is_vouched_for: bool = False) -> str
     except Exception as error:  # Objects refuse pickling with errors of every kind.
         raise UnkeyableError(f"a part of it cannot be pickled ({error!r:.100})") from error
     return state.hexdigest()
-
-
-def installation() -> list[object]:
-    """Values that change when Python, anyloader or a decoder is installed anew or set otherwise."""
-    pillow = sys.modules.get("PIL.ImageFile")
-    found: list[object] = [sys.version, bool(pillow and pillow.LOAD_TRUNCATED_IMAGES)]
-    for package in _DECIDING_PACKAGES:
-        with suppress(ValueError, OSError):  # Reading their versions would take 100 times as long.
-            spec = find_spec(package)
-            found.append(spec and spec.origin and tuple(local.stamp(spec.origin)))
-    return found
 
 
 class _KeyPickler(pickle.Pickler):

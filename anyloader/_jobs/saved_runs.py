@@ -1,7 +1,8 @@
 """The finished runs of rows of an unfinished job, kept in the disk cache.
 
-A job has a folder there, named by its key. Each entry in it is a pickled list of consecutive runs,
-and is named by the first row. The cache's checksums find damage, and its one budget covers them.
+A job has a folder there, named by its key. Each entry in it is a pickle of the software's versions
+and a list of consecutive runs, and is named by the first row. The cache's checksums find damage,
+and its one budget covers the entries.
 """
 
 import io
@@ -11,6 +12,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
@@ -22,11 +24,14 @@ from anyloader._storage import local
 from anyloader._storage.disk_cache import disk_cache
 from anyloader._storage.locations import reveal
 from anyloader._storage.watching import FilesRead, Version
+from anyloader._workers.ray.bootstrap import installed
 
 _FOLDER = "runs1"  # It ends in the version of the format.
 # Runs are written this often, so that a job that is killed loses about this much.
 _SECONDS_BETWEEN_WRITES = 1.0
 _HASH_BYTES = 16
+# Finding the versions takes 20 ms, which a short job would notice if they were part of its key.
+_software = cache(installed)
 # All that an entry may name, so that reading one cannot run code.
 _ALLOWED = {
     "anyloader._core.trees": {"Record"},
@@ -38,7 +43,7 @@ _ALLOWED = {
 }
 
 
-class Run(NamedTuple):
+class FinishedRun(NamedTuple):
     """The result for the rows from `start` up to `stop`."""
 
     start: int
@@ -91,21 +96,23 @@ class SavedRuns:
 
     def __init__(self, key: str) -> None:
         self._cache, self._folder = disk_cache(), f"{_FOLDER}/{key}"
-        self._waiting: list[Run] = []
+        self._waiting: list[FinishedRun] = []
         self._is_new = False  # Whether any waiting run is not on the disk as it is.
         self._entry: str | None = None  # The one that the waiting runs were read from.
         self._written_at = time.monotonic()
 
-    def __iter__(self) -> Iterator[tuple[str, Run]]:
+    def __iter__(self) -> Iterator[tuple[str, FinishedRun]]:
         """Each run and the name of its entry, mostly in order. Entries are read one at a time."""
         for name in sorted(self._cache.names(self._folder)):
-            runs = []
-            with suppress(Exception):  # It is missing or damaged.
+            try:
                 content = self._cache.read(f"{self._folder}/{name}") or b""
-                runs = [Run(*each) for each in _RunUnpickler(io.BytesIO(content)).load()]
-            yield from ((name, run) for run in runs)
+                software, runs = _EntryUnpickler(io.BytesIO(content)).load()
+            except (EOFError, pickle.PickleError):  # It is missing, damaged or not one of ours.
+                continue
+            if software == _software():
+                yield from ((name, FinishedRun(*run)) for run in runs)
 
-    def add(self, run: Run, entry: str | None = None, is_new: bool = True) -> None:
+    def add(self, run: FinishedRun, entry: str | None = None, is_new: bool = True) -> None:
         """Keep the next run. One that takes the place of a saved one names that one's `entry`."""
         if entry != self._entry:
             self.flush()
@@ -121,7 +128,7 @@ class SavedRuns:
         self._written_at = time.monotonic()
         if runs and is_new:
             with suppress(pickle.PicklingError):  # A result holds an object of another kind.
-                _RunPickler(content := io.BytesIO(), 5).dump([*map(tuple, runs)])
+                _EntryPickler(content := io.BytesIO(), 5).dump((_software(), [*map(tuple, runs)]))
                 name = self._entry or f"{runs[0].start:015}"
                 self._cache.write(f"{self._folder}/{name}", content.getvalue())
 
@@ -136,14 +143,14 @@ def _check_allowed(module: str, name: str) -> None:
         raise pickle.PicklingError(f"{module}.{name} has no place in a saved run.")
 
 
-class _RunPickler(pickle.Pickler):
+class _EntryPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | FunctionType | BuiltinFunctionType):
             _check_allowed(value.__module__ or "", value.__name__)
         return NotImplemented
 
 
-class _RunUnpickler(pickle.Unpickler):
+class _EntryUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         _check_allowed(module, name)
         return super().find_class(module, name)

@@ -23,7 +23,7 @@ TITLE = "Comparing"
 
 
 @dataclass(frozen=True)
-class Hashing(RowWork[list[bytes]]):
+class SampleHashing(RowWork[list[bytes]]):
     """Hashes samples as packing does, without recoding them."""
 
     samples: Samples

@@ -18,7 +18,7 @@ from anyloader._core.errors import BadSampleError, PipelineError, check_integer
 from anyloader._dataset.dataset import Dataset
 from anyloader._dataset.wrap import Indexable, wrap
 from anyloader._jobs.job import IfWorthIt, Job
-from anyloader._jobs.saved_runs import Run
+from anyloader._jobs.saved_runs import FinishedRun
 from anyloader._packing import comparing
 from anyloader._packing.chunks import Chunks
 from anyloader._packing.indexing import PlainScan, Scanning, as_plain, scans, write_portable
@@ -121,7 +121,7 @@ def write_pack(
         category_ids=_agreed([each.category_ids for each in sources]),
     )
     _read_or_claim(folder, wanted)  # A refusal should not have to wait for a cluster to start.
-    hashing = Job(comparing.Hashing(samples), comparing.TITLE, progress=progress)
+    hashing = Job(comparing.SampleHashing(samples), comparing.TITLE, progress=progress)
     try:
         with keep_cluster(workers), hashing:
             _Packer(samples, wanted, shard_bytes, workers, progress, hashing).bring_up_to_date(
@@ -209,8 +209,10 @@ class _Packer:
             for number, (rows, shard) in enumerate(shards, len(manifest.shards)):
                 if rows.stop < len(self.samples):  # A resumed run then need not read it again.
                     hashes = shard.contents.hashes
-                    self.hashing.keep(Run(rows.start, rows.stop, hashes, shard.sources))
-                    scanning.keep(Run(number, number + 1, [as_plain(shard.scan)], shard.itself))
+                    self.hashing.keep(FinishedRun(rows.start, rows.stop, hashes, shard.sources))
+                    scanning.keep(
+                        FinishedRun(number, number + 1, [as_plain(shard.scan)], shard.itself)
+                    )
                 yield entry(number, shard.scan)
         if not manifest.samples:
             raise BadSampleError(f"No sample could be packed. {manifest.skipped[0]['reason']}")

@@ -204,6 +204,7 @@ class S3(Store):
         options = {"retries": {"total_max_attempts": 1}, "max_pool_connections": CONNECTIONS}
         super().__init__(scheme, config_kwargs=options)
         self.fs.retries = 1
+        self.fs.max_concurrency = 3  # An upload holds this many parts of 50 MB in memory.
 
     async def stamp(self, location: str) -> Stamp:
         try:

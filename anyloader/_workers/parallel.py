@@ -62,6 +62,7 @@ def parallel_map(
     workers: Workers | None = None,
     *,
     describe: Callable[[int], str] | None = None,
+    timeout: float = 0,
 ) -> Generator[_Result, None, None]:
     """`function` of each task, in order. The workers end when the generator ends or is closed.
 
@@ -74,13 +75,14 @@ def parallel_map(
         describe: Puts a sample's index into words. With it, the call is `function(task,
             heartbeat)`. `heartbeat(index)` says which sample comes next, and raises a
             `BadSampleError` if that sample keeps killing workers.
+        timeout: The seconds that a worker may spend between two heartbeats. 0 is no limit.
     """
     workers, work, tasks = one_of(workers, None), _Calls(function, describe), iter(tasks)
     first = list(islice(tasks, 1))
     tasks, pool = chain(first, tasks), None
     if first and (chosen := count_of(None) if workers is None else workers):
         try:
-            pool = Pool(work, launcher_for(chosen), Lookahead.within(None), timeout=0)
+            pool = Pool(work, launcher_for(chosen), Lookahead.within(None), timeout)
         except Unsendable as error:
             do_without_workers(error, workers is not None)
     if pool is None:

@@ -19,6 +19,7 @@ from anyloader._packing import indexing
 from anyloader._storage.disk_cache import disk_cache
 from tests.helpers import encode, numbers, picture, start_script
 from tests.packing.helpers import files
+from tests.servers import serve
 from tests.tars import write_shards
 
 SIZE, FAILING = 100, 90
@@ -149,6 +150,21 @@ def test_a_check_reports_the_files_as_they_are_now(photos, tmp_path):
     assert [each["index"] for each in check(al.table(table, photos), 0).bad] == [41, 50]
 
 
+def test_remote_files_are_checked_again_and_no_secret_is_saved(photos):
+    (table := photos / "rows.csv").write_text(
+        "image\n" + "".join(f"{n:03}.png\n" for n in range(SIZE))
+    )
+    os.utime(table, (1e9, 1e9))
+    with serve(photos) as server:
+        data = al.table(table, server.url.replace("//", "//me:secret@"))
+        with loads(FAILING):
+            check(data, 0)
+        (photos / "042.png").write_bytes(b"damaged")
+        assert not any(b"secret" in path.read_bytes() for path in saved())
+        with loads() as loaded:
+            assert [each["index"] for each in check(data, 0).bad] == [42] and 10 not in loaded
+
+
 def test_a_file_that_was_only_just_written_is_read_again(photos):
     (photos / "042.png").touch()
     with loads(FAILING):
@@ -210,6 +226,15 @@ def test_saved_runs_that_are_damaged_lost_or_foreign_are_done_again(photos, monk
     assert {int(each.name) for each in (first, damaged, foreign)} <= loaded
     assert int(entries[5].name) not in loaded and not (photos / "made").exists()
     assert counter.read_bytes() < before  # Their room in the cache's budget is free again.
+
+
+def test_runs_of_another_version_are_not_used(photos, monkeypatch):
+    with loads(FAILING):
+        JOBS["check"](al.image_folder(photos))
+    monkeypatch.setattr("anyloader._jobs.saved_runs._software", lambda: {"pillow": "99"})
+    with loads() as loaded:
+        JOBS["check"](al.image_folder(photos))
+    assert len(loaded) == SIZE
 
 
 def test_a_killed_job_is_resumed_by_another_process(tmp_path):

@@ -127,11 +127,10 @@ def test_column_filter_and_measuring(ray_cluster, folder, places, monkeypatch):
         assert places and all(places)
         return found
 
-    def steps(**options):
-        order = al.PackedSequences(100, sizes=options.pop("sizes", None))
-        return al.Loader(data, 2, order=order, **options).batch_at(3)["index"].tolist()
+    def steps(workers, sizes=None):
+        return len(al.Loader(data, 1, order=al.PackedSequences(125, sizes=sizes), workers=workers))
 
     assert on_ray(lambda workers: counted.column("length", workers=workers)).tolist() == lengths
     tall = on_ray(lambda workers: counted.filter(lambda s: s["length"] > 75, workers=workers))
     assert tall.source.rows.tolist() == [n for n in range(42) if lengths[n] > 75]
-    assert on_ray(lambda workers: steps(workers=workers)) == steps(workers=0, sizes=lengths)
+    assert on_ray(steps) == steps(0, lengths)
