@@ -23,7 +23,8 @@ from anyloader._storage.mapping import MappedFile, remove_unless_mapped
 
 _LIMIT_VARIABLES = ("ANYLOADER_CACHE_SIZE", "ANYLOADER_REMOTE_CACHE")
 _DEFAULT_LIMIT = 100 << 30
-_KEPT = 0.85  # Making room lists every entry, so it frees this much less than the limit at once.
+# Making room is slow, since it lists every entry. So it goes down to this share of the limit.
+_KEPT = 0.85
 _FREE_SHARE = 0.1  # Of the disk, which a cache with no limit leaves free.
 _REST_SECONDS = 60  # After a fault of the disk, before the next attempt to write.
 _CHUNK = 1 << 15  # The bytes that one checksum covers.
@@ -206,7 +207,7 @@ class DiskCache:
         if added <= self._prepaid:
             self._prepaid -= added
             return
-        if self._evicts and self.limit:  # What is counted in vain is forgotten when room is made.
+        if self._evicts and self.limit:  # Making room corrects the count of what was never used.
             self._prepaid = min(_PREPAID_BYTES, self.limit // _PREPAID_SHARE)
             added += self._prepaid
         descriptor = os.open(f"{self.root}/{_COUNTER}", os.O_RDWR | os.O_CREAT, 0o666)
@@ -247,6 +248,7 @@ class DiskCache:
         return used
 
     def _rest(self, error: OSError) -> None:
+        """Stop writing for a while after a fault of the disk, and warn the first time."""
         before, self._rests_until = self._rests_until, time.time() + _REST_SECONDS
         if not before:
             advice = " Set ANYLOADER_CACHE to a disk with room, or lower ANYLOADER_CACHE_SIZE."
@@ -260,7 +262,7 @@ class DiskCache:
 
 
 def _checksums(name: str, length: int, data: memoryview) -> bytes:
-    """They also cover the entry's name and length, so that another entry's bytes do not pass."""
+    """A checksum for each chunk. Its seed makes sure that another entry's bytes do not pass."""
     checksum = partial(xxh3_64_digest, seed=xxh3_64_intdigest(name.encode(), length))
     return b"".join([checksum(data[at : at + _CHUNK]) for at in range(0, len(data) or 1, _CHUNK)])
 

@@ -21,7 +21,8 @@ from anyloader._storage.schemes import store_of
 from anyloader._storage.stores import Accepts, Store, WholeFileOnly, check_length, wait
 from anyloader._storage.threads import Threads
 
-BLOCK = 1 << 21  # Half of this costs a tenth more CPU, and twice wastes more at a run's ends.
+# Blocks of half this size cost a tenth more CPU. Larger ones waste more at the ends of a run.
+BLOCK = 1 << 21
 # Data that fills no more than this share of the cache is all kept, however it is read.
 _FITS = 0.8
 # A range this close after the one before shows that a file is being read through.
@@ -219,7 +220,7 @@ def prefetch(ranges: Sequence[Range], total_bytes: int) -> None:
         in_blocks = _in_runs(ranges) if keeps else repeat(False)
     scattered = []
     for (location, offset, size, version), wants_blocks in zip(ranges, in_blocks, strict=False):
-        if not isinstance(version, Stamp):  # Asking for one could wait out a whole outage.
+        if not isinstance(version, Stamp):  # Its blocks have no name yet.
             continue
         file = file_at(location, version)
         names = {n: file.block_name(n) for n in _blocks(offset, min(size, file.size - offset))}
@@ -248,7 +249,7 @@ def _is_near(before: Range, after: Range) -> bool:
 
 
 def _keep(file: RemoteFile, number: int) -> None:
-    """An error is left for the read to meet again, when its sample is due."""
+    """Download a block into the cache. If that fails, the read meets the error again."""
     cache, name = disk_cache(), file.block_name(number)
     try:
         if cache.takes_more and cache.is_needed(name):

@@ -107,7 +107,9 @@ def _translate(location: str, error: Exception) -> Exception:
     if status == 404 or (not status and isinstance(error, FileNotFoundError)):
         return FileNotFoundError(f"{location} names no file.")
     code = next(filter(None, map(_code, chain)), "")
-    if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # So says gcsfs.
+    if isinstance(error, OSError) and str(error).startswith(
+        "Forbidden"
+    ):  # This is how gcsfs says it.
         status = 403
     refused = isinstance(error, PermissionError) or _NO_CREDENTIALS.search(f"{name} {code}")
     if status in (401, 403) or refused:

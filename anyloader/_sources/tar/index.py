@@ -128,7 +128,7 @@ def join_shards(shards: Iterable[tuple[str, Shard]], in_memory: float = math.inf
 
 
 def _one_shard(index: Index, number: int) -> Shard:
-    """What `join_shards` took in."""
+    """One shard's own index, as it was before `join_shards` joined it with the others."""
     arrays = index.arrays
     start, stop = arrays["starts"][number : number + 2].tolist()
     everything, members = arrays["samples"].view(SAMPLE), arrays["members"].view(MEMBER)

@@ -104,7 +104,7 @@ class Pack(TarShards, BuiltInSource):
         return {name: shard[offset : offset + size] for name, (offset, size, _) in rows}
 
     def identity(self) -> str:
-        """The source's, so that a run can move to the pack in mid-epoch."""
+        """That of the packed dataset, so that a run can move to the pack in mid-epoch."""
         skipped = [each["index"] for each in self.manifest.skipped]
         return f"pack:{digest(self.manifest.source, skipped)}" if skipped else self.manifest.source
 

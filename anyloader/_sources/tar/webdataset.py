@@ -89,9 +89,9 @@ class WebDataset(BuiltInSource):
     def _choose(self, fields: Sequence[str]) -> None:
         self._with_key = KEY in fields
         self.fields = [name for name in fields if name != KEY]
-        # For each layout, what to decode. None if it lacks a field.
         self._lists = [n for n in self.fields if n in LISTS and not any(n in h for h in self._held)]
         single = [name for name in self.fields if name not in self._lists]
+        # For each layout, what to decode, or None if it lacks a field.
         self._plans = [
             [_field(name, held[name], self._decoders) for name in single]
             + [_Field(n, e, None) for n in self._lists for e in listed_members(n, held.values())]
