@@ -355,6 +355,10 @@ class Dataset:
     ) -> dict[str, "Dataset"]:
         """Random parts that share no sample and cover the dataset: `split(train=0.8, val=0.2)`.
 
+        The parts depend on the whole dataset. After a file is added or removed they are drawn
+        anew, and samples that were trained on can land in "val". So while a model is in training,
+        leave bad files where they are and use `on_error`, or filter each part after the split.
+
         Args:
             seed: The same seed gives the same parts on any machine.
             by: A field, or a value for each sample, such as a patient's id. Samples with one

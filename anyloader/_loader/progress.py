@@ -215,7 +215,8 @@ def read_state(state: Mapping[str, Any], identity: Mapping[str, Any], sampler: S
     if differences:
         raise ValueError(
             f"This state was saved by another loader: {'; '.join(differences)}. Use the same "
-            "data and settings, or leave the state out and call set_epoch() to start an epoch."
+            "data and settings, or leave the state out and call set_epoch() to start an epoch. "
+            "If you use data.split, note that other data also gives other parts."
         )
     epoch, position, phase = (
         check_integer(f"The state's {name}", state.get(name))

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from anyloader._core.errors import needs_extra
+from anyloader._core.errors import is_samples_fault, needs_extra
 
 with needs_extra("transformers"):
     import torch
@@ -118,10 +118,10 @@ class TrainerMixin(_Base):
         return kept[name]
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        """The batches of `test_dataset`, in dataset order."""
+        """The batches of `test_dataset`, in dataset order. A bad sample is always an error."""
         if not isinstance(test_dataset, Dataset):
             return super().get_test_dataloader(test_dataset)
-        return self._evaluation(test_dataset, keeps_workers=False)
+        return self._evaluation(test_dataset, keeps_workers=False, needs_every_row=True)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Run the Trainer's own loop, gathering only the rows that are samples."""
@@ -138,8 +138,10 @@ class TrainerMixin(_Base):
     def _kept_evaluations(self) -> dict[str | None, "_Evaluation"]:
         return {}
 
-    def _evaluation(self, data: Dataset, keeps_workers: bool) -> "_Evaluation":
-        masks = data.defaults.get("on_error", "raise") != "raise"
+    def _evaluation(
+        self, data: Dataset, keeps_workers: bool, needs_every_row: bool = False
+    ) -> "_Evaluation":
+        masks = data.defaults.get("on_error", "raise") != "raise" and not needs_every_row
         loader, finish = self._loader_for(
             data,
             "evaluation",
@@ -154,7 +156,9 @@ class TrainerMixin(_Base):
         )
         alike = internals.Prepared(self.accelerator).alike()
         is_copy = self.accelerator.process_index % alike > 0
-        return _Evaluation(loader, finish, data, self.args.eval_batch_size, is_copy)
+        return _Evaluation(
+            loader, finish, data, self.args.eval_batch_size, is_copy, needs_every_row
+        )
 
     def _loader_for(
         self, data: Dataset, purpose: str, **options: Any
@@ -287,6 +291,7 @@ class _Evaluation:
     dataset: Dataset
     batch_size: int
     is_copy: bool  # Another process has the same rows, as under tensor parallelism.
+    needs_every_row: bool  # As predictions do, which are matched to samples by their place.
     _count: int = 0
 
     def __len__(self) -> int:
@@ -294,10 +299,18 @@ class _Evaluation:
 
     def __iter__(self) -> Iterator[Any]:
         self.loader.set_epoch(0)  # Random transforms draw the same in every evaluation.
-        for batch in self.loader:
-            inputs, count = self.finish(batch)
-            self._count = 0 if self.is_copy else count
-            yield inputs
+        try:
+            for batch in self.loader:
+                inputs, count = self.finish(batch)
+                self._count = 0 if self.is_copy else count
+                yield inputs
+        except Exception as error:
+            if self.needs_every_row and is_samples_fault(error):
+                error.add_note(
+                    "on_error does not apply to predict, whose rows would then no longer line up "
+                    "with the samples. Leave the sample out with data.subset or data.filter."
+                )
+            raise
 
     def gather(self, as_objects: bool, outputs: Any) -> Any:
         """The outputs of all processes for the samples of the latest step."""

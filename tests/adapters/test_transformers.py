@@ -201,12 +201,16 @@ def test_a_subclass_evaluates_several_datasets_batch_by_batch_without_bad_sample
     assert (first["eval_a_rows"], first["eval_b_rows"]) == (11, 11 + 6)
     assert made.evaluate()["eval_a_loss"] == first["eval_a_loss"]
     assert made.get_eval_dataloader("a") is made.get_eval_dataloader("a")
+    with pytest.raises(ZeroDivisionError, match="line up"):
+        made.predict(sets["b"])
 
 
 def test_what_cannot_work_says_what_to_write(tmp_path):
     masked = {"train_dataset": data(8).with_defaults(on_error="mask")}
     with pytest.raises(ValueError, match='on_error="replace"'):
         trained(tmp_path, given=masked)
+    with pytest.raises(ValueError, match=r"'photo'.*rename"):
+        trained(tmp_path, given={"train_dataset": data(8).rename(pixel_values="photo")})
     made = trainer(tmp_path)
     made.args.train_sampling_strategy = "group_by_length"
     with pytest.raises(ValueError, match="LengthBuckets"):

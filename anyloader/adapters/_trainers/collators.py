@@ -36,6 +36,11 @@ def rows_of_batch(keep_used: Callable[[list[Any]], Any], batch: Mapping[str, Any
     is_packed = batch["index"].ndim == 2
     fields = keep_used([_packed_inputs(batch) if is_packed else _own_fields(batch)])
     inputs = {n: v for n, v in fields.items() if not (isinstance(v, str) or is_flat_list(v))}
+    if inputs.keys() <= {"label", "label_ids", "labels"}:
+        raise ValueError(
+            f"The model's forward takes no input from among the fields {list(_own_fields(batch))}. "
+            'Give them its names, as in data.rename(image="pixel_values").'
+        )
     for name in ("label_ids", "label"):
         if isinstance(labels := inputs.get(name), torch.Tensor):
             # Several values in a `label` are the targets of several yes-or-no questions.
