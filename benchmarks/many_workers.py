@@ -57,7 +57,7 @@ def main() -> None:
         cpus = -(-count // max(options.ray, 1))
         cluster = ray_cluster.started(options.ray, cpus, object_store_memory=store)
         workers = al.RayWorkers(count, num_cpus=min(options.ray, 1), start_timeout=600)
-    with cluster, al.Loader(al.wrap(source), size, True, workers=workers) as loader:
+    with cluster, al.Loader(al.Dataset(source), size, True, workers=workers) as loader:
         batches = iter(loader)
         for _ in range(3 * count):
             next(batches)

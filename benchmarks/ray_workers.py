@@ -5,7 +5,6 @@ is sent between two nodes, and these cores pay for both ends of that.
 """
 
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -23,10 +22,20 @@ from benchmarks import harness, image_peers, images, video
 from benchmarks.video_clips import make_clips
 from tests import ray_cluster
 
+COLUMNS = (
+    "Samples/s",
+    "For each second of all CPU",
+    "Of the workers' machines",
+    "Trainer's ms for a batch",
+    "Of the training thread",
+)
+
 
 def ours(data: al.Dataset, batch_size: int, workers: Any) -> Iterator[int]:
-    with al.Loader(data, batch_size, True, drop_last=True, num_epochs=None, workers=workers) as all:
-        for batch in all:
+    with al.Loader(
+        data, batch_size, True, drop_last=True, num_epochs=None, workers=workers
+    ) as loader:
+        for batch in loader:
             yield len(batch["index"])
 
 
@@ -58,27 +67,31 @@ def ray_data(job: image_peers.Job, sends_bytes: bool) -> Iterator[int]:
         yield len(batch["label"])
 
 
-def cpu_seconds() -> float:
-    """Of this process and all that it has started, which includes the cluster."""
-    total, me = 0.0, psutil.Process()
-    for process in (me, *me.children(recursive=True)):
+def cpu_seconds() -> np.ndarray:
+    """Of the cluster with the trainer, of the workers' side, of the trainer, and of this thread."""
+    everything, workers = time.process_time(), 0.0
+    for child in psutil.Process().children():
         with suppress(psutil.Error):
-            total += sum(process.cpu_times()[:2])
-    return total
+            spent = sum(sum(e.cpu_times()[:2]) for e in (child, *child.children(recursive=True)))
+            everything += spent
+            workers += spent * ("-c" in child.cmdline())  # A local worker, or a node of workers.
+    return np.array([everything, workers, time.process_time(), time.thread_time()])
 
 
 def measure(stream: Iterable[int], seconds: float) -> tuple[float, ...]:
-    """Samples a second and for each second of CPU, and the trainer's milliseconds for a batch."""
+    """A value for each of `COLUMNS`."""
     batches = iter(stream)
     next(batches)
-    for duration in (max(seconds / 2, 2), seconds):  # The first is for the later workers' start.
-        counts, before = [], np.array([cpu_seconds(), time.process_time(), time.thread_time()])
+    for duration in (seconds, seconds):  # In the first, workers start and memory is faulted in.
+        counts, before = [], cpu_seconds()
         start = time.perf_counter()
         while (elapsed := time.perf_counter() - start) < duration:
             counts.append(next(batches))
-    own = time.process_time(), time.thread_time()
-    everything, *trainer = np.array([cpu_seconds(), *own]) - before
-    return sum(counts) / elapsed, sum(counts) / everything, *(1e3 * np.array(trainer) / len(counts))
+    all_cpu, workers_cpu, *trainer = cpu_seconds() - before
+    if workers_cpu < all_cpu / 10:  # They are on the head, so there is no such side.
+        workers_cpu = np.nan
+    rates = sum(counts) / np.array([elapsed, all_cpu, workers_cpu])
+    return *rates, *(1e3 * each / len(counts) for each in trainer)
 
 
 def compare(title: str, contenders: dict[str, Callable[[], Any]], options: Any) -> None:
@@ -90,15 +103,9 @@ def compare(title: str, contenders: dict[str, Callable[[], Any]], options: Any) 
     print(
         f"\n{title}\n{harness.machine()}, {options.workers} workers, median of {options.rounds}\n"
     )
-    print(
-        "| Workers | Samples/s | For each CPU second | Trainer's ms a batch | In its own thread |"
-    )
-    print("|---|---:|---:|---:|---:|")
+    print(f"| Workers | {' | '.join(COLUMNS)} |\n|---|{'---:|' * len(COLUMNS)}")
     for name, results in runs.items():
-        rate, per_core, process, thread = map(statistics.median, zip(*results, strict=True))
-        print(
-            f"| {name} | {rate:,.1f} | {per_core:,.1f} | {process:.2f} | {thread:.2f} |", flush=True
-        )
+        print(f"| {name} |", *(f"{each:,.1f} |" for each in np.median(results, 0)), flush=True)
 
 
 def main() -> None:
@@ -108,10 +115,11 @@ def main() -> None:
     parser.add_argument("--jobs", default="float32,uint8,video")
     options = parser.parse_args()
     count, size, folder = options.workers, options.batch_size, al.image_folder(options.folder)
-    kinds = {"local": count, "Ray": al.RayWorkers(count)}
+    on_head = al.RayWorkers(count, num_cpus=0, resources={"node:__internal_head__": 0.001})
+    kinds = {"local": count, "Ray, other nodes": al.RayWorkers(count), "Ray, same node": on_head}
     os.environ["RAY_DATA_DISABLE_PROGRESS_BARS"] = "1"
 
-    store = {"object_store_memory": max(count, 4) * 16 * size * 3 * 224 * 224}
+    store = {"object_store_memory": max(count, 4) * 10 * size * 3 * 224 * 224}
     with ray_cluster.started(2, -(-count // 2), **store), tempfile.TemporaryDirectory() as scratch:
         for name in options.jobs.split(","):
             if name == "video":

@@ -288,7 +288,7 @@ class Loader(Generic[Batch]):
         if pool := self._engine and self._engine.pool:
             workers = pool.running
         if pool and pool.is_short_of_memory:
-            hint = "Some workers are idle for lack of memory. Pass a larger prefetch_bytes."
+            hint = "The workers are short of memory. Pass a larger prefetch_bytes."
         elif isinstance(self.options.workers, RayWorkers):
             if workers < self.num_workers:
                 hint = f"The Ray cluster has room for {workers} of the {self.num_workers} workers."

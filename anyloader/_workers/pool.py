@@ -34,8 +34,9 @@ from anyloader._workers.work import NO_SAMPLE, Work
 _MAX_LENT = 10
 # The length of the window until one result has shown how large they are.
 _FIRST_WINDOW = 4
-# The default budget grows by up to this factor, until there are this many tasks for each worker.
-_MOST_GROWTH, _TASKS_TO_KEEP_BUSY = 4, 1.5
+# The default budget grows by up to this factor, if the workers need more.
+_MOST_GROWTH = 4
+_FEW_WORKERS = 4
 # A worker can be killed by chance, so only this many deaths in one place count as a cause.
 _DEATHS_PER_SAMPLE = 3
 _DEATHS_ELSEWHERE = 6
@@ -53,7 +54,7 @@ class Lookahead(NamedTuple):
 
     per_worker: int  # Tasks.
     budget: int  # The bytes that their results may take together.
-    largest_budget: int  # What the budget may grow to, if workers would be idle otherwise.
+    largest_budget: int  # What the budget may grow to, for the sake of many workers.
 
     @classmethod
     def within(cls, budget: int | None, per_worker: int | None = None, neighbours: int = 1) -> Self:
@@ -129,8 +130,8 @@ class Pool:
 
     @property
     def is_short_of_memory(self) -> bool:
-        """Whether the budget has room for fewer results than there are workers."""
-        return self._budget() < self._largest * self.running
+        """Whether the budget has room for fewer than two results of each worker."""
+        return self._budget() < 2 * self._largest * self.running
 
     def close(self) -> None:
         self._finalizer()
@@ -194,7 +195,7 @@ class Pool:
         return worker
 
     def _budget(self) -> int:
-        wanted = int(self.running * _TASKS_TO_KEEP_BUSY + 1) * self._largest
+        wanted = self.running * (self._limits.per_worker + 1) * self._largest
         return max(self._limits.budget, min(wanted, self._limits.largest_budget))
 
     def _fill(self, cursor: Any, locate: Locate) -> None:
@@ -202,7 +203,10 @@ class Pool:
         self._slots.collect()
         budget = self._budget()
         fitting = budget // self._largest if self._largest else _FIRST_WINDOW
-        length = min(self.running * self._limits.per_worker, fitting)
+        # A slot belongs to one worker, so each of many needs a spare for the time that the trainer
+        # holds its result. Otherwise most results would get new memory, which is slow to fault in.
+        spares = self.running if _FEW_WORKERS < self.running <= fitting // 2 else 0
+        length = min(fitting - spares, self.running * self._limits.per_worker)
         # Workers that are still to come will need their share of the budget.
         allowance = budget // max(min(len(self.workers) * self._limits.per_worker, fitting), 1)
         while len(self._window) < length:
