@@ -22,7 +22,7 @@ FRAMES, FPS = 300, 30
 def make_clips(photos: str, count: int, height: int, width: int) -> list[str]:
     """The paths of `count` clips, which are made only if the cache does not have them."""
     data = al.image_folder(photos)
-    folder = cache_dir() / "benchmarks" / f"clips-{digest(data.identity)}-{width}x{height}"
+    folder = cache_dir() / "benchmarks" / f"clips-{digest(data._reader.identity)}-{width}x{height}"
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / f"{number:03}.mp4" for number in range(count)]
     for number, path in enumerate(paths):
