@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
@@ -93,26 +93,46 @@ class _RunOutcome(NamedTuple):
     seconds: float | None  # None if the saved run was still good.
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Runner:
+    """Does one run, or finds that the saved one is still good.
+
+    Attributes:
+        is_saved: Whether results are to be saved, for which the files that they read are noted.
+        is_alone: Whether it gets every row. A user's function may then keep state, such as the ids
+            that it has seen, and would be wrong if a resumed job left rows out.
+    """
+
     work: RowWork[Any]
-    is_saved: bool
+    is_saved: bool = False
+    is_alone: bool = False
 
     def __call__(self, task: _RunTask, heartbeat: Heartbeat) -> _RunOutcome:
-        (rows, saved), started = task, time.perf_counter()
+        (rows, saved), work = task, self.work
         if saved and is_current(saved.files or b""):
-            result = self.work.retry_bad(rows, saved.result, heartbeat)
+            result = work.retry_bad(rows, saved.result, heartbeat)
             return _RunOutcome(saved._replace(result=result), None)
-        record = None
-        if self.is_saved:
-            with watching() as files:
-                result = self.work.do(rows, heartbeat)
-            record = record_of(files)
-        else:
-            result = self.work.do(rows, heartbeat)
-        return _RunOutcome(
-            FinishedRun(rows.start, rows.stop, result, record), time.perf_counter() - started
-        )
+        before = self.is_saved and self.is_alone and _key(work)
+        started = time.perf_counter()
+        with watching() if self.is_saved else nullcontext() as files:
+            result = work.do(rows, heartbeat)
+        seconds = time.perf_counter() - started
+        if before:  # The first run shows whether the work changes itself.
+            self.is_saved, self.is_alone = _key(work) == before, False
+        record = record_of(files) if files and self.is_saved else None
+        return _RunOutcome(FinishedRun(rows.start, rows.stop, result, record), seconds)
+
+
+def _key(work: RowWork[Any]) -> str | None:
+    pillow = sys.modules.get("PIL.ImageFile")
+    settings = sys.version, bool(pillow and pillow.LOAD_TRUNCATED_IMAGES)
+    most_bytes = _KEY_BYTES + _KEY_BYTES_FOR_A_ROW * len(work)
+    inputs = type(work), work.inputs(), work.version, settings
+    try:
+        return key_of(inputs, most_bytes, is_vouched_for=work.version is not None)
+    except UnkeyableError as error:
+        logger.info("This job would start over after a failure, because %s.", error)
+        return None
 
 
 class Job(Generic[_T]):
@@ -120,7 +140,7 @@ class Job(Generic[_T]):
 
     Args:
         work: What to do with each run of rows.
-        title: For the progress bar and for messages, such as "Checking".
+        title: For the progress bar, such as "Checking".
         unit: What a row is, for the progress bar.
         progress: Whether to show a bar. By default, only on a terminal.
     """
@@ -130,7 +150,6 @@ class Job(Generic[_T]):
     ) -> None:
         self._work, self._title, self._unit, self._progress = work, title, unit, progress
         self._seconds_a_row, self._longest = 0.0, 0
-        self._is_rechecked = False
 
     def __enter__(self) -> Self:
         return self
@@ -166,23 +185,11 @@ class Job(Generic[_T]):
     @cached_property
     def _saved(self) -> SavedRuns | None:
         """The runs under the key of this job, or None if it has no key."""
-        try:
-            self._key = self._make_key()
-        except UnkeyableError as error:
-            logger.info("%s would start over after a failure, because %s.", self._title, error)
-            return None
-        return SavedRuns(self._key)
-
-    def _make_key(self) -> str:
-        work, pillow = self._work, sys.modules.get("PIL.ImageFile")
-        settings = sys.version, bool(pillow and pillow.LOAD_TRUNCATED_IMAGES)
-        most_bytes = _KEY_BYTES + _KEY_BYTES_FOR_A_ROW * len(work)
-        inputs = type(work), work.inputs(), work.version, settings
-        return key_of(inputs, most_bytes, is_vouched_for=work.version is not None)
+        return SavedRuns(key) if (key := _key(self._work)) else None
 
     def _trial(self, start: int, stop: int) -> Iterator[tuple[range, _T]]:
         """Do rows here, until all are done or it is clear that the rest would take long."""
-        runner, spent = _Runner(self._work, is_saved=False), 0.0
+        runner, spent = _Runner(self._work), 0.0
         while start < stop:
             is_first = not self._longest  # That run may import and compile, so it is not timed.
             rows = range(start, min(start + self._run_length(1, stop - start), stop))
@@ -200,7 +207,7 @@ class Job(Generic[_T]):
             return
         count = min(count_of(workers), -(-(stop - start) // self._work.fewest_rows))
         workers = workers and with_count(workers, count)
-        runner = _Runner(self._work, is_saved=self._saved is not None)
+        runner = _Runner(self._work, is_saved=self._saved is not None, is_alone=count <= 1)
         entries: deque[str | None] = deque()  # Where each task in the making was saved, if it was.
 
         def tasks() -> Iterator[_RunTask]:
@@ -213,8 +220,6 @@ class Job(Generic[_T]):
         with closing(dones):
             for done in dones:
                 self._note_pace(done)
-                if workers == 0:
-                    self._stop_saving_if_changed()
                 if self._saved:
                     self._saved.add(done.run, entries[0], is_new=done.seconds is not None)
                 entries.popleft()
@@ -249,17 +254,6 @@ class Job(Generic[_T]):
         if done.seconds is not None:
             rows = done.run.stop - done.run.start
             self._seconds_a_row, self._longest = done.seconds / rows, max(self._longest, rows)
-
-    def _stop_saving_if_changed(self) -> None:
-        """A function that keeps state, such as the ids that it has seen, must get every row."""
-        if self._saved and not self._is_rechecked:
-            self._is_rechecked = True
-            try:
-                is_same = self._make_key() == self._key
-            except UnkeyableError:
-                is_same = False
-            if not is_same:
-                self._saved = None
 
 
 def progress_bar(

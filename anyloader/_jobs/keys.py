@@ -138,7 +138,7 @@ class _KeyPickler(pickle.Pickler):
         return str(array.dtype), array.shape, xxh3_128_digest(data.data)
 
     def _instance(self, value: Any) -> Any:
-        kind = type(value)
+        kind: type = type(value)
         if _is_ours(kind.__module__):
             if not (cached := _cached_names(kind)):
                 return None

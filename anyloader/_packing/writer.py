@@ -85,7 +85,7 @@ def pack(
         FileExistsError: `dest` holds other files, another dataset's pack or a stale version 1.
 
     Examples:
-        >>> packed = al.pack(al.image_folder("photos"), "packed", num_workers=0)
+        >>> packed = al.pack(al.image_folder("photos"), "packed", workers=0)
         >>> len(packed), packed.classes
         (12, ['ant', 'bee', 'cat'])
     """
@@ -122,11 +122,10 @@ def write_pack(
     )
     _read_or_claim(folder, wanted)  # A refusal should not have to wait for a cluster to start.
     hashing = Job(comparing.SampleHashing(samples), comparing.TITLE, progress=progress)
+    packer = _Packer(samples, wanted, shard_bytes, workers, progress, hashing)
     try:
         with keep_cluster(workers), hashing:
-            _Packer(samples, wanted, shard_bytes, workers, progress, hashing).bring_up_to_date(
-                folder
-            )
+            packer.bring_up_to_date(folder)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
