@@ -9,7 +9,7 @@ sections:
   Jobs: [classification, clip, captioning, detection, video-classification, conversations, diffusion]
   Data: [sources, images, tables, shards, records, video, text, transforms, recipes, mixing, builders]
   Training: [loaders, distributed, ray, trainers, trainers/*, faults]
-  Speed and tools: [speed, packing, caches, cli]
+  Speed and tools: [speed, packing, jobs, caches, cli]
   API reference: [reference]
   Design: [promises, extending, architecture]
   More: ["**/*"]
