@@ -59,11 +59,18 @@ class Mismatch(Exception):
 
     def explain(self, first: str, second: str) -> CollateError:
         """The error for users. `first` and `second` name the two samples."""
+        remedy = (
+            "Make them alike (resize or crop images, pad or cast the rest), keep the field as a "
+            "list with T.AsList, leave it out with select(), or pass a collate_fn. For boxes, map "
+            "PadBoxes or ListTargets."
+        )
+        value, name = self.value, ".".join(map(str, self.path))
+        if _is_numeric_array(value) and self.earlier.startswith(f"shape {value.shape} and"):
+            wide = "float32" if "float" in f"{self.earlier} {value.dtype}" else "int64"
+            remedy = f'Give them one dtype: data.map(lambda x: x.astype("{wide}"), field="{name}").'
         return CollateError(
             f"Cannot collate {field_name(self.path) if self.path else 'the samples'}: {first} has "
-            f"{self.earlier}, but {second} has {_describe(self.value)}. Make them alike (resize "
-            "or crop images, pad or cast the rest), keep the field as a list with T.AsList, leave "
-            "it out with select(), or pass a collate_fn. For boxes, map PadBoxes or ListTargets."
+            f"{self.earlier}, but {second} has {_describe(value)}. {remedy}"
         )
 
 

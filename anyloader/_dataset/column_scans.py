@@ -43,13 +43,16 @@ def follower_place(steps: Steps, choice: str, field: str | None) -> int | None:
 
 
 def gather(
-    data: Dataset, read: Callable[[Dataset, Steps], np.ndarray], later: Steps = ()
+    data: Dataset, read: Callable[[Dataset, Steps], np.ndarray], later: Steps = (), field: str = ""
 ) -> np.ndarray:
-    """`read(innermost dataset, all its samples' transforms)` for each, in the order of `data`."""
-    steps = (*data._reader.pipeline.transforms, *later)
-    if data._reader.view is None:
+    """`read(innermost dataset, all its samples' transforms)` for each, in the order of `data`.
+
+    A view that makes the wanted `field` itself counts as innermost.
+    """
+    steps, view = (*data._reader.pipeline.transforms, *later), data._reader.view
+    if view is None or view.own_field == stored_name(field, steps):
         return read(data, steps)
-    return data._reader.view.gather(lambda part: gather(part, read, steps))
+    return view.gather(lambda part: gather(part, read, steps, field))
 
 
 def stored_name(name: str, steps: Steps) -> str:
@@ -90,7 +93,7 @@ def field_values(data: Dataset, name: str, workers: JobWorkers = IF_WORTH_IT) ->
         starts.append(starts[-1] + len(leaf))
         return np.arange(*starts[-2:])
 
-    numbers = gather(data, numbered)
+    numbers = gather(data, numbered, field=name)
     if data._reader.view is None:
         wanted, places = numbers, numbers
     else:

@@ -41,6 +41,8 @@ class View(BuiltInSource):
     parts: Sequence["Dataset"]
     # Whether it has weights or a strategy, which only its own order can follow.
     needs_order = False
+    # A field that the view adds itself, and that its `column` gives without loading any sample.
+    own_field: str | None = None
 
     @abstractmethod
     def find(self, index: int) -> tuple["Dataset", int]:
@@ -135,9 +137,11 @@ class Subset(View):
 class Located(Subset):
     """Every sample of a dataset, with a field that says where it lies."""
 
-    def __init__(self, data: "Dataset", field: str) -> None:
+    own_field: str
+
+    def __init__(self, data: "Dataset", field: str, is_alone: bool = False) -> None:
         super().__init__(data, slice(None))
-        self._field = field
+        self.own_field, self._is_alone = field, is_alone
 
     def __repr__(self) -> str:
         return repr(self.parts[0].source)
@@ -148,10 +152,15 @@ class Located(Subset):
 
     def load(self, index: int, key: int, context: Context) -> Sample:
         (part,) = self.parts
-        return add_field(part._reader.load(index, key, context), self._field, part.locate(index))
+        sample = {} if self._is_alone else part._reader.load(index, key, context)
+        return add_field(sample, self.own_field, part.locate(index))
+
+    def column(self, name: str) -> list[str] | None:
+        return list(map(self.parts[0].locate, range(len(self)))) if name == self.own_field else None
 
     def narrow(self, fields: Sequence[str]) -> "Subset":
-        return self
+        """If only the paths are wanted, no file is opened, so that a bad one can be left out."""
+        return Located(self.parts[0], self.own_field, {*fields} == {self.own_field})
 
     def identity(self) -> str:
         return self.parts[0]._reader.identity

@@ -137,6 +137,9 @@ class Pixels:
     # Whether the result has no axis for the source's one channel, as in masks (N, H, W).
     _flat: bool = False
     _stopwatch: Stopwatch = UNTIMED  # Gets the time that `render` takes.
+    # The moves since a transform first added pixels, from which `PadToSize` finds the padding.
+    # Each is a transform, its draw, and the size of the image before it.
+    _moves: tuple[tuple[Any, Any, tuple[int, int]], ...] = ()
 
     @classmethod
     def _of(
@@ -331,7 +334,9 @@ class Pixels:
     def _copy(self) -> "Pixels":
         # Several times faster than dataclasses.replace, and called for each transform.
         geometry = self._source, self._resized, self._window, self._flipped
-        return type(self)(*geometry, self._affine, self._planar, self._flat, self._stopwatch)
+        return type(self)(
+            *geometry, self._affine, self._planar, self._flat, self._stopwatch, self._moves
+        )
 
     def _holding(self, array: np.ndarray) -> "Pixels":
         """`array`, which was made from these pixels with the channels last, in their place."""

@@ -9,11 +9,14 @@ from anyloader._core.randomness import Rng
 from anyloader._core.trees import Sample
 from anyloader._dataset.dataset import Dataset
 from anyloader._orders.packed import PackedSequences
-from anyloader._sources.tables.table import table
+from anyloader._sources.tables.table import IfPresent, table
 from anyloader._storage import Locations
 from anyloader._text.opening import TokenizerLike
 from anyloader.recipes._recipe import Recipe
+from anyloader.transforms._base import as_names
 from anyloader.transforms._fields import Select
+from anyloader.transforms._image.lists import LIST_FIELDS
+from anyloader.transforms._text.chat import PAIR, USUAL_FIELDS
 
 
 def conversations(
@@ -74,10 +77,19 @@ def conversations(
     steps.append(T.Chat(tokenizer, max_length, **{"labels": "labels", **chat}))
     steps.append(Select(("tokens", "mask", "loss_mask", "labels", *fields)))
 
+    def opened(files: Locations) -> Dataset:
+        """Only the columns that `Chat` reads, so that untidy ids and the like do no harm."""
+        texts = as_names(chat.get("field")) or (*USUAL_FIELDS, *PAIR)
+        optional = dict.fromkeys(("system", "tools"))
+        columns = dict.fromkeys(
+            name.partition(".")[0] for name in (*texts, *optional, *LIST_FIELDS)
+        )
+        return table(files, image_root, columns=IfPresent(columns), fill=optional)
+
     def split(given: Locations | Dataset | None, **options: Any) -> Dataset | None:
         if given is None:
             return None
-        data = given if isinstance(given, Dataset) else table(given, image_root)
+        data = given if isinstance(given, Dataset) else opened(given)
         return data.map(_Images(), *steps).with_defaults(batch_size=batch_size, **options)
 
     order = PackedSequences(max_length) if pack else None

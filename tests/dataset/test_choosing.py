@@ -106,3 +106,14 @@ def test_paths_come_on_request(folder):
 def test_other_indices_say_what_to_write(index, remedy):
     with pytest.raises(TypeError, match=remedy):
         numbers(4)[index]
+
+
+def test_a_bad_file_can_be_left_out_by_its_path(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(b"<html>")
+    (tmp_path / "b.jpg").write_bytes(encode(picture(8, 8)))
+    data, paths = al.image_folder(tmp_path).with_paths(), [f"{tmp_path}/{n}.jpg" for n in "ab"]
+    for each in (data, data.select("path"), data.map(T.CenterCrop(4)), data.subset([0, 1])):
+        assert each.column("path").tolist() == paths
+    assert data.rename(path="file").column("file").tolist() == paths
+    good = data.filter(lambda sample: not sample["path"].endswith("a.jpg"), fields="path")
+    assert [sample["image"].shape for sample in good] == [(8, 8, 3)]

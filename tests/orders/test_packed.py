@@ -253,3 +253,13 @@ def test_stored_lengths_follow_the_table_and_the_pipeline(tmp_path, monkeypatch)
         turns = [{"from": "human", "value": ""}, {"from": "gpt", "value": "w10 " * words}]
         path.write_text(json.dumps([{"conversations": turns}] * 4))
         assert len(loader(al.table(path).map(T.Chat(tokenizer, most)), 1, 16)) == rows
+
+
+def test_the_recipe_reads_only_the_columns_that_it_needs(tmp_path):
+    turns = [{"from": "human", "value": "w10"}, {"from": "gpt", "value": "w11"}]
+    rows = [{"id": 1}, {"id": "b", "model": ""}, {"id": 3, "system": "w12"}]
+    path = tmp_path / "chats.jsonl"
+    path.write_text("".join(json.dumps(row | {"conversations": turns}) + "\n" for row in rows))
+    data = al.recipes.conversations(val=path, tokenizer=write_tokenizer(tmp_path)).val
+    lengths = [int(sample["mask"].sum()) for sample in data]
+    assert lengths[0] == lengths[1] < lengths[2]

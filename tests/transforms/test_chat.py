@@ -171,7 +171,7 @@ def test_left_padding_for_generating(tokenizer):
 
 def test_mistakes_are_named(tokenizer):
     chat, messages = T.Chat(tokenizer, 32, image_tokens=1), turns("<image> <image>", "w11")
-    with pytest.raises(al.BadSampleError, match="2 of '<image>', for 1 image"):
+    with pytest.raises(al.BadSampleError, match="1 image, but its text marks places for 2"):
         chat({"messages": messages, "image": PICTURE})
     with pytest.raises(al.BadSampleError, match="one of the roles"):
         chat({"messages": [{"from": "bard", "value": "w10"}]})

@@ -199,3 +199,31 @@ def test_fixed_shapes_say_which_pixels_and_rows_are_real():
         assert np.array_equal(batch["labels"][row][batch["box_mask"][row]], own["labels"])
     with pytest.raises(al.PipelineError, match="Resize it to fit first"):
         source.map(T.PadToSize(8))[0]
+
+
+@pytest.mark.parametrize(
+    "padding",
+    [
+        T.RandomCrop(64, pad_if_needed=True),
+        T.CenterCrop(60),
+        T.RandomZoomOut(side_range=(1.2, 1.5), p=1),
+        T.RandomRotation((30, 40)),
+    ],
+)
+def test_the_pixel_mask_shows_the_padding_of_earlier_transforms(padding):
+    white = al.wrap([{"image": np.full((30, 41, 3), 255, np.uint8)}])
+    later = T.RandomGrayscale(1), T.RandomVerticalFlip(), T.Resize((50, 55), "nearest")
+    data = white.map(padding, *later).rename(image="x").map(T.PadToSize(64, field="x"))
+    for seed in range(5):
+        found = data.sample(0, seed)
+        assert np.array_equal(found["pixel_mask"], found["x"][..., 0] > 0)
+        assert not found["pixel_mask"][:50, :55].all()
+
+
+def test_masks_that_do_not_fit_name_the_remedy():
+    image = np.zeros((8, 12, 3), np.uint8)
+    with pytest.raises(ValueError, match="exif=False"):
+        T.CenterCrop(4)({"image": image, "mask": np.zeros((12, 8), np.uint8)})
+    data = al.wrap([{"mask": np.ones((2, 2), dtype)} for dtype in ("uint8", "uint16")])
+    with pytest.raises(al.PipelineError, match=r'astype\("int64"\), field="mask"'):
+        al.Loader(data, 2, num_workers=0).batch_at(0)

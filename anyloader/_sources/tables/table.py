@@ -48,6 +48,10 @@ class TableInMemory(Protocol):
     def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
 
 
+class IfPresent(list[str]):
+    """As `columns`: read those of these that the table has. `fill` may then name others too."""
+
+
 def table(
     paths: Locations | TableInMemory,
     image_root: str | os.PathLike[str] | None = None,
@@ -141,6 +145,9 @@ def table(
     needs_images = image_root is not None and not is_chat
     images = _image_columns(parts, kinds, image_column, needs_images, lists_images) | clips
     column_of = {field: name for name, field in images.items() if field not in kinds}
+    if isinstance(columns, IfPresent):
+        columns = [name for name in columns if column_of.get(name, name) in kinds] or None
+        fill = {name: value for name, value in (fill or {}).items() if name in kinds}
     wanted = kinds if columns is None else [columns] if isinstance(columns, str) else columns
     chosen, types, fill = [column_of.get(name, name) for name in wanted], types or {}, fill or {}
     odd = [name for name in images if is_chat and kinds[name].keys() & {MISSING, NULL, NESTED}]

@@ -129,7 +129,7 @@ class ImageTransform(Transform):
             image = self._picture(sample, "image")
             may_move = self.moves_pixels or self._is_undecided
             if not may_move or context.is_batch or _has_no_arrays_beside(sample):
-                sample["image"] = self.apply(image, self.draw(rng, *image.size))
+                sample["image"] = self._apply_to_picture(image, self.draw(rng, *image.size))
                 return sample
         user = type(self).__name__
         targets = named_targets(
@@ -164,6 +164,17 @@ class ImageTransform(Transform):
     def _draw_beside(self, rng: Rng, size: HeightWidth, boxes: Any) -> Any:
         """As `draw`, for a transform that chooses by the sample's boxes. They may be None."""
         return self.draw(rng, *size)
+
+    def _adds_pixels(self, drawn: Any) -> bool:
+        """Whether this draw may put pixels into the result that show nothing of the image."""
+        return False
+
+    def _apply_to_picture(self, image: Pixels, drawn: Any) -> Pixels | np.ndarray:
+        new = self.apply(image, drawn)
+        if image._moves or self._adds_pixels(drawn):
+            new = as_pixels(new, type(self).__name__)._copy()
+            new._moves = image._moves + ((self, drawn, image.size),) * self.moves_pixels
+        return new
 
     def _mirrors(self, drawn: Any) -> bool:
         """Whether this draw turns left into right, so that keypoints have to swap."""
@@ -218,7 +229,7 @@ class ImageTransform(Transform):
         value = require_field(sample, name, user)
         apply: Callable[[Pixels, Any], Any]
         if self._is_picture(kind):
-            pixels, apply = self._picture(sample, name, kind), self.apply
+            pixels, apply = self._picture(sample, name, kind), self._apply_to_picture
         elif not self.moves_pixels or kind == "per_box":
             return value
         elif kind in COORDINATES:
@@ -230,10 +241,19 @@ class ImageTransform(Transform):
             pixels = as_map(user, name, value, kind, size)
             apply = self.apply_to_mask if kind == "mask" else self.apply_to_values
         if pixels.size != size and (drawn is not None or self.moves_pixels):
+            remedy = (
+                f"Resize {name!r} first, with field={name!r}. If it does not lie on that image, "
+                f'declare data.with_kinds({{"{name}": "plain"}}).'
+            )
+            if pixels.size == size[::-1]:
+                remedy = (
+                    "One is a quarter turn from the other, so a resize would not make them fit. "
+                    "Usually an EXIF tag has turned the photo, and the annotation was drawn on its "
+                    "stored pixels. In that case, open the dataset with exif=False."
+                )
             raise ValueError(
                 f"{self} shares one draw between {lead!r} and {name!r}, but their sizes differ: "
-                f"{size} and {pixels.size}. Resize {name!r} first, with field={name!r}. If it does "
-                f'not lie on that image, declare data.with_kinds({{"{name}": "plain"}}).'
+                f"{size} and {pixels.size}. {remedy}"
             )
         return apply(pixels, drawn)
 

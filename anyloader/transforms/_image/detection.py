@@ -71,7 +71,8 @@ class PadToSize(Sized):
         fill: The new pixels' value, or one for each channel.
         mask_fill: A mask's new pixels. By default that is `fill` if it is one integer, and else 0.
         valid: The name of a new boolean (H, W) field that is true on the image's own pixels, as
-            DETR's `pixel_mask` is. None adds no field.
+            DETR's `pixel_mask` is. It is also false where an earlier transform has padded the
+            image, unless a function has replaced the image since. None adds no field.
         field: The field to act on, or several that share one draw. By default it is the image.
 
     Examples:
@@ -103,12 +104,20 @@ class PadToSize(Sized):
         context = rng.context
         if self.valid and self.valid not in sample and not context.skips_pixels:
             name = (as_names(self.field) or [main_picture(sample, context.kinds) or "image"])[0]
-            size = as_pixels(require_field(sample, name, "PadToSize"), "PadToSize").size
+            image = as_pixels(require_field(sample, name, "PadToSize"), "PadToSize")
             # It is declared as depth, which is padded with 0 and follows any later move of the
             # image.
-            sample[self.valid] = Pixels.from_array(np.ones(size, bool))
+            sample[self.valid] = _own_pixels(image)
             context.kinds = context.kinds.declare({self.valid: "depth"}, owner=name)
         return super().transform(sample, rng)
+
+
+def _own_pixels(image: Pixels) -> Pixels:
+    """A boolean map that is false where an earlier transform has added pixels to `image`."""
+    own = Pixels.from_array(np.ones(image._moves[0][2] if image._moves else image.size, bool))
+    for step, drawn, _ in image._moves:
+        own = as_pixels(step.apply_to_values(own, drawn), "PadToSize")
+    return own
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,9 @@ class Geometric(ImageTransform):
     def apply_to_values(self, values: Pixels, drawn: Geometry) -> Pixels:
         return self._regrid(values, drawn, 0)
 
+    def _adds_pixels(self, drawn: Geometry) -> bool:
+        return drawn.pad is not None
+
     def _mirrors(self, drawn: Geometry) -> bool:
         return drawn.flip
 

@@ -39,6 +39,9 @@ class Warping(ByteTransform):
     def _size_after(self, drawn: Any, size: HeightWidth) -> HeightWidth:
         return size
 
+    def _adds_pixels(self, drawn: Any) -> bool:
+        return bool(drawn)
+
     def apply_to_mask(self, mask: Pixels, drawn: Any) -> Pixels:
         return self._warp_map(mask, drawn, check_fill(self, self.mask_fill, mask))
 

@@ -22,8 +22,8 @@ from anyloader.transforms._image.lists import LIST_FIELDS, as_several
 from anyloader.transforms._image.patches import PATCH_FIELDS
 from anyloader.transforms._text.tokens import Narrow, Padding, WithTokenizer, batch_widths
 
-_USUAL_FIELDS = ("messages", "conversations", "json.messages", "json.conversations", "texts")
-_PAIR = ("prefix", "suffix")
+USUAL_FIELDS = ("messages", "conversations", "json.messages", "json.conversations", "texts")
+PAIR = ("prefix", "suffix")
 _IdsAndAnswers = tuple[np.ndarray, np.ndarray]
 
 
@@ -92,7 +92,7 @@ class Chat(WithTokenizer):
         self._batch_stage()
 
     def effects(self) -> Effects:
-        texts = (*(as_names(self.field) or (*_USUAL_FIELDS, *_PAIR)), "system", "tools")
+        texts = (*(as_names(self.field) or (*USUAL_FIELDS, *PAIR)), "system", "tools")
         names = (*texts, *LIST_FIELDS, *PATCH_FIELDS)
         return Effects(names, names + self._results, draws=False, follows=frozenset({"packing"}))
 
@@ -284,7 +284,10 @@ class Chat(WithTokenizer):
             if token := self._template.tokens.get(f"{kind}_token"):
                 places[kind] = found = np.flatnonzero(ids == self._tokenizer.token_id(token))
                 if len(found) != len(own := counts.get(kind, [])):
-                    problem = f"it has {len(found)} of {token!r}, for {len(own)} {kind}s"
+                    problem = (
+                        f"it has {len(own)} {kind}{'s' * (len(own) != 1)}, but its text marks "
+                        f"places for {len(found)}, as with '<{kind}>'"
+                    )
                     raise bad_sample("The conversation", problem)
                 times[found], answers[found] = own, False
         kept = int(times.cumsum().searchsorted(self.max_length, "right"))
@@ -296,8 +299,8 @@ class Chat(WithTokenizer):
 
 
 def _usual_names(sample: Sample) -> tuple[str, ...]:
-    for name in _USUAL_FIELDS:
+    for name in USUAL_FIELDS:
         with suppress(KeyError):
             read_field(sample, name)
             return (name,)
-    return _PAIR if _PAIR[0] in sample else _USUAL_FIELDS[:1]
+    return PAIR if PAIR[0] in sample else USUAL_FIELDS[:1]
