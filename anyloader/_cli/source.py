@@ -90,7 +90,7 @@ def open_source(arguments: argparse.Namespace) -> Dataset:
 
 
 def _refuse_unread_files(name: str, data: Dataset) -> None:
-    """Or `check` would call a list of files good without opening one."""
+    """Refuse a table that lists files as text, which `check` would pass without opening one."""
     with suppress(BadSampleError):
         row = data._reader.load(0, 0) if len(data) else {}
         for column, cell in row.items():

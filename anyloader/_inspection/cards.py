@@ -37,7 +37,7 @@ class Card(NamedTuple):
 
 
 def split_rows(batch: Mapping[str, Any]) -> list[Sample]:
-    """Each row of a batch as a sample. Joined boxes go to the row that leads them."""
+    """Each row of a batch as a sample. A joined box goes to the row in its first column."""
     count = len(batch["index"])
     boxes: Any = batch.get("boxes")
     owners = boxes[:, 0] if isinstance(boxes, np.ndarray) and boxes.shape[1:] == (5,) else None
@@ -46,7 +46,7 @@ def split_rows(batch: Mapping[str, Any]) -> list[Sample]:
         if isinstance(value, Mapping):
             return {key: part(key, each, row) for key, each in value.items()}
         if isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray):
-            return [part(name, each, row) for each in value]  # Pathways.
+            return [part(name, each, row) for each in value]  # A clip's pathways.
         if isinstance(value, str):
             return value
         is_per_box = owners is not None and isinstance(value, np.ndarray) and value.ndim == 2
@@ -132,7 +132,7 @@ def _visible(
         return _MASK_COLOURS[values[..., 0].astype(np.uint8)]
     shown, is_undone = values, False
     for step in reversed(steps):
-        # A view's own steps know it as "image", and all views usually end in the same Normalize.
+        # Inside a view, the field is called "image". Views usually end in the same Normalize.
         if not (is_undone and step._makes_floats):
             earlier = step._undo(name, kind or "image", shown)
             is_undone |= step._makes_floats and earlier is not shown
@@ -140,7 +140,7 @@ def _visible(
         name = step.effects()._name_before(name)
     if shown.dtype != np.uint8:
         shown = np.nan_to_num(shown.astype(np.float32), posinf=0, neginf=0)
-        if not is_undone and (shown.min() < 0 or shown.max() > 1):  # Code that we cannot see.
+        if not is_undone and (shown.min() < 0 or shown.max() > 1):  # A user's code scaled it.
             shown = (shown - shown.min()) / (np.ptp(shown) or 1)
         shown = np.rint(shown.clip(0, 1) * 255).astype(np.uint8)
     return np.broadcast_to(shown, (*shown.shape[:-1], 3))

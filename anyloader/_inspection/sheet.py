@@ -15,7 +15,7 @@ from anyloader._inspection.cards import Card
 from anyloader._storage.files import atomic_write
 
 _WIDTH, _GAP, _LINE, _NARROWEST = 1900, 8, 15, 224
-_CHARACTER_WIDTH = 6.6  # At most, on average, at the font's size.
+_CHARACTER_WIDTH = 6.6  # In pixels: a generous mean at the font's size.
 _PAGE = """<!doctype html>
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy"
@@ -27,7 +27,7 @@ _PAGE = """<!doctype html>
 
 @dataclass(frozen=True, repr=False)
 class ContactSheet:
-    """It shows itself in a notebook. `save` writes it to a file."""
+    """A batch as a sheet of pictures. A notebook shows it, and `save` writes it to a file."""
 
     title: str
     cards: list[Card]
@@ -72,7 +72,7 @@ def check_format(path: Path) -> str:
 
 
 def _html(text: str) -> str:
-    return escape(printable(text)).replace("$", "<span>$</span>")  # Or notebooks see TeX.
+    return escape(printable(text)).replace("$", "<span>$</span>")  # So that it is not TeX.
 
 
 def _png(image: Image.Image) -> bytes:
@@ -88,7 +88,7 @@ def _bands(card: Card) -> list[list[Image.Image]]:
 
 
 def _width(card: Card) -> int:
-    """That of its widest band, within the sheet's."""
+    """A card's width: that of its widest band of pictures, but no more than the sheet's."""
     widest = max(sum(frame.width + _GAP // 2 for frame in band) for band in _bands(card))
     return min(max(widest - _GAP // 2, _NARROWEST), _WIDTH)
 

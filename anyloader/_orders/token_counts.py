@@ -37,9 +37,9 @@ _TITLE = "Counting tokens"
 class _TextPath(NamedTuple):
     """How a stored field becomes the text that is tokenized."""
 
-    stored: str | None  # None if a user's function is in the way.
-    edits: list[tuple[Transform, str]]  # Each with the name that the text has there.
-    picks: Effects | None  # Of the step that chooses one of several captions.
+    stored: str | None  # The field's name, or None if a user's function may change it.
+    edits: list[tuple[Transform, str]]  # The steps that edit it, each with the field's name there.
+    picks: Effects | None  # Those of the step that chooses one of several captions, if any.
     is_exact: bool  # Whether nothing else can change the text.
 
 

@@ -72,7 +72,7 @@ def _described(value: Any) -> Any:
 
 
 def _stored(source: PixelSource) -> tuple[Any, ...] | None:
-    """All that decides its pixels, or None if only decoding can tell."""
+    """The bytes and choices that decide its pixels, or None if it has to be decoded."""
     if isinstance(source, EncodedImage):
         return xxh3_128_digest(source.data), source.shape, source.is_rgb, source.choices
     if isinstance(source, FrameFiles):

@@ -19,7 +19,7 @@ from anyloader._sources.tar.pack_members import File, Frames
 from anyloader.transforms._image.targets import Targets, annotations_of, main_picture
 
 _DEFAULT_QUALITY = 90
-# What tiles may add to the JPEGs of a chunk. With tar's headers, photos stay under 1.05 times.
+# The share that tiles may add to a chunk's JPEGs. With tar's headers, photos grow by under 5%.
 _GROWTH = 0.031
 _LONGEST_CLIP = 1024
 _IN_PIXELS = ("box", "keypoint", "segmentation", "polygon")
@@ -44,7 +44,7 @@ class Recoding:
             )
 
     def check(self, sample: Sample, kinds: FieldKinds) -> None:
-        """Refuse to store a film for each of its seconds, or to put annotations out of place."""
+        """Refuse a sample that holds a whole film, or annotations that `max_side` would not fit."""
         video = sample.get("video") if "keyframe" in sample else None
         if isinstance(video, Pixels | np.ndarray) and video.shape[0] > _LONGEST_CLIP:
             raise PipelineError(

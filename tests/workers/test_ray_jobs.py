@@ -44,6 +44,7 @@ def written_here(monkeypatch):
     monkeypatch.setattr(shard_files.ShardFiles, "write", watched)
     monkeypatch.setattr(chunks, "_CHUNK_SAMPLES", 2)
     monkeypatch.setattr(shards, "_EXACT_SHARDS", 1)
+    monkeypatch.setattr(shards.ShardWriter, "_workers_for_a_writer", lambda self: 1)
     return numbers
 
 
@@ -84,7 +85,7 @@ def test_a_pack_has_the_same_bytes_though_a_node_is_lost(
     ) as workers:
         pack(data, tmp_path / "ray", shard_bytes=10_000, workers=workers)
     assert files(tmp_path / "ray") == files(tmp_path / "local")
-    assert len(written_here) <= 3 and len(files(tmp_path / "ray")) > 20
+    assert written_here == [0] and len(files(tmp_path / "ray")) > 20
 
 
 def test_a_folder_that_the_nodes_cannot_see_gets_a_whole_pack(
