@@ -112,6 +112,7 @@ def main() -> None:
     parser = harness.arguments(__doc__)
     parser.add_argument("folder", help="an image folder of JPEG files")
     parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--clips", type=int, default=8, help="in a batch of video")
     parser.add_argument("--jobs", default="float32,uint8,video")
     options = parser.parse_args()
     count, size, folder = options.workers, options.batch_size, al.image_folder(options.folder)
@@ -124,7 +125,7 @@ def main() -> None:
         for name in options.jobs.split(","):
             if name == "video":
                 video.link_clips(make_clips(options.folder, 6, 256, 340), Path(scratch, "clips"))
-                data, rows = kinetics(Path(scratch, "clips"), rate=8).train, 4
+                data, rows = kinetics(Path(scratch, "clips"), rate=8).train, options.clips
             else:
                 data, rows = images.main_job(folder, name == "uint8"), size
             contenders = {kind: partial(ours, data, rows, each) for kind, each in kinds.items()}

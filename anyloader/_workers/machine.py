@@ -26,5 +26,5 @@ def installation() -> list[str]:
 def own_search_path() -> list[str]:
     """The folders in `sys.path` that belong to the user, such as that of the script."""
     installed = tuple(os.path.join(each, "") for each in installation())
-    folders = (os.path.abspath(each) for each in sys.path if each or os.path.exists(os.curdir))
+    folders = map(os.path.abspath, sys.path)
     return [each for each in folders if not os.path.join(each, "").startswith(installed)]

@@ -73,6 +73,8 @@ def test_batches_equal_local_ones_while_nodes_join_and_are_killed(ray_cluster, f
         wait_until(lambda: nodes_of(loaders[-1]) == {doomed.id, late.id})
         kept[-1] += islice(streams[-1], 8)
         assert all(each.mappings for each in loaders[-1]._engine.pool.workers)
+        for loader in loaders:  # As if they had run for longer than start_timeout.
+            loader._engine.pool._launcher._last_running -= 999
         doomed.kill()
         for found, stream, loader in zip(kept, streams, loaders, strict=True):
             found += stream

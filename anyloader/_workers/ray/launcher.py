@@ -57,25 +57,28 @@ class RayLauncher(Launcher):
         self._last_running = time.monotonic()
         self._free: tuple[float, dict[str, float]] = (0.0, {})
         self._has_warned = False
-        _open.add(self)
+        with _placing:
+            _open.add(self)
 
     def start(self, number: int) -> RayWorker:
         with _placing:
             self._guests.pop(number, None)
-            self._running()
+            self._last_running = time.monotonic()  # The pool is new, or a worker has just died.
             self._workers[number] = worker = RayWorker(number, self)
         return worker
 
     def close(self) -> None:
-        if self in _open:
+        with _placing:
+            if self not in _open:
+                return
             _open.discard(self)
-            for worker in self._workers.values():
-                worker.kill()
-            for worker in self._workers.values():
-                worker.reap()
-            self._workers.clear()
-            self.parcels = Parcels()
-            self.connection.release()
+            workers, self._workers = self._workers.values(), {}
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            worker.reap()
+        self.parcels = Parcels()
+        self.connection.release()
 
     def new_actor(self, guest_on: str | None = None) -> Any:
         """An actor that reserves what the options say, or else nothing on the node `guest_on`."""
