@@ -9,7 +9,6 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any
 from urllib.parse import urlsplit
 
 import ray
@@ -92,17 +91,22 @@ class Connection:
         Linux ends a local cluster with the thread that started it. In the main thread, Ray would
         also replace the script's handler of SIGTERM.
         """
-        quiet: dict[str, Any] = {"logging_level": logging.ERROR}
         try:
             if not self.is_local:
-                ray.init(address, **quiet)
+                ray.init(address, logging_level=logging.ERROR)
             else:
                 is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
                 self._folder = tempfile.mkdtemp(prefix="ray", dir=None if is_short else "/tmp")
-                cores, none = min(count, usable_cores()), {"num_gpus": 0, "resources": {"TPU": 0}}
                 with only_this_machine():
-                    options = {"include_dashboard": False, "_temp_dir": self._folder}
-                    ray.init(address, num_cpus=cores, **none, **options, **quiet)
+                    ray.init(
+                        address,
+                        num_cpus=min(count, usable_cores()),
+                        num_gpus=0,
+                        resources={"TPU": 0},
+                        include_dashboard=False,
+                        logging_level=logging.ERROR,
+                        _temp_dir=self._folder,
+                    )
         except BaseException as error:
             connected.set_exception(error)
         else:

@@ -233,7 +233,7 @@ class RayWorker(Worker):
             arena.empty(memory.shape, memory.dtype)[:] = memory
             return extents
         # Nothing writes to this view. But pickle would keep the arrays of a read-only one so.
-        view = np.frombuffer((ctypes.c_char * len(memory)).from_address(address(memory)), np.uint8)
+        view = np.asarray(memoryview((ctypes.c_uint8 * len(memory)).from_address(address(memory))))
         try:
             value = pickling.load(view, extents)
             value = value if isinstance(value, Raised) else finish(value, arena.empty)
