@@ -114,7 +114,8 @@ class Cluster:
                 resources={"TPU": 0},
                 include_dashboard=False,
                 no_monitor=True,
-                _system_config={"memory_monitor_refresh_ms": 0},
+                # By default a killed node is given up only after some 20 seconds.
+                _system_config={"memory_monitor_refresh_ms": 0, "health_check_period_ms": 200},
                 **_EVERY_NODE | node_options,
             )
         self.address = self._head.address
