@@ -59,10 +59,9 @@ def main() -> None:
         workers = al.RayWorkers(count, num_cpus=min(options.ray, 1), start_timeout=600)
     with cluster, al.Loader(al.Dataset(source), size, True, workers=workers) as loader:
         batches = iter(loader)
-        for _ in range(3 * count):
-            next(batches)
-        while loader.stats().workers < count:
-            next(batches)
+        next(batches)
+        while not all(worker.mappings for worker in loader._engine.pool.workers):
+            next(batches)  # Until every worker has started and made a batch.
         for seconds in (options.seconds, options.seconds):  # The first fills every worker's slots.
             made, start = (
                 0,

@@ -144,3 +144,12 @@ def test_a_loader_keeps_one_file_open_for_each_worker():
         before = psutil.Process().num_fds()
         kept = list(loader)
         assert psutil.Process().num_fds() - before <= 3 + 2 and len(kept) == 40
+
+
+def test_the_default_budget_grows_for_many_workers_which_then_reuse_their_slots(monkeypatch):
+    monkeypatch.setattr("anyloader._workers.pool.default_prefetch_bytes", lambda _: 5 * MB)
+    data = numbers(300).map(lambda sample: {"x": np.ones(MB, np.uint8)})
+    with al.Loader(data, 1, num_workers=5) as loader:
+        assert all(batch["x"].all() for batch in loader)
+        pool = loader._engine.pool
+        assert len(pool._window) == 2 * 5 and pool._slots._made < 100

@@ -108,6 +108,11 @@ class Connection:
                         _temp_dir=self._folder,
                     )
         except BaseException as error:
+            if self.is_local:
+                error.add_note(
+                    "This came from starting a Ray cluster on this machine, which can time out if "
+                    "the machine is very busy. Try again, or use local workers with num_workers."
+                )
             connected.set_exception(error)
         else:
             connected.set_result(None)
