@@ -30,6 +30,7 @@ from anyloader._dataset.wrapped import Wrapped
 from anyloader._jobs.job import asked_for
 from anyloader._media.conversion import for_user
 from anyloader._media.image_cache import ImageCache
+from anyloader._storage import forget_files
 from anyloader._workers.options import Workers
 from anyloader.sampler._permutation import permute
 from anyloader.sampler._plan import draw_keys
@@ -323,7 +324,8 @@ class Dataset:
             function: Gets a read-only sample. An image in it is decoded only if it is asked for.
             fields: The only fields that it needs, so that no other file has to be read.
             workers: The number of processes that run it, or an `al.RayWorkers`. By default there
-                is one for each core, unless this process would need under two seconds.
+                is one for each core, unless this process would need under two seconds. Give 0
+                for a function that remembers earlier samples, as one does that drops duplicates.
             version: Your own name for the state of the files and models that the function uses.
                 With it, such a function resumes too. Change it whenever they change.
 
@@ -459,6 +461,8 @@ class Dataset:
         return operator.index(index) % self._size
 
     def _finished(self, index: int, key: int, context: Context) -> Sample:
+        if self._reader.is_remote and not ENCLOSING.get():
+            forget_files()  # A batch that failed leaves the rest of its files waiting.
         with self._reader.keep_globals():
             return for_user(self._reader.load(index, key, context))
 

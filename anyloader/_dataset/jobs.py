@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import KW_ONLY, dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from anyloader._core.errors import is_samples_fault
 from anyloader._core.randomness import hash_at, make_key
 from anyloader._core.trees import Sample
 from anyloader._jobs.job import Job, JobWorkers, RowWork
+from anyloader._jobs.keys import UnkeyableError, VouchedFor, key_of
 from anyloader._storage.retries import retrying
 from anyloader._workers.work import Heartbeat
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from anyloader._dataset.dataset import Dataset
 
 _KEY = make_key("draws", 0, 0)  # That of `data.sample(i)`.
+_MEMORY_BYTES = 256 << 20  # The most that is hashed to see whether a function keeps state.
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Reading(RowWork[Any]):
         draws_alike: Whether all samples get the same random draws, which the saved states of
             buckets rely on. Otherwise each gets those of `data.sample(i)`.
         step: The choices of an order that the transforms are to follow.
+        version: The user's name for the state of the files and models that `read` uses.
     """
 
     data: Dataset
@@ -59,6 +62,16 @@ class Reading(RowWork[Any]):
 
     def describe(self, index: int) -> str:
         return self.data._reader.describe(index)
+
+    def inputs(self) -> object:
+        if self.version is None:
+            return self
+        return vars(self) | {"read": VouchedFor(self.read, self.version)}
+
+    def memory(self) -> str | None:
+        with suppress(UnkeyableError):
+            return key_of(VouchedFor(self.read, ""), _MEMORY_BYTES)
+        return None
 
     def do(self, rows: range, heartbeat: Heartbeat) -> list[Any] | np.ndarray:
         indices, found = np.asarray(self.indices[rows.start : rows.stop]), []

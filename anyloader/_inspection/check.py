@@ -102,7 +102,7 @@ class _Checking(RowWork[_Findings]):
 
     def retry_bad(self, rows: range, result: _Findings, heartbeat: Heartbeat) -> _Findings:
         bad, facts = result
-        return self._check([each["index"] for each in bad], facts, heartbeat)
+        return self._check([each["index"] for each in bad], facts.copy(), heartbeat)
 
     def _check(
         self, indices: Sequence[int], facts: Counter[Any], heartbeat: Heartbeat

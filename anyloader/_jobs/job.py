@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from anyloader._jobs.keys import UnkeyableError, key_of
 from anyloader._jobs.saved_runs import FinishedRun, SavedRuns, is_current, record_of
+from anyloader._storage import forget_files
 from anyloader._storage.watching import watching
 from anyloader._workers.options import Workers, count_of, one_of, with_count
 from anyloader._workers.parallel import parallel_map
@@ -28,6 +29,8 @@ _RUN_SECONDS, _MANY_WORKERS = 0.25, 64
 _MOST_ROWS = 16384
 # The most that is hashed for a key, which takes far less time than doing the rows.
 _KEY_BYTES, _KEY_BYTES_FOR_A_ROW = 64 << 20, 1024
+# The key is made again once the rows have taken this many times as long as making it does.
+_WORK_FOR_A_KEY = 30
 
 _T = TypeVar("_T")
 logger = logging.getLogger("anyloader")
@@ -55,12 +58,10 @@ class RowWork(ABC, Generic[_T]):
 
     Attributes:
         fewest_rows: The length of the shortest run that is worth making.
-        version: The user's name for the state of all that a key cannot cover, if there is one.
         timeout: The seconds that a worker may spend between two heartbeats. 0 is no limit.
     """
 
     fewest_rows, timeout = 1, 0
-    version: str | None = None
 
     @abstractmethod
     def __len__(self) -> int:
@@ -82,6 +83,10 @@ class RowWork(ABC, Generic[_T]):
         """All that the results depend on, apart from the files that are read by name."""
         return self
 
+    def memory(self) -> str | None:
+        """A digest of what a user's function may remember of the rows, such as the ids so far."""
+        return None
+
 
 class _RunTask(NamedTuple):
     rows: range
@@ -91,6 +96,7 @@ class _RunTask(NamedTuple):
 class _RunOutcome(NamedTuple):
     run: FinishedRun
     seconds: float | None  # None if the saved run was still good.
+    may_be_saved: bool | None  # Also for the runs before it that had None, which is "not known".
 
 
 @dataclass
@@ -100,36 +106,45 @@ class _Runner:
     Attributes:
         is_saved: Whether results are to be saved, for which the files that they read are noted.
         is_alone: Whether it gets every row. A user's function may then keep state, such as the ids
-            that it has seen, and would be wrong if a resumed job left rows out.
+            that it has seen, and would be wrong if a resumed job left rows out. So runs are saved
+            only as far as the key is seen to stay the same.
     """
 
     work: RowWork[Any]
     is_saved: bool = False
     is_alone: bool = False
+    _first_key: str | None = None
+    _next_check: float = 0
 
     def __call__(self, task: _RunTask, heartbeat: Heartbeat) -> _RunOutcome:
         (rows, saved), work = task, self.work
+        if self.is_saved and self.is_alone and not self._first_key:
+            self._first_key = _key(work)
         if saved and is_current(saved.files or b""):
-            result = work.retry_bad(rows, saved.result, heartbeat)
-            return _RunOutcome(saved._replace(result=result), None)
-        before = self.is_saved and self.is_alone and _key(work)
+            run = saved._replace(result=work.retry_bad(rows, saved.result, heartbeat))
+            return _RunOutcome(run, None, self._may_be_saved())
         started = time.perf_counter()
         with watching() if self.is_saved else nullcontext() as files:
             result = work.do(rows, heartbeat)
         seconds = time.perf_counter() - started
-        if before:  # The first run shows whether the work changes itself.
-            self.is_saved, self.is_alone = _key(work) == before, False
-        record = record_of(files) if files and self.is_saved else None
-        return _RunOutcome(FinishedRun(rows.start, rows.stop, result, record), seconds)
+        run = FinishedRun(rows.start, rows.stop, result, files and record_of(files))
+        return _RunOutcome(run, seconds, self._may_be_saved())
+
+    def _may_be_saved(self) -> bool | None:
+        if self.is_saved and self.is_alone:
+            if (now := time.perf_counter()) < self._next_check:
+                return None
+            self.is_saved = self._first_key is not None and _key(self.work) == self._first_key
+            self._next_check = now + (time.perf_counter() - now) * _WORK_FOR_A_KEY
+        return self.is_saved
 
 
 def _key(work: RowWork[Any]) -> str | None:
     pillow = sys.modules.get("PIL.ImageFile")
     settings = sys.version, bool(pillow and pillow.LOAD_TRUNCATED_IMAGES)
     most_bytes = _KEY_BYTES + _KEY_BYTES_FOR_A_ROW * len(work)
-    inputs = type(work), work.inputs(), work.version, settings
     try:
-        return key_of(inputs, most_bytes, is_vouched_for=work.version is not None)
+        return key_of((type(work), work.inputs(), settings), most_bytes)
     except UnkeyableError as error:
         logger.info("This job would start over after a failure, because %s.", error)
         return None
@@ -150,6 +165,7 @@ class Job(Generic[_T]):
     ) -> None:
         self._work, self._title, self._unit, self._progress = work, title, unit, progress
         self._seconds_a_row, self._longest = 0.0, 0
+        self._remembers = False  # Whether the work is known to change its `memory`.
 
     def __enter__(self) -> Self:
         return self
@@ -163,13 +179,14 @@ class Job(Generic[_T]):
     ) -> Generator[tuple[range, _T], None, None]:
         """Each run of rows from `start` up to `stop`, in order, with its result."""
         stop = len(self._work) if stop is None else stop
+        forget_files()
         with progress_bar(self._title, self._unit, start, stop, self._progress) as bar:
             if isinstance(workers, IfWorthIt):
                 for rows, result in self._trial(start, stop):
                     yield rows, result
                     start = rows.stop
                     bar.update(len(rows))
-                workers = workers.workers
+                workers = 0 if self._remembers else workers.workers  # Each would get only some.
             workers = one_of(workers, None)
             with closing(self._in_workers(workers, start, stop)) as runs:
                 for run in runs:
@@ -189,15 +206,19 @@ class Job(Generic[_T]):
 
     def _trial(self, start: int, stop: int) -> Iterator[tuple[range, _T]]:
         """Do rows here, until all are done or it is clear that the rest would take long."""
-        runner, spent = _Runner(self._work), 0.0
+        runner, spent, memory = _Runner(self._work), 0.0, None
         while start < stop:
             is_first = not self._longest  # That run may import and compile, so it is not timed.
             rows = range(start, min(start + self._run_length(1, stop - start), stop))
-            run, seconds = done = runner(_RunTask(rows), lambda index: None)
+            run, seconds, _ = done = runner(_RunTask(rows), lambda index: None)
             self._note_pace(done)
             yield rows, run.result
             start, spent = rows.stop, 0 if is_first else spent + (seconds or 0)
-            if spent > _TRIAL_SECONDS and self._seconds_a_row * (stop - start) > _WORTH_SECONDS:
+            if memory:  # This was one more run, to see whether the work remembers its rows.
+                self._remembers = self._work.memory() != memory
+                return
+            is_long = self._seconds_a_row * (stop - start) > _WORTH_SECONDS
+            if spent > _TRIAL_SECONDS and is_long and not (memory := self._work.memory()):
                 return
 
     def _in_workers(
@@ -208,11 +229,13 @@ class Job(Generic[_T]):
         count = min(count_of(workers), -(-(stop - start) // self._work.fewest_rows))
         workers = workers and with_count(workers, count)
         runner = _Runner(self._work, is_saved=self._saved is not None, is_alone=count <= 1)
-        entries: deque[str | None] = deque()  # Where each task in the making was saved, if it was.
+        # Each task in the making, with the entry in which it was saved, if it was.
+        entries: deque[tuple[str | None, _RunTask]] = deque()
+        to_save: list[tuple[FinishedRun, str | None, bool]] = []
 
         def tasks() -> Iterator[_RunTask]:
             for entry, task in self._tasks(count, start, stop):
-                entries.append(entry)
+                entries.append((entry, task))
                 yield task
 
         describe, timeout = self._work.describe, self._work.timeout
@@ -220,9 +243,16 @@ class Job(Generic[_T]):
         with closing(dones):
             for done in dones:
                 self._note_pace(done)
-                if self._saved:
-                    self._saved.add(done.run, entries[0], is_new=done.seconds is not None)
-                entries.popleft()
+                (entry, task), is_new = entries.popleft(), done.seconds is not None
+                # What `retry_bad` has mended is not saved, since its files were not noted.
+                to_save.append(
+                    (task.saved if task.saved and not is_new else done.run, entry, is_new)
+                )
+                if done.may_be_saved and self._saved:
+                    for each in to_save:
+                        self._saved.add(*each)
+                if done.may_be_saved is not None:
+                    to_save.clear()
                 yield done.run
 
     def _tasks(self, count: int, start: int, stop: int) -> Iterator[tuple[str | None, _RunTask]]:

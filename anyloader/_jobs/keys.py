@@ -8,8 +8,10 @@ made only where everything that it refers to is known not to.
 import builtins
 import dis
 import pickle
+import re
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from types import (
     BuiltinFunctionType,
@@ -18,7 +20,6 @@ from types import (
     MappingProxyType,
     MethodType,
     ModuleType,
-    SimpleNamespace,
 )
 from typing import Any
 
@@ -34,14 +35,14 @@ from anyloader._storage.mapping import MappedFile
 _PURE = frozenset(
     """PIL abc array base64 binascii bisect builtins cmath collections copy copyreg dataclasses
     datetime decimal enum fractions functools hashlib heapq html itertools json math numbers numpy
-    operator pyarrow.lib random re statistics string struct textwrap types typing unicodedata
+    operator pyarrow.lib re statistics string struct textwrap types typing unicodedata
     urllib.parse zlib posixpath.basename posixpath.dirname posixpath.join posixpath.split
     posixpath.splitext""".split()  # noqa: SIM905
 )
 _REACHING_OUT = frozenset(
     """DataSource MemoryMappedFile OSFile __builtins__ __globals__ __import__ eval exec fromfile
-    fromregex genfromtxt globals input load load_library load_path loadtxt memmap memory_map now
-    open open_memmap today truetype utcnow""".split()  # noqa: SIM905
+    fromregex genfromtxt globals hash input load load_library load_path loadtxt memmap memory_map
+    now open open_memmap today truetype utcnow""".split()  # noqa: SIM905
 )
 # What Python and `dataclasses` add to a class. It follows from the rest.
 _ADDED_TO_CLASSES = frozenset(
@@ -49,6 +50,7 @@ _ADDED_TO_CLASSES = frozenset(
     __orig_bases__ __repr__ __slotnames__ __weakref__ _abc_impl""".split()  # noqa: SIM905
 )
 _WALKED = PLAIN_TYPES | {list, tuple, dict, bytearray, complex}  # The pickler takes these apart.
+_ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 _CACHED_FUNCTION = type(lru_cache(len))
 
 
@@ -56,34 +58,61 @@ class UnkeyableError(Exception):
     """No key can cover all that goes into the results. The message says what is in the way."""
 
 
-def key_of(inputs: object, most_bytes: int, is_vouched_for: bool = False) -> str:
+@dataclass(frozen=True)
+class VouchedFor:
+    """A function, and the user's name for the state of all that it uses and no key can cover.
+
+    Such things then count only by their name, or by their type and their `repr`.
+    """
+
+    function: object
+    version: str
+
+
+def key_of(inputs: object, most_bytes: int) -> str:
     """32 hex digits that are the same in any process, and change with anything in `inputs`.
 
     Args:
         inputs: Datasets, functions and plain values.
-        most_bytes: The most bytes of arrays that are worth hashing.
-        is_vouched_for: Whether the user has named a version for what cannot be keyed. Such things
-            then count only by their name or type.
+        most_bytes: The most bytes that are worth hashing.
 
     Raises:
         UnkeyableError: `inputs` may depend on more than a key can cover.
     """
-    state = xxh3_128()
-    pickler = _KeyPickler(SimpleNamespace(write=state.update), most_bytes, is_vouched_for)
     try:
-        pickler.dump(inputs)
+        return _key(inputs, _Hash(most_bytes), is_vouched_for=False)
     except UnkeyableError:
         raise
     except Exception as error:  # Objects refuse pickling with errors of every kind.
         raise UnkeyableError(f"a part of it cannot be pickled ({error!r:.100})") from error
-    return state.hexdigest()
+
+
+class _Hash:
+    """A file that hashes what is written to it, up to a limit."""
+
+    def __init__(self, room: int) -> None:
+        self.room, self.state = room, xxh3_128()
+
+    def spend(self, size: int) -> None:
+        self.room -= size
+        if self.room < 0:
+            raise UnkeyableError("it holds values that are too large to compare")
+
+    def write(self, data: bytes) -> None:
+        self.spend(len(data))
+        self.state.update(data)
+
+
+def _key(inputs: object, file: _Hash, is_vouched_for: bool) -> str:
+    _KeyPickler(file, is_vouched_for).dump(inputs)
+    return file.state.hexdigest()
 
 
 class _KeyPickler(pickle.Pickler):
-    def __init__(self, file: Any, most_bytes: int, is_vouched_for: bool) -> None:
+    def __init__(self, file: _Hash, is_vouched_for: bool) -> None:
         super().__init__(file, protocol=5)
         self.fast = True  # Or equal values would differ by whether they are one object.
-        self._room, self._is_vouched_for = most_bytes, is_vouched_for
+        self._file, self._is_vouched_for = file, is_vouched_for
         # What has been described, and its number. Holding each keeps its id from being used again.
         self._met: dict[int, tuple[int, Any]] = {}
 
@@ -94,12 +123,15 @@ class _KeyPickler(pickle.Pickler):
         if isinstance(value, set | frozenset):  # Their order differs between processes.
             if all(type(each) in PLAIN_TYPES for each in value):
                 return "set", sorted(map(repr, value))
-            return "set", sorted(key_of(each, self._room, self._is_vouched_for) for each in value)
+            keys = (_key(each, _Hash(self._file.room), self._is_vouched_for) for each in value)
+            return "set", sorted(keys)
         if isinstance(value, type | FunctionType | np.ndarray):
             if id(value) in self._met:
                 return "again", self._met[id(value)][0]
             self._met[id(value)] = len(self._met), value
         match value:
+            case VouchedFor():
+                return value.version, _key(value.function, _Hash(self._file.room), True)
             case np.ndarray():
                 return self._array(value)
             case type():
@@ -131,9 +163,7 @@ class _KeyPickler(pickle.Pickler):
     def _array(self, array: np.ndarray) -> Any:
         if array.dtype.hasobject or isinstance(array, np.ma.MaskedArray):
             return array.shape, array.tolist()
-        self._room -= array.nbytes
-        if self._room < 0:
-            raise UnkeyableError("it holds arrays that are too large to compare")
+        self._file.spend(array.nbytes)
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         return str(array.dtype), array.shape, xxh3_128_digest(data.data)
 
@@ -149,7 +179,8 @@ class _KeyPickler(pickle.Pickler):
             return None
         if _is_pure(kind.__module__, kind.__name__) or _is_users(kind.__module__):
             return None
-        return self._unknown(f"{kind.__module__}.{kind.__name__}")
+        name = self._unknown(f"{kind.__module__}.{kind.__name__}")
+        return name, _ADDRESS.sub("", repr(value))
 
     def _class(self, kind: type) -> Any:
         if _is_ours(kind.__module__):
@@ -181,7 +212,7 @@ class _KeyPickler(pickle.Pickler):
         steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
         for at, step in enumerate(steps):
             if step.opname == "IMPORT_NAME":
-                yield self._by_name(step.argval, "")
+                yield self._by_name("." * steps[at - 2].argval + step.argval, "")  # The level.
             elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 value = names.get(step.argval, vars(builtins).get(step.argval))
                 for following in steps[at + 1 : at + 8]:
@@ -225,7 +256,8 @@ def _is_pure(module: str, name: str) -> bool:
     """C modules, such as `_operator`, count as the module that exports them."""
     parts = [*module.lstrip("_").split("."), name]
     is_listed = any(".".join(parts[:count]) in _PURE for count in range(1, len(parts) + 1))
-    return is_listed and name not in _REACHING_OUT and not _is_users(module)
+    is_reaching_out = name in _REACHING_OUT or "random" in parts  # The global generator has state.
+    return is_listed and not is_reaching_out and not _is_users(module)
 
 
 def _is_users(module: str) -> bool:

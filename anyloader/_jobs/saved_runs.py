@@ -127,7 +127,7 @@ class SavedRuns:
         runs, is_new, self._waiting, self._is_new = self._waiting, self._is_new, [], False
         self._written_at = time.monotonic()
         if runs and is_new:
-            with suppress(pickle.PicklingError):  # A result holds an object of another kind.
+            with suppress(pickle.PicklingError, TypeError):  # A result holds some other object.
                 _EntryPickler(content := io.BytesIO(), 5).dump((_software(), [*map(tuple, runs)]))
                 name = self._entry or f"{runs[0].start:015}"
                 self._cache.write(f"{self._folder}/{name}", content.getvalue())

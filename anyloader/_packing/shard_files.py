@@ -69,16 +69,8 @@ class ShardFiles:
             # Opened only for reading, it would count on Ray as data to compare with the caller's.
             with open(file.name, "r+b") as written:
                 scan = scan_file(written, self.folder.path(name), KEY_RULE)
-            self.check_lock()
+            self.folder.check_lock(self.token)
         sources, contents.files = record_of(contents.files), FilesRead()
         itself, location = FilesRead(), self.folder.path(name)
         itself.versions[location] = (*storage.stamp(location),)
         return Written(size, contents, scan, sources, record_of(itself))
-
-    def check_lock(self) -> None:
-        """Stop if the folder has gone to another writer, as it may after a long outage."""
-        if not self.folder.is_locked_with(self.token):
-            raise PipelineError(
-                f"{self.folder} was removed or taken over by another process while it was being "
-                "packed. Once that process has ended, run this again."
-            )

@@ -208,5 +208,5 @@ class ShardWriter:
 
     def _store_manifest(self) -> None:
         self._recorded = len(self._manifest.shards)
-        self._files.check_lock()
+        self._files.folder.check_lock(self._files.token)
         self._manifest.write(self._files.folder)

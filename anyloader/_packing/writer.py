@@ -109,6 +109,7 @@ def write_pack(
     """As `pack`, without opening the result, which takes memory for each sample."""
     data, folder = samples.data, folder_at(dest)
     check_integer("shard_bytes", shard_bytes, 1)
+    storage.forget_files()
     check_source(data, folder)
     sources = [each.source for each in data._reader.walk() if not each.parts]
     wanted = Manifest(
@@ -170,11 +171,13 @@ class _Packer:
             )
         if cause:
             logger.warning("%s is packed again, since %s.", folder, cause)
-            self._replace(folder, found)
+            if not self._replace(folder, found):
+                return self.bring_up_to_date(folder)
         return None
 
     def _finish(self, folder: Folder, token: str, manifest: Manifest) -> None:
         """Add the shards that `manifest` lacks, then the index, and last mark it as complete."""
+        folder.check_lock(token)
         manifest.write(folder)
         _remove_leftovers(folder, manifest)
         files = ShardFiles(Chunks.of(self.samples), folder, token)
@@ -183,13 +186,13 @@ class _Packer:
         with Job(scanning, "Indexing", "shards", self.progress) as job:
             with closing(self._index_entries(files, manifest, job)) as entries:
                 write_portable(folder.path(INDEX_NAME), entries, KEY_RULE)
+            folder.check_lock(token)
             _remove_leftovers(folder, manifest, INDEX_NAME)  # Those of workers that were killed.
             if lost := comparing.missing_shards(folder, manifest):
                 raise PipelineError(
                     f"{folder.path(lost[0])} was written, but is now missing or has another size. "
                     "Run the same command again to continue from there."
                 )
-            files.check_lock()
             replace(manifest, complete=True).write(folder)
 
     def _index_entries(
@@ -216,11 +219,14 @@ class _Packer:
         if not manifest.samples:
             raise BadSampleError(f"No sample could be packed. {manifest.skipped[0]['reason']}")
 
-    def _replace(self, folder: Folder, stale: Manifest) -> None:
-        """Make a new pack inside `folder`, and only then put it in the place of the stale one."""
-        with folder.locked():
-            if Manifest.read(folder.location) != stale:  # Another process was quicker.
-                return
+    def _replace(self, folder: Folder, stale: Manifest) -> bool:
+        """Make a new pack inside `folder`, and only then put it in the place of the stale one.
+
+        The result is False if another process has changed the folder first.
+        """
+        with folder.locked() as token:
+            if Manifest.read(folder.location) != stale:
+                return False
             new = folder.inside(_NEXT)
             if MANIFEST in new.sizes() and Manifest.read(new.location).complete:
                 replace(Manifest.read(new.location), complete=False).write(new)  # To check it.
@@ -231,6 +237,7 @@ class _Packer:
                     if not Manifest.read(new.location).samples:
                         _remove_successor(folder)
                 raise
+            folder.check_lock(token)
             # From here until the new manifest is in place, the folder is an unfinished pack.
             (emptied := stale.first_shards(0)).write(folder)
             _remove_leftovers(folder, emptied, _NEXT)
@@ -238,6 +245,7 @@ class _Packer:
             _threads.map(lambda name: folder.take(name, new), [*names, INDEX_NAME])
             folder.take(MANIFEST, new)
             _remove_successor(folder)
+        return True
 
 
 def _remove_leftovers(folder: Folder, manifest: Manifest, *others: str) -> None:

@@ -47,6 +47,14 @@ class Folder(ABC):
         """Whether this process sees the folder as locked by the `locked` that gave `token`."""
         return (self.read(_OWNER) or b"").startswith(token.encode())
 
+    def check_lock(self, token: str) -> None:
+        """Stop if the folder has gone to another writer, as it may after a long outage."""
+        if not self.is_locked_with(token):
+            raise PipelineError(
+                f"{self} was removed or taken over by another process while it was being packed. "
+                "Once that process has ended, run this again."
+            )
+
     @abstractmethod
     def sizes(self) -> dict[str, int]:
         """The size of each file in it, by name. Folders in it are listed too."""
@@ -197,8 +205,8 @@ class StoreFolder(Folder):
                 fs.pipe_file(self.path(_OWNER), _dated(token), mode="create")
 
         seen, since = None, time.monotonic()
-        while not (held := self.read(_OWNER) or b"").startswith(token.encode()):
-            if not held:
+        while not ((held := self.read(_OWNER)) or b"").startswith(token.encode()):
+            if held is None:
                 self._write(create)
                 continue
             if seen is None:

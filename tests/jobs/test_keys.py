@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader._jobs.keys import UnkeyableError, key_of
+from anyloader._jobs.keys import UnkeyableError, VouchedFor, key_of
 from tests.helpers import augmented, run_script
 from tests.recipe_files import write_coco, write_virtex_lmdb
 from tests.tars import write_shards
@@ -47,11 +47,12 @@ function = make(7)
 """
 
 
-def key(program, monkeypatch, **options):
+def key(program, monkeypatch, is_vouched_for=False):
     (settings := types.ModuleType("settings")).LIMIT = 5
     monkeypatch.setitem(sys.modules, "settings", settings)
     exec(program, names := {"__name__": "__main__"})
-    return key_of(names["function"], 1 << 20, **options)
+    function = names["function"]
+    return key_of(VouchedFor(function, "1") if is_vouched_for else function, 1 << 20)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +96,10 @@ def test_any_change_to_a_function_or_to_what_it_uses_changes_the_key(old, new, m
         "import pyarrow as pa; function = lambda s: pa.memory_map(s['path']).size() > 9",
         "import anyloader as al; function = lambda s: len(al.image_folder(s['path']))",
         "import functools; function = functools.partial(open)",
+        "import random; function = lambda s: random.random() < 0.1",
+        "import numpy as np; function = lambda s: np.random.rand() < 0.1",
+        "function = lambda s: hash(s['id']) % 10",
+        "def function(s):\n from .statistics import LIMIT\n return s['x'] < LIMIT",
         "import operator; function = operator.methodcaller('get', open)",
         "def function(s):\n import sqlite3\n return sqlite3.connect('ids')",
         "import functools, glob\nfunction = functools.cache(lambda s: glob.glob(s))",
@@ -104,6 +109,19 @@ def test_a_function_that_may_read_more_has_no_key_unless_it_is_vouched_for(progr
     with pytest.raises(UnkeyableError, match="may read more"):
         key(program, monkeypatch)
     assert key(program, monkeypatch, is_vouched_for=True)
+
+
+@pytest.mark.parametrize("value", ["argparse.Namespace(least={})", "pathlib.Path('ids{}.txt')"])
+def test_a_function_that_is_vouched_for_still_has_another_key_with_other_values(value, monkeypatch):
+    program = f"import argparse, pathlib; VALUE = {value}; function = lambda s: VALUE"
+    keys = [key(program.format(n), monkeypatch, is_vouched_for=True) for n in (1, 1, 2)]
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_value_that_many_rows_share_is_not_hashed_without_end():
+    shared = [*map(str, range(1000))]
+    with pytest.raises(UnkeyableError, match="too large"):
+        key_of([{"names": shared}] * 1000, 1 << 16)
 
 
 def test_data_that_cannot_be_compared_has_no_key():

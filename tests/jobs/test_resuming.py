@@ -3,18 +3,21 @@
 import os
 import shutil
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import anyloader as al
+from anyloader import transforms as T
 from anyloader._cli import main
 from anyloader._dataset.reader import SampleReader
 from anyloader._inspection.check import check
 from anyloader._jobs import job
-from anyloader._orders.image_sizes import image_sizes
+from anyloader._orders.image_sizes import _JpegHeaders, image_sizes
+from anyloader._orders.token_counts import _Counting, token_counts
 from anyloader._packing import indexing
 from anyloader._storage.disk_cache import disk_cache
 from tests.helpers import encode, numbers, picture, start_script
@@ -32,6 +35,7 @@ def short_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("ANYLOADER_CACHE", str(tmp_path / "cache"))
     for name, value in {"_TRIAL_SECONDS": -1, "_WORTH_SECONDS": -1, "_MOST_ROWS": 8}.items():
         monkeypatch.setattr(job, name, value)
+    monkeypatch.setattr(job, "_WORK_FOR_A_KEY", 0)
 
 
 @pytest.fixture
@@ -68,6 +72,23 @@ def loads(failing=None):
         else:
             with pytest.raises(KeyboardInterrupt):
                 yield loaded
+
+
+@contextmanager
+def runs(work, monkeypatch, failing=None):
+    """As `loads`, for the rows of a job that loads no samples."""
+    done, do = set(), work.do
+
+    def watched(self, rows, heartbeat):
+        if failing in rows:
+            raise KeyboardInterrupt
+        done.update(rows)
+        return do(self, rows, heartbeat)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(work, "do", watched)
+        with nullcontext() if failing is None else pytest.raises(KeyboardInterrupt):
+            yield done
 
 
 def saved():
@@ -150,6 +171,24 @@ def test_a_check_reports_the_files_as_they_are_now(photos, tmp_path):
     assert [each["index"] for each in check(al.table(table, photos), 0).bad] == [41, 50]
 
 
+def test_a_sample_that_was_mended_is_not_saved_without_its_file(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("anyloader._jobs.saved_runs._SECONDS_BETWEEN_WRITES", 999)
+    monkeypatch.setattr("anyloader._inspection.check._Checking.fewest_rows", 8)
+    names = "".join(f"n{n:03}\n" for n in range(SIZE))
+    (table := tmp_path / "rows.csv").write_text(f"image\n{names}")
+    os.utime(table, (1e9, 1e9))
+    for path in sorted(photos.iterdir()):
+        path.rename(photos / f"n{path.name}")
+    (photos / "n040.png").unlink()
+    for mended in ([], ["n040.png", "n010.png"]):
+        for name in mended:
+            put(photos / name, 5)
+        with loads(FAILING):
+            check(al.table(table, photos), 0)
+    put(photos / "n040.png", None)
+    assert [each["index"] for each in check(al.table(table, photos), 0).bad] == [40]
+
+
 def test_remote_files_are_checked_again_and_no_secret_is_saved(photos):
     (table := photos / "rows.csv").write_text(
         "image\n" + "".join(f"{n:03}.png\n" for n in range(SIZE))
@@ -209,6 +248,85 @@ def test_a_filter_starts_over_unless_all_that_it_uses_is_known(tmp_path, monkeyp
     interrupt(first_of_its_kind())
     assert rows(first_of_its_kind()) == [0, 1, 2, 3, 4]
 
+    def only_from(start, function):
+        return lambda sample: sample["x"] >= start and function(sample)
+
+    for work_for_a_key in (0, 1e9):
+        monkeypatch.setattr(job, "_WORK_FOR_A_KEY", work_for_a_key)
+        interrupt(only_from(50, first_of_its_kind()))
+        assert rows(only_from(50, first_of_its_kind())) == [50, 51, 52, 53, 54]
+
+
+def test_by_default_a_filter_that_remembers_samples_gets_them_all(monkeypatch):
+    def is_new(sample):
+        return (half := int(sample["x"]) % 50) not in seen and not seen.add(half)
+
+    monkeypatch.setattr("anyloader._workers.options.default_workers", lambda: 2)
+    seen = set()
+    assert numbers(SIZE).filter(is_new).source.rows.tolist() == list(range(50))
+
+
+def test_a_filters_version_does_not_vouch_for_the_data(tmp_path):
+    class Stored:
+        def __len__(self):
+            return SIZE
+
+        def __getitem__(self, index):
+            return {"x": index * int((tmp_path / "sign").read_text())}
+
+    def negative():
+        return al.wrap(Stored()).filter(lambda sample: sample["x"] < 0, workers=0, version="1")
+
+    (tmp_path / "sign").write_text("1")
+    with loads(FAILING):
+        negative()
+    (tmp_path / "sign").write_text("-1")
+    assert len(negative()) == SIZE - 1
+
+
+def test_values_that_cannot_be_saved_do_not_stop_a_job(monkeypatch):
+    monkeypatch.setattr("anyloader._jobs.saved_runs._SECONDS_BETWEEN_WRITES", 0)
+    data = numbers(20).map(lambda sample: {"x": {"a": 1}.keys()})
+    assert len(data.column("x", workers=0)) == 20
+
+
+def test_the_scan_of_jpeg_headers_resumes(tmp_path, monkeypatch):
+    def write(n, height):
+        (path := tmp_path / f"jpegs/{n:02}.jpg").write_bytes(encode(picture(height, 6)))
+        os.utime(path, (1e9, 1e9))
+
+    def sizes():
+        return image_sizes(al.image_folder(tmp_path / "jpegs"), None, job.IfWorthIt(0))
+
+    (tmp_path / "jpegs").mkdir()
+    for n in range(40):
+        write(n, 4 + n)
+    with runs(_JpegHeaders, monkeypatch, 30):
+        sizes()
+    write(20, 99)
+    with runs(_JpegHeaders, monkeypatch) as done:
+        assert sizes()[:, 0].tolist() == [99 if n == 20 else 4 + n for n in range(40)]
+    assert {20, *range(30, 40)} <= done and 10 not in done
+
+
+def test_the_count_of_tokens_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr("anyloader._orders.token_counts._TEXTS_AT_ONCE", 4)
+    monkeypatch.setattr(_Counting, "fewest_rows", 4)
+    tokenizer = Tokenizer(models.WordLevel({"[PAD]": 0, "a": 1}, "[PAD]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(path := str(tmp_path / "tokenizer.json"))
+
+    def counts(lengths):
+        data = al.from_arrays({"text": ["a " * n for n in lengths]}).map(T.Tokenize(path, 64))
+        return token_counts(data, None, job.IfWorthIt(0))[0].tolist()
+
+    with runs(_Counting, monkeypatch, 30):
+        counts(lengths := list(range(1, 41)))
+    assert counts(lengths[::-1]) == lengths[::-1]
+    with runs(_Counting, monkeypatch) as done:
+        assert counts(lengths) == lengths
+    assert 30 in done and 10 not in done
+
 
 def test_saved_runs_that_are_damaged_lost_or_foreign_are_done_again(photos, monkeypatch):
     monkeypatch.setattr("anyloader._jobs.saved_runs._SECONDS_BETWEEN_WRITES", 0)
@@ -242,7 +360,7 @@ def test_a_killed_job_is_resumed_by_another_process(tmp_path):
         import os, sys, anyloader as al
         from anyloader._dataset.reader import SampleReader
         from anyloader._jobs import job, saved_runs
-        job._MOST_ROWS, saved_runs._SECONDS_BETWEEN_WRITES = 8, 0
+        job._MOST_ROWS, job._WORK_FOR_A_KEY, saved_runs._SECONDS_BETWEEN_WRITES = 8, 0, 0
         load, loaded = SampleReader.load, []
         def watched(self, index, *arguments):
             loaded.append(index)

@@ -11,7 +11,7 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader._packing import chunks, shards
+from anyloader._packing import chunks, comparing, shards, writer
 from tests.helpers import assert_same, encode, numbers, picture, start_script
 from tests.media.test_images import oriented
 from tests.packing.helpers import files, pack
@@ -188,3 +188,40 @@ def test_later_shards_are_cut_by_an_estimate_that_follows_the_data(tmp_path, mon
         assert len(listed) == len(list(tmp_path.glob("resumed/*.tar")))
     packed("resumed")
     assert files(tmp_path / "resumed") == files(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_a_writer_that_has_lost_its_lock_removes_nothing(is_stale, tmp_path, monkeypatch):
+    def taken_over(function):
+        def call(*arguments):
+            result = function(*arguments)
+            if (dest / ".lock.owner").exists():  # Another process finishes the pack meanwhile.
+                (dest / ".lock.owner").unlink()
+                shutil.copytree(tmp_path / "other", dest, dirs_exist_ok=True)
+            return result
+
+        return call
+
+    dest = tmp_path / "pack"
+    pack(numbers(5), tmp_path / "other")
+    if is_stale:
+        pack(numbers(5), dest)
+    monkeypatch.setattr(comparing, "count_fresh", taken_over(comparing.count_fresh))
+    with pytest.raises(al.PipelineError, match="taken over"):
+        pack(numbers(5).map(lambda sample: {"x": -sample["x"]}), dest)
+    assert al.webdataset(dest).column("x").tolist() == list(range(5))
+
+
+def test_a_pack_that_another_process_replaced_first_is_compared_again(tmp_path, monkeypatch):
+    def packed(factor):
+        return pack(numbers(5).map(lambda sample: {"x": sample["x"] * factor}), tmp_path / "pack")
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(writer._Packer, "_replace", replace)
+        packed(2)
+        return replace(*arguments)
+
+    packed(1)
+    replace = writer._Packer._replace
+    monkeypatch.setattr(writer._Packer, "_replace", overtaken)
+    assert packed(3)[1]["x"] == 3

@@ -126,6 +126,9 @@ def test_one_process_writes_at_a_time_and_a_killed_ones_lock_lapses(monkeypatch,
     store("s3://").pipe_file("bucket/killed/.lock.owner", b"a process that was killed")
     pack(numbers(3), "s3://bucket/killed")
     assert objects("s3://bucket/killed") == objects(folder.location)
+    store("s3://").pipe_file("bucket/empty/.lock.owner", b"")
+    with folder_at("s3://bucket/empty").locked() as token:
+        assert objects("s3://bucket/empty")[".lock.owner"].startswith(token.encode())
 
 
 @pytest.mark.parametrize(

@@ -202,6 +202,21 @@ def test_a_later_epoch_downloads_only_the_images_that_changed(server, tmp_path):
     assert [size for size in server.sent if size > 1] == [len(changed)]
 
 
+@pytest.mark.parametrize("use", ["sample", "filter", "pack"])
+def test_what_a_failed_job_has_read_ahead_is_not_used_later(use, server, tmp_path):
+    put(tmp_path / "3.jpg", b"damaged")
+    with pytest.raises(al.BadSampleError):
+        al.pack(data := rows(server.url), tmp_path / "failed", workers=0)
+    settle()
+    for name in ("3.jpg", "5.jpg"):
+        put(tmp_path / name, encode(NOISE[0, :8]))
+    if use == "filter":
+        assert len(data.filter(lambda sample: len(sample["image"]) == 8, workers=0)) == 2
+    else:
+        data = al.pack(data, tmp_path / "pack", workers=0) if use == "pack" else data
+        assert len(data[5]["image"]) == 8
+
+
 def test_images_that_would_not_all_fit_leave_the_cache_alone(server, tmp_path, monkeypatch):
     monkeypatch.setenv("ANYLOADER_CACHE_SIZE", "50kB")
     assert_same(epoch(rows(server.url)), epoch(rows(tmp_path)))
