@@ -108,6 +108,12 @@ def cause_of(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def change_remedy(error: Exception, remedy: str) -> None:
+    """Replace the advice that is meant for a loader's user, where no loader is at work."""
+    if isinstance(error, BadSampleError):
+        error.args = (str(error).replace(_REMEDY, f" {remedy}"),)
+
+
 def printable(text: str) -> str:
     """`text` with control characters written out, so that a terminal or a page only shows it."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

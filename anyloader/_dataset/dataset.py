@@ -312,6 +312,7 @@ class Dataset:
         *,
         workers: Workers | None = None,
         version: str | None = None,
+        skip_bad: bool = False,
     ) -> "Dataset":
         """The samples for which `function(sample)` is true, in their order.
 
@@ -328,12 +329,14 @@ class Dataset:
                 for a function that remembers earlier samples, as one does that drops duplicates.
             version: Your own name for the state of the files and models that the function uses.
                 With it, such a function resumes too. Change it whenever they change.
+            skip_bad: Whether to leave out the samples that cannot be read, with a warning that
+                counts them. By default the first of them raises its error.
 
         Examples:
             >>> len(al.image_folder("photos").filter(lambda sample: sample["label"] > 0, "label"))
             8
         """
-        return self.subset(passing(self, function, fields, asked_for(workers), version))
+        return self.subset(passing(self, function, fields, asked_for(workers), version, skip_bad))
 
     def with_paths(self, field: str = "path") -> "Dataset":
         """Add a field with each sample's file, or its record in a table or a shard, as text.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from anyloader._dataset.dataset import Dataset
 
 Test = Callable[[Mapping[str, Any]], Any]
+_BAD = -1  # In place of the answer for a sample that cannot be read.
+
+logger = logging.getLogger("anyloader")
 
 
 class _OnDemand(Mapping[str, Any]):
@@ -53,6 +57,7 @@ def passing(
     fields: str | Sequence[str] | None,
     workers: JobWorkers,
     version: str | None,
+    skip_bad: bool,
 ) -> np.ndarray:
     """For each sample, whether it passes."""
     if not callable(test):
@@ -60,11 +65,18 @@ def passing(
     if fields is not None and len(data):
         names = [fields] if isinstance(fields, str) else list(fields)
         data = data.select(holding_fields(data, names) or names)
-    reading = Reading(data, range(len(data)), partial(_passes, test), version=version)
-    passes = np.zeros(len(data), bool)
-    for rows, answers in reading.runs("Filtering", workers):
-        passes[rows.start : rows.stop] = answers
-    return passes
+    everything, bad = range(len(data)), _BAD if skip_bad else None
+    reading = Reading(data, everything, partial(_passes, test), bad=bad, version=version)
+    answers = np.zeros(len(data), np.int8)
+    for rows, found in reading.runs("Filtering", workers):
+        answers[rows.start : rows.stop] = found
+    if len(skipped := np.flatnonzero(answers == _BAD)):
+        logger.warning(
+            "filter left out %d of %d samples because they gave an error. The first is %s. "
+            "Without skip_bad, its error is raised.",
+            *(len(skipped), len(data), reading.describe(int(skipped[0]))),
+        )
+    return answers > 0
 
 
 def _passes(test: Test, sample: Sample) -> bool:

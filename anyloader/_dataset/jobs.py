@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from anyloader._core.context import NO_CHOICES, Context, StepChoices
-from anyloader._core.errors import is_samples_fault
+from anyloader._core.errors import change_remedy, is_samples_fault
 from anyloader._core.randomness import hash_at, make_key
 from anyloader._core.trees import Sample
 from anyloader._jobs.job import Job, JobWorkers, RowWork
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _KEY = make_key("draws", 0, 0)  # That of `data.sample(i)`.
 _MEMORY_BYTES = 256 << 20  # The most that is hashed to see whether a function keeps state.
+_REMEDY = "Repair or remove it, or leave such samples out with data.filter(..., skip_bad=True)."
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class Reading(RowWork[Any]):
                     found.append(self.read(retrying(reader.load, index, key, Context(self.step))))
                 except Exception as error:
                     if self.bad is None or not is_samples_fault(error):
+                        change_remedy(error, _REMEDY)
                         error.add_note(f"While reading {self.describe(index)}.")
                         raise
                     found.append(self.bad)

@@ -31,6 +31,8 @@ _MOST_ROWS = 16384
 _KEY_BYTES, _KEY_BYTES_FOR_A_ROW = 64 << 20, 1024
 # The key is made again once the rows have taken this many times as long as making it does.
 _WORK_FOR_A_KEY = 30
+# A job that cannot resume says so if this much of it is left.
+_LONG_SECONDS = 120
 
 _T = TypeVar("_T")
 logger = logging.getLogger("anyloader")
@@ -113,7 +115,7 @@ class _Runner:
     work: RowWork[Any]
     is_saved: bool = False
     is_alone: bool = False
-    _first_key: str | None = None
+    _first_key: str | UnkeyableError | None = None
     _next_check: float = 0
 
     def __call__(self, task: _RunTask, heartbeat: Heartbeat) -> _RunOutcome:
@@ -134,20 +136,19 @@ class _Runner:
         if self.is_saved and self.is_alone:
             if (now := time.perf_counter()) < self._next_check:
                 return None
-            self.is_saved = self._first_key is not None and _key(self.work) == self._first_key
+            self.is_saved = _key(self.work) == self._first_key  # No error equals another.
             self._next_check = now + (time.perf_counter() - now) * _WORK_FOR_A_KEY
         return self.is_saved
 
 
-def _key(work: RowWork[Any]) -> str | None:
+def _key(work: RowWork[Any]) -> str | UnkeyableError:
     pillow = sys.modules.get("PIL.ImageFile")
     settings = sys.version, bool(pillow and pillow.LOAD_TRUNCATED_IMAGES)
     most_bytes = _KEY_BYTES + _KEY_BYTES_FOR_A_ROW * len(work)
     try:
         return key_of((type(work), work.inputs(), settings), most_bytes)
     except UnkeyableError as error:
-        logger.info("This job would start over after a failure, because %s.", error)
-        return None
+        return error.with_traceback(None)
 
 
 class Job(Generic[_T]):
@@ -164,8 +165,9 @@ class Job(Generic[_T]):
         self, work: RowWork[_T], title: str, unit: str = "samples", progress: bool | None = None
     ) -> None:
         self._work, self._title, self._unit, self._progress = work, title, unit, progress
-        self._seconds_a_row, self._longest = 0.0, 0
+        self._seconds_a_row, self._longest, self._long_runs = 0.0, 0, 0
         self._remembers = False  # Whether the work is known to change its `memory`.
+        self._hindrance = ""  # Why it cannot resume, until that has been said.
 
     def __enter__(self) -> Self:
         return self
@@ -202,7 +204,10 @@ class Job(Generic[_T]):
     @cached_property
     def _saved(self) -> SavedRuns | None:
         """The runs under the key of this job, or None if it has no key."""
-        return SavedRuns(key) if (key := _key(self._work)) else None
+        if isinstance(key := _key(self._work), str):
+            return SavedRuns(key)
+        self._hindrance = str(key)
+        return None
 
     def _trial(self, start: int, stop: int) -> Iterator[tuple[range, _T]]:
         """Do rows here, until all are done or it is clear that the rest would take long."""
@@ -243,6 +248,7 @@ class Job(Generic[_T]):
         with closing(dones):
             for done in dones:
                 self._note_pace(done)
+                self._warn_if_long(stop - done.run.stop, count)
                 (entry, task), is_new = entries.popleft(), done.seconds is not None
                 # What `retry_bad` has mended is not saved, since its files were not noted.
                 to_save.append(
@@ -279,6 +285,15 @@ class Job(Generic[_T]):
         if count > 1:
             length = min(length, max(left // (2 * count), length // 8))
         return max(min(length, 4 * self._longest), self._work.fewest_rows)
+
+    def _warn_if_long(self, rows_left: int, count: int) -> None:
+        seconds = self._seconds_a_row * rows_left / max(count, 1)
+        # The first run of a worker may import and compile, so its pace says little.
+        self._long_runs = self._long_runs + 1 if seconds > _LONG_SECONDS else 0
+        if self._hindrance and self._long_runs > count:
+            message = "%s will start over if it is interrupted, because %s. See docs/jobs.md."
+            logger.warning(message, self._title, self._hindrance)
+            self._hindrance = ""
 
     def _note_pace(self, done: _RunOutcome) -> None:
         if done.seconds is not None:

@@ -285,16 +285,17 @@ class Loader(Generic[Batch]):
             reset: Whether to start counting anew after this call.
         """
         workers, hint = self.num_workers, ""
+        is_remote = isinstance(self.options.workers, RayWorkers)
         if pool := self._engine and self._engine.pool:
             workers = pool.running
         if pool and pool.is_short_of_memory:
             hint = "The workers are short of memory. Pass a larger prefetch_bytes."
-        elif isinstance(self.options.workers, RayWorkers):
+        elif is_remote:
             if workers < self.num_workers:
                 hint = f"The Ray cluster has room for {workers} of the {self.num_workers} workers."
         elif workers < (most := default_workers(self._neighbours())):
             hint = f"There are cores for num_workers={most}."
-        stats = self._meter.stats(workers, hint, self.data._reader.columnar)
+        stats = self._meter.stats(workers, hint, self.data._reader.columnar, is_remote)
         if reset:
             self._meter.reset()
         return stats

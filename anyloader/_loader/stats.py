@@ -7,11 +7,16 @@ from typing import Any
 
 from anyloader._core.stopwatch import COLLATE, DECODE, READ, RESIZE
 
-TRAINING = "training"
+TRAINING, DELIVERY = "training", "delivery"
 # Training that waits for less than this share of its time has nothing to gain from the loader.
 _NEGLIGIBLE_WAIT = 0.05
 _ADVICE = {
     TRAINING: "The loader keeps up: training hardly waits for it.",
+    DELIVERY: (
+        "The workers were idle for most of the time that training waited. Either the network or "
+        "this process cannot take batches in as fast as they are made, or a node was lost. Put "
+        "Normalize last, so that images travel as bytes, and try larger batches."
+    ),
     READ: (
         "Reading the source takes longest. If its storage is slow, use more workers than cores, "
         "data.cache(dir) on a local disk, or for remote shards order=al.ShardLocal(). A wrapped "
@@ -49,8 +54,8 @@ class Stats:
             other figure includes it.
         workers: The number of workers. On Ray, those that wait for room do not count.
         stages: The seconds that a worker spends on one sample in each stage, longest first.
-        bottleneck: The longest stage, or "training" if the loader keeps up. It is None before the
-            first batch.
+        bottleneck: The longest stage, or "training" if the loader keeps up. It is "delivery" if
+            training waits while workers on Ray are idle, and None before the first batch.
         advice: What to do about the bottleneck.
     """
 
@@ -117,12 +122,15 @@ class Meter:
         for stage, seconds in stages.items():
             self._stages[stage] += seconds
 
-    def stats(self, workers: int, hint: str, is_columnar: bool) -> Stats:
+    def stats(self, workers: int, hint: str, is_columnar: bool, is_remote: bool) -> Stats:
         """The figures so far. `hint` says how more workers could be at work, if they could."""
         seconds = self._trained + self._waited
         share = self._waited / seconds if seconds else 0.0
         stages = {name: total / self._samples for name, total in self._stages.most_common()}
         bottleneck = next(iter(stages), None) if share >= _NEGLIGIBLE_WAIT else TRAINING
+        worked = self._stages.total() / max(workers, 1)
+        if is_remote and bottleneck != TRAINING and worked < self._waited / 2:
+            bottleneck = DELIVERY
         advice = _ADVICE.get(bottleneck or "") or _TRANSFORM_ADVICE.format(bottleneck)
         if not self._batches:
             bottleneck, advice = None, "No batch has been loaded yet."

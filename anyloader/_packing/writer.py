@@ -74,8 +74,9 @@ def pack(
             `max_side`, videos get a keyframe every 8 frames.
         raw: Stores decoded pixels.
         skip_bad: Leaves out the samples that cannot be read, and lists them in the manifest.
-        shard_bytes: The size after which a new shard is started. From the 17th shard on, it
-            is estimated in advance, so that workers can write whole shards side by side.
+        shard_bytes: The size after which a new shard is started. Samples are written in runs of
+            up to 256 and about 8 MB, so a shard may be that much larger. From the 17th shard on,
+            the size is estimated in advance, so that workers can write whole shards side by side.
         workers: The number of processes that recode, or an `al.RayWorkers`. By default there is
             one for each core. The pack has the same bytes with any workers.
         num_workers: Another name for `workers`, where that is a number.

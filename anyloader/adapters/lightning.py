@@ -53,7 +53,8 @@ class DataModule(LightningDataModule):
         test: Likewise for testing.
         predict: Likewise for prediction, which falls back on the split "test".
         **options: Arguments of the torch loader, for every stage. Those that would make an
-            evaluation miss or repeat samples, such as `drop_last`, go only to training.
+            evaluation miss or repeat samples, such as `drop_last` and `on_error="replace"`, go only
+            to training.
     """
 
     def __init__(

@@ -420,3 +420,32 @@ def test_a_pack_reads_neither_its_finished_shards_nor_their_samples(photos, scan
     assert loaded == {0, *range(70, SIZE)} and not saved()
     assert scanned == ["shard-000000"]  # The first row of a job shows how long it will take.
     assert resumed == pack("whole")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_filter_can_leave_out_bad_samples_and_says_so(photos, workers, caplog):
+    def is_large(sample):
+        return sample["image"].size > 0 and sample["path"][-5] != "0"
+
+    data = al.image_folder(photos).with_paths()
+    put(photos / "007.png", None)
+    (photos / "031.png").unlink()
+    with pytest.raises(al.BadSampleError, match=r"007\.png.*skip_bad=True") as raised:
+        data.filter(is_large, workers=workers)
+    assert "on_error" not in str(raised.value)
+    kept = data.filter(is_large, workers=workers, skip_bad=True).source.rows.tolist()
+    assert kept == [n for n in range(SIZE) if n % 10 and n not in (7, 31)]
+    assert f"left out 2 of {SIZE}" in caplog.text and "007.png" in caplog.text
+
+
+def test_a_long_job_that_cannot_resume_says_so_once(monkeypatch, caplog):
+    def printing(sample):
+        print(sample["x"], flush=True)
+        return True
+
+    numbers(SIZE).filter(lambda sample: os.path.exists("."), workers=0)
+    monkeypatch.setattr(job, "_LONG_SECONDS", -1)
+    numbers(SIZE).filter(printing, workers=0)
+    assert not caplog.text
+    numbers(SIZE).filter(lambda sample: os.path.exists("."), workers=0)
+    assert caplog.text.count("Filtering will start over") == 1 and "exists" in caplog.text

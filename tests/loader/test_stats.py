@@ -7,6 +7,7 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
+from anyloader._loader.stats import Meter
 from anyloader.adapters._frameworks import FRAMEWORKS, loader_class
 from tests.helpers import augmented, numbers
 
@@ -80,3 +81,10 @@ def test_repr_has_the_arguments_the_position_and_the_pipeline(kind, folder):
     for part in ("batch_size=8, shuffle=True", "sample 16 of epoch 0", "42 samples, 3 classes"):
         assert part in repr(loader) == str(loader)
     assert "RandomResizedCrop(size=16" in repr(loader) and "timeout" not in repr(loader)
+
+
+@pytest.mark.parametrize(("waited", "bottleneck"), [(0.1, "decode"), (1.0, "delivery")])
+def test_a_wait_that_the_work_does_not_explain_is_not_blamed_on_a_stage(waited, bottleneck):
+    meter = Meter()
+    meter.record(8, 0.1, waited, {"decode": 0.4})
+    assert meter.stats(4, "", is_columnar=False, is_remote=True).bottleneck == bottleneck

@@ -25,12 +25,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import anyloader as al
-from anyloader.cli import main as command_line
 from tests.helpers import write_folder
 from tests.released.cases import CASES, PACKS, batches_of, describe, open_loader
 from tests.released.inputs import write_inputs
 
 HERE = Path(__file__).parent
+command_line = import_module("anyloader.cli").main  # Only the release has this module.
 ROOT = HERE.parent.parent
 
 
