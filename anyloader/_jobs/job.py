@@ -129,7 +129,7 @@ class _Runner:
         with watching() if self.is_saved else nullcontext() as files:
             result = work.do(rows, heartbeat)
         seconds = time.perf_counter() - started
-        run = FinishedRun(rows.start, rows.stop, result, files and record_of(files))
+        run = FinishedRun(rows.start, rows.stop, result, record_of(files) if files else None)
         return _RunOutcome(run, seconds, self._may_be_saved())
 
     def _may_be_saved(self) -> bool | None:
