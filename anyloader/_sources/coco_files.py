@@ -147,6 +147,8 @@ def _from_coco(images: list[Entry], annotations: Iterator[Entry]) -> list[Captio
                     'Add it to "images", or remove this caption.'
                 )
             _add(found, entry, image_id, f"{image_id:012}.jpg")  # As COCO 2017 names its files.
+        if entry.get("caption") is None and entry.get("category_id") is not None:
+            raise ValueError(f"{entry} is an object, not a caption. Use coco_detection().")
         found[image_id].captions.append(entry.text("caption"))
     return list(found.values())
 

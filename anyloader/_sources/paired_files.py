@@ -89,6 +89,11 @@ def _scan(places: Mapping[str, str], stems: list[str] | None, depend_on: DependO
     wanted = sorted(set().union(*found.values())) if stems is None else stems
     for name, files in found.items():
         if lacking := [stem for stem in wanted if stem not in files]:
+            if stems and (bare := os.path.splitext(lacking[0])[0]) in files:
+                raise ValueError(
+                    f"stems= has {lacking[0]!r}, but a stem is a file's name without its "
+                    f"extension. Write {bare!r}."
+                )
             own = next((each[lacking[0]] for each in found.values() if lacking[0] in each), None)
             raise ValueError(
                 f"{own or repr(lacking[0])} has no partner in {name}={places[name]!r}, and "

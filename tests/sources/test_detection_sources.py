@@ -199,3 +199,17 @@ def test_patterns_pair_files_whose_names_end_differently(tmp_path):
     write_files(tmp_path, ["both/a.jpg", "both/a.png"])
     with pytest.raises(ValueError, match="could both be the 'image'"):
         al.paired_files(image=tmp_path / "both", mask=tmp_path / "both")
+
+
+def test_a_stem_with_its_extension_is_refused_with_the_right_one(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.jpg")
+    with pytest.raises(ValueError, match=r"without its extension\. Write 'a'"):
+        al.paired_files(image=tmp_path, stems=["a.jpg"])
+
+
+def test_objects_that_are_opened_as_captions_name_the_right_call(tmp_path):
+    objects = [{"id": 1, "image_id": 1, "category_id": 1, "bbox": [0, 0, 1, 1]}]
+    content = {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": objects}
+    (tmp_path / "instances.json").write_text(json.dumps(content))
+    with pytest.raises(ValueError, match="coco_detection"):
+        al.coco_captions(tmp_path / "instances.json", tmp_path)
