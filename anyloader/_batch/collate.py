@@ -68,10 +68,19 @@ class Mismatch(Exception):
         if _is_numeric_array(value) and self.earlier.startswith(f"shape {value.shape} and"):
             wide = "float32" if "float" in f"{self.earlier} {value.dtype}" else "int64"
             remedy = f'Give them one dtype: data.map(lambda x: x.astype("{wide}"), field="{name}").'
+        elif isinstance(value, np.ndarray | Pixels) and self._differs_in_channels(value.shape):
+            remedy = (
+                "One has colour channels and the other has none. If these are masks, map a "
+                f'function with field="{name}" that turns colours into class numbers.'
+            )
         return CollateError(
             f"Cannot collate {field_name(self.path) if self.path else 'the samples'}: {first} has "
             f"{self.earlier}, but {second} has {_describe(value)}. {remedy}"
         )
+
+    def _differs_in_channels(self, shape: tuple[int, ...]) -> bool:
+        others = [shape[:2]] if len(shape) == 3 else [(*shape, 3), (*shape, 4)]
+        return len(shape) > 1 and any(self.earlier.startswith(f"shape {e} and") for e in others)
 
 
 def _describe(value: Any) -> str:

@@ -330,7 +330,8 @@ class Dataset:
             version: Your own name for the state of the files and models that the function uses.
                 With it, such a function resumes too. Change it whenever they change.
             skip_bad: Whether to leave out the samples that cannot be read, with a warning that
-                counts them. By default the first of them raises its error.
+                counts them. By default the first of them raises its error. An error from your own
+                code is raised either way, unless it is an `al.BadSampleError`.
 
         Examples:
             >>> len(al.image_folder("photos").filter(lambda sample: sample["label"] > 0, "label"))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anyloader._core.errors import PipelineError, suggest
+from anyloader._core.errors import BadSampleError, PipelineError, suggest
 from anyloader._core.trees import PLAIN_TYPES, Sample, read_field
 from anyloader._dataset.column_scans import holding_fields
 from anyloader._dataset.jobs import Reading
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 Test = Callable[[Mapping[str, Any]], Any]
 _BAD = -1  # In place of the answer for a sample that cannot be read.
+_MOST_NAMED = 5
 
 logger = logging.getLogger("anyloader")
 
@@ -65,17 +67,18 @@ def passing(
     if fields is not None and len(data):
         names = [fields] if isinstance(fields, str) else list(fields)
         data = data.select(holding_fields(data, names) or names)
-    everything, bad = range(len(data)), _BAD if skip_bad else None
-    reading = Reading(data, everything, partial(_passes, test), bad=bad, version=version)
+    strict = Reading(data, range(len(data)), partial(_passes, test), version=version)
+    # Any other error may be a mistake in the user's code, which must not cost them good samples.
+    reading = replace(strict, bad=_BAD, covers=BadSampleError) if skip_bad else strict
     answers = np.zeros(len(data), np.int8)
     for rows, found in reading.runs("Filtering", workers):
         answers[rows.start : rows.stop] = found
     if len(skipped := np.flatnonzero(answers == _BAD)):
-        logger.warning(
-            "filter left out %d of %d samples because they gave an error. The first is %s. "
-            "Without skip_bad, its error is raised.",
-            *(len(skipped), len(data), reading.describe(int(skipped[0]))),
-        )
+        first = ", ".join(map(reading.describe, skipped[:_MOST_NAMED].tolist()))
+        details = f"They begin with {first}. `anyloader check` lists each with its cause."
+        if len(skipped) == len(data):
+            raise BadSampleError(f"None of the {len(data)} samples can be read. {details}")
+        logger.warning("filter left out %d of %d samples. %s", len(skipped), len(data), details)
     return answers > 0
 
 

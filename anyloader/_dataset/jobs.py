@@ -34,6 +34,7 @@ class Reading(RowWork[Any]):
     Attributes:
         indices: The samples to read. A row of the job is a place in this.
         bad: The value for a sample that cannot be loaded. With None, its error is raised.
+        covers: The errors for which `bad` may stand, if they are the sample's fault.
         draws_alike: Whether all samples get the same random draws, which the saved states of
             buckets rely on. Otherwise each gets those of `data.sample(i)`.
         step: The choices of an order that the transforms are to follow.
@@ -45,6 +46,7 @@ class Reading(RowWork[Any]):
     read: Callable[[Sample], Any]
     _: KW_ONLY
     bad: Any = None
+    covers: type[Exception] = Exception
     draws_alike: bool = False
     step: StepChoices = NO_CHOICES
     version: str | None = None
@@ -85,7 +87,8 @@ class Reading(RowWork[Any]):
                     heartbeat(index)
                     found.append(self.read(retrying(reader.load, index, key, Context(self.step))))
                 except Exception as error:
-                    if self.bad is None or not is_samples_fault(error):
+                    is_covered = isinstance(error, self.covers) and is_samples_fault(error)
+                    if self.bad is None or not is_covered:
                         change_remedy(error, _REMEDY)
                         error.add_note(f"While reading {self.describe(index)}.")
                         raise

@@ -177,6 +177,8 @@ def _facts(sample: Sample) -> Iterator[tuple[tuple[str, str], Any]]:
         kind = f"{value.dtype} array" if is_array else type(value).__name__
         if isinstance(value, Pixels):
             kind = "video" if len(value._source.shape) == 4 else "image"
+            if value._source.shape[-1] == 1:  # Such masks cannot be stacked with coloured ones.
+                kind = f"one-channel {kind}"
         yield (name, "types"), kind
         if is_picture and 2 <= len(value.shape) <= 4:
             pixels = as_pixels(value, name)

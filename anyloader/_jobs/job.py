@@ -172,9 +172,13 @@ class Job(Generic[_T]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if saved := vars(self).get("_saved"):
-            saved.flush() if kind else saved.clear()
+            saved.flush() if error else saved.clear()
+            if error and saved.has_any:
+                error.add_note(
+                    f"{self._title} will go on from where it stopped if you run it again."
+                )
 
     def results(
         self, workers: JobWorkers, start: int = 0, stop: int | None = None

@@ -112,6 +112,11 @@ class SavedRuns:
             if software == _software():
                 yield from ((name, FinishedRun(*run)) for run in runs)
 
+    @property
+    def has_any(self) -> bool:
+        """Whether any runs are on the disk."""
+        return bool(self._cache.names(self._folder))
+
     def add(self, run: FinishedRun, entry: str | None = None, is_new: bool = True) -> None:
         """Keep the next run. One that takes the place of a saved one names that one's `entry`."""
         if entry != self._entry:

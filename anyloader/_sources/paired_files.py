@@ -95,10 +95,11 @@ def _scan(places: Mapping[str, str], stems: list[str] | None, depend_on: DependO
                     f"extension. Write {bare!r}."
                 )
             own = next((each[lacking[0]] for each in found.values() if lacking[0] in each), None)
+            others = f", and {len(lacking) - 1:,} others lack one too" * (len(lacking) > 1)
             raise ValueError(
-                f"{own or repr(lacking[0])} has no partner in {name}={places[name]!r}, and "
-                f"{len(lacking) - 1:,} others lack one too. Add them, or list the samples to read "
-                'with stems=. If names differ by an ending, give a pattern: "folder/*_label.png".'
+                f"{own or repr(lacking[0])} has no partner in {name}={places[name]!r}{others}. Add "
+                "what is missing, or give stems= only the samples to read. If names differ by an "
+                'ending, give a pattern: "folder/*_label.png".'
             )
     arrays: dict[str, Any] = {}
     for name, files in found.items():

@@ -449,3 +449,29 @@ def test_a_long_job_that_cannot_resume_says_so_once(monkeypatch, caplog):
     assert not caplog.text
     numbers(SIZE).filter(lambda sample: os.path.exists("."), workers=0)
     assert caplog.text.count("Filtering will start over") == 1 and "exists" in caplog.text
+
+
+def test_skipping_bad_samples_hides_neither_a_mistake_nor_that_all_are_bad(photos):
+    def is_tall(sample):
+        height, width = sample["image"].shape
+        return height > width
+
+    data = al.image_folder(photos)
+    with pytest.raises(ValueError, match="too many values"):
+        data.filter(is_tall, workers=0, skip_bad=True)
+    with pytest.raises(ZeroDivisionError):
+        data.map(lambda sample: 1 / 0).filter(bool, workers=0, skip_bad=True)
+    shutil.rmtree(photos)
+    with pytest.raises(al.BadSampleError, match=f"None of the {SIZE} samples"):
+        data.filter(is_tall, workers=0, skip_bad=True)
+
+
+def test_an_error_says_that_the_job_will_go_on_only_if_it_will():
+    def fails_late(sample):
+        return 1 // (int(sample["x"]) - FAILING)
+
+    with pytest.raises(ZeroDivisionError, match="go on from where it stopped"):
+        numbers(SIZE).filter(fails_late, workers=0)
+    with pytest.raises(ZeroDivisionError) as raised:
+        numbers(SIZE).filter(lambda sample: os.path.exists(".") and fails_late(sample), workers=0)
+    assert "go on" not in str(raised.value.__notes__)

@@ -11,6 +11,7 @@ from pycocotools.coco import COCO
 
 import anyloader as al
 from anyloader import transforms as T
+from anyloader._inspection.check import check
 from anyloader.testing import assert_parity
 from tests.helpers import assert_same, encode, picture
 
@@ -213,3 +214,14 @@ def test_objects_that_are_opened_as_captions_name_the_right_call(tmp_path):
     (tmp_path / "instances.json").write_text(json.dumps(content))
     with pytest.raises(ValueError, match="coco_detection"):
         al.coco_captions(tmp_path / "instances.json", tmp_path)
+
+
+@pytest.mark.parametrize("modes", [("P", "RGB"), ("RGB", "L")])
+def test_a_mask_of_colours_among_plain_ones_is_reported_and_explained(tmp_path, modes):
+    for name, mode in zip("ab", modes, strict=True):
+        Image.new("RGB", (4, 6)).save(tmp_path / f"{name}.jpg")
+        Image.fromarray(picture(6, 4)).convert(mode).save(tmp_path / f"{name}.png")
+    data = al.paired_files(image=f"{tmp_path}/*.jpg", mask=f"{tmp_path}/*.png")
+    assert len(check(data, 0).as_dict()["fields"]["mask"]["types"]) == 2
+    with pytest.raises(al.PipelineError, match="colours into class numbers"):
+        next(iter(al.Loader(data, 2, num_workers=0)))

@@ -107,9 +107,12 @@ class Chat(WithTokenizer):
     def transform(self, sample: Sample, rng: Rng) -> Sample:
         counts = self._picture_tokens(sample)
         ids, answers = self._read(sample, counts)
+        has_answer = answers.any()
         ids, answers = self._expand(sample, ids, answers, counts)
         if not (answers.any() or self.add_generation_prompt):
-            problem = f"it has no answer to learn in its first {self.max_length} tokens"
+            problem = "it has no answer to learn"
+            if has_answer:
+                problem += f" in its first {self.max_length} tokens"
             raise bad_sample("The conversation", problem)
         width = len(ids) if rng.context.packs("tokens") else self.max_length
         own = slice(width - len(ids), None) if self.padding_side == "left" else slice(len(ids))
