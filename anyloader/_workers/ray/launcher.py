@@ -22,6 +22,12 @@ from anyloader._workers.work import Finish
 
 # How long a pool waits for room before it warns, and before it runs one worker without any.
 _PATIENCE_SECONDS = 10
+# Ray's settings for the size up to which a result travels in the call's reply, and not through two
+# nodes' object stores. That takes a sixth less CPU for a batch of images. Above 32 MiB, malloc
+# would map fresh memory for each copy of the reply, which costs more than is saved.
+_IN_REPLY = dict.fromkeys(
+    ("RAY_max_direct_call_object_size", "RAY_task_rpc_inlined_bytes_limit"), str(24 << 20)
+)
 
 logger = logging.getLogger("anyloader")
 
@@ -32,7 +38,8 @@ _placing = threading.RLock()
 @cache
 def _actor_class() -> Any:
     ray.cloudpickle.register_pickle_by_value(bootstrap)
-    return ray.remote(bootstrap.AnyloaderWorker)
+    # Reporting each call to Ray's dashboard would cost CPU at both ends.
+    return ray.remote(enable_task_events=False)(bootstrap.AnyloaderWorker)
 
 
 class RayLauncher(Launcher):
@@ -86,7 +93,9 @@ class RayLauncher(Launcher):
         # Naming a strategy also keeps it out of the placement group of a Ray Train worker, which
         # captures its children and has no room for them.
         strategy = NodeAffinitySchedulingStrategy(guest_on, soft=True) if guest_on else "SPREAD"
-        options = {"num_cpus": resources.pop("CPU", 0), "resources": resources}
+        options: dict[str, Any] = {"num_cpus": resources.pop("CPU", 0), "resources": resources}
+        if not self.connection.is_local:  # On one machine, the object store needs fewer copies.
+            options["runtime_env"] = {"env_vars": _IN_REPLY}
         return _actor_class().options(scheduling_strategy=strategy, **options).remote()
 
     def while_waiting(self, number: int, seconds: float) -> str | None:
