@@ -38,8 +38,7 @@ _placing = threading.RLock()
 @cache
 def _actor_class() -> Any:
     ray.cloudpickle.register_pickle_by_value(bootstrap)
-    # Reporting each call to Ray's dashboard would cost CPU at both ends.
-    return ray.remote(enable_task_events=False)(bootstrap.AnyloaderWorker)
+    return ray.remote(bootstrap.AnyloaderWorker)
 
 
 class RayLauncher(Launcher):
@@ -94,6 +93,7 @@ class RayLauncher(Launcher):
         # captures its children and has no room for them.
         strategy = NodeAffinitySchedulingStrategy(guest_on, soft=True) if guest_on else "SPREAD"
         options: dict[str, Any] = {"num_cpus": resources.pop("CPU", 0), "resources": resources}
+        options["enable_task_events"] = False  # Reporting each call would cost CPU at both ends.
         if not self.connection.is_local:  # On one machine, the object store needs fewer copies.
             options["runtime_env"] = {"env_vars": _IN_REPLY}
         return _actor_class().options(scheduling_strategy=strategy, **options).remote()
