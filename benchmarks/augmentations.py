@@ -14,6 +14,7 @@ from PIL import Image, ImageFilter
 
 import anyloader as al
 from anyloader import transforms as T
+from anyloader._core.kinds import NO_KINDS
 from anyloader._core.randomness import Rng
 from anyloader.sampler._plan import Cursor, Plan
 from benchmarks import harness, image_peers
@@ -88,7 +89,8 @@ def per_batch(name: str, image: np.ndarray, rows: int) -> list[Callable[[], Any]
 
     def ours() -> None:
         at = Cursor(0, next(steps))
-        step = SimpleNamespace(rows=labels, plan=Plan(0, at, labels, rows, {}, at, None))
+        plan = Plan(0, at, labels, rows, {}, at, None)
+        step = SimpleNamespace(rows=labels, plan=plan, kinds=NO_KINDS)
         stage.finish({"image": images, "label": labels}, step)
 
     ours()
