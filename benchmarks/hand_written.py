@@ -59,6 +59,13 @@ def tokenizing(path: Path) -> None:
 
 
 @numba.njit
+def taps(side):
+    """The first input of each output, and the weights from there on."""
+    starts, weights = resize._taps((side, SIZE, 0, SIZE, 0), side, 1, True)
+    return starts, resize._fixed_point(weights, 1)
+
+
+@numba.njit
 def plain_resize(image, tops, down, lefts, across):
     """The same integer arithmetic, in loops that Numba's own vectoriser handles as it can."""
     height, width, _ = image.shape
@@ -107,11 +114,7 @@ def resizing(photos: list[np.ndarray]) -> None:
         )
 
     def plain(crop: np.ndarray) -> np.ndarray:
-        tables = []
-        for side in crop.shape[:2]:
-            starts, weights = resize._taps((side, SIZE, 0, SIZE, 0), side, 1, True)
-            tables += [starts, resize._fixed_point(weights, 1)]
-        return plain_resize(crop, *tables)
+        return plain_resize(crop, *taps(crop.shape[0]), *taps(crop.shape[1]))
 
     assert np.array_equal(ours(crops[0])[0], plain(crops[0]))
     shape = SIZE, SIZE

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import numba
 from numba.core import sigutils
@@ -10,6 +10,8 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 
 from anyloader._core.kernel_cache import PACKAGE, KernelCache
+
+_OPTIONS = {"nopython": True, "nogil": True, "error_model": "numpy"}
 
 
 class Kernel(CPUDispatcher):
@@ -52,10 +54,19 @@ class Kernel(CPUDispatcher):
     def get_call_template(self, arguments: Any, named: Any) -> Any:
         """Numba calls this when it compiles another kernel that calls this one."""
         self.prepare()
-        # Without this, a helper would be compiled again for each constant that it is called with.
-        if self.targetoptions.get("no_cpython_wrapper"):
-            arguments = tuple(map(numba.types.unliteral, arguments))
         return super().get_call_template(arguments, named)
+
+
+class Helper(Kernel):
+    """A kernel that only other kernels can call. It compiles in half the time."""
+
+    def __call__(self, *arguments: Any, **named: Any) -> NoReturn:
+        # It has no code to take Python's arguments, so Numba would crash the process.
+        raise TypeError(f"{self.__name__} is a helper. Call it from a kernel, and not from Python.")
+
+    def get_call_template(self, arguments: Any, named: Any) -> Any:
+        # Without this, it would be compiled again for each constant that it is called with.
+        return super().get_call_template(tuple(map(numba.types.unliteral, arguments)), named)
 
 
 def kernel(signatures: Any = (), **options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -68,13 +79,13 @@ def kernel(signatures: Any = (), **options: Any) -> Callable[[Callable[..., Any]
         **options: Options of `numba.njit`.
     """
     declared = signatures if isinstance(signatures, list) else [signatures] if signatures else []
-    settings = {"nopython": True, "nogil": True, "error_model": "numpy", **options}
-    return lambda function: Kernel(function, declared, settings)
+    return lambda function: Kernel(function, declared, _OPTIONS | options)
 
 
 def helper() -> Callable[[Callable[..., Any]], Any]:
-    """Make a function a `Kernel` that Python must never call. It compiles in half the time."""
-    return kernel(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    """Make a function a `Helper`."""
+    options = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return lambda function: Helper(function, [], options)
 
 
 def all_kernels() -> list[Kernel]:

@@ -182,3 +182,9 @@ def named_by(function):
         vars(each).get(name) for each in found if isinstance(each, type(os)) for name in names
     ]
     return {each for each in found if isinstance(each, jit.Kernel)}
+
+
+def test_a_helper_that_python_calls_is_refused_and_does_not_crash():
+    double = jit.helper()(lambda value: 2 * value)
+    with pytest.raises(TypeError, match="Call it from a kernel"):
+        double(1)
