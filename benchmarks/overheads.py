@@ -8,6 +8,7 @@ from importlib import import_module
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import psutil
 
 import anyloader as al
@@ -35,25 +36,32 @@ def speed(batches: Any, steps: int, step: Callable[[], None]) -> float:
     return steps / (time.perf_counter() - start)
 
 
+def cpu_for_a_batch(batches: Any, workers: int) -> float:
+    speed(batches, 6 * workers, lambda: None)
+    start = time.process_time()
+    speed(batches, steps := 12 * workers, lambda: None)
+    return (time.process_time() - start) / steps
+
+
 def measure(interface: str, folder: str, workers: int) -> dict[str, float]:
     module = import_module(MODULES[interface])
     kind = getattr(module, "DataLoader", al.Loader)
-    make = partial(
-        kind, main_job(al.image_folder(folder)), shuffle=True, drop_last=True, num_epochs=None
-    )
+    make = partial(kind, shuffle=True, drop_last=True, num_epochs=None)
+    photos = main_job(al.image_folder(folder))
 
     start = time.perf_counter()
-    with make(256, num_workers=workers) as loader:
+    with make(photos.subset(range(256)), 256, num_workers=workers) as loader:
         batches = iter(loader)
         next(batches)
         first = time.perf_counter() - start
-        speed(batches, 6 * workers, lambda: None)
-        cpu = time.process_time()
-        speed(batches, steps := 12 * workers, lambda: None)
-        cpu = (time.process_time() - cpu) / steps
+        short = cpu_for_a_batch(batches, workers)
         memory = max(map(own_memory, psutil.Process().children()))
 
-    with make(64, num_workers=1) as loader:
+    repeated = photos.subset(np.arange(20 * 256 * workers) % len(photos))
+    with make(repeated, 256, num_workers=workers) as loader:
+        cpu = cpu_for_a_batch(iter(loader), workers)
+
+    with make(repeated, 64, num_workers=1) as loader:
         batches = iter(loader)
         speed(batches, 10, lambda: None)
         idle = speed(batches, 30, lambda: None)
@@ -61,6 +69,7 @@ def measure(interface: str, folder: str, workers: int) -> dict[str, float]:
     return {
         "First batch of 256, s": first,
         "Trainer CPU per batch of 256, ms": 1000 * cpu,
+        "The same where each batch starts an epoch, ms": 1000 * short,
         "One worker beside a Python step, % of its speed": 100 * busy / idle,
         "Memory per worker, without batches, MB": memory / 1e6,
     }

@@ -11,8 +11,9 @@ from itertools import islice
 from anyloader._workers.handle import SlotMemory, Worker
 from anyloader._workers.transport import Forget
 
-# The slots that wait to be used again. A loop needs one, and a few more save making new ones.
-_SPARES_PER_WORKER = 2
+# The slots that wait to be used again. A loop needs one, but a worker that falls behind for a
+# moment gathers several. Keeping those saves giving their memory back and faulting it in again.
+_SPARES_PER_WORKER = 4
 _SPARES_WHILE_IDLE = 2
 _WARM_SLOTS = 4
 
