@@ -1,5 +1,6 @@
 """What a loader's workers do: make this process's rows of a step."""
 
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,10 @@ class BatchWork(Work):
     @property
     def goes_in_turn(self) -> bool:
         return reads_ahead(self.maker.data._reader)
+
+    def pickled(self, task: object) -> bytes:
+        # It holds none of the user's code, and cloudpickle would slow small batches by a tenth.
+        return pickle.dumps(task)
 
     def run(self, task: tuple[StepRows, tuple[StepRows, ...]], turn: Turn) -> MadeBatch:
         step, upcoming = task

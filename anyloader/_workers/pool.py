@@ -18,7 +18,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-import cloudpickle
 import numpy as np
 
 from anyloader._workers import pickling
@@ -239,7 +238,7 @@ class Pool:
             return False
         at, task, following = found
         self._issued += 1
-        ticket = _Ticket(self._issued, at, cloudpickle.dumps(task), following, allowance)
+        ticket = _Ticket(self._issued, at, self._work.pickled(task), following, allowance)
         self._window.append(ticket)
         self._submit(ticket, worker)
         return True

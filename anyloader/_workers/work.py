@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import cloudpickle
+
 from anyloader._core.trees import Allocate
 
 NO_SAMPLE = -1
@@ -33,6 +35,10 @@ class Work(ABC):
     def goes_in_turn(self) -> bool:
         """Whether workers take tasks in a fixed rotation, so that they can prepare their next."""
         return False
+
+    def pickled(self, task: Any) -> bytes:
+        """A task as it is sent to a worker."""
+        return cloudpickle.dumps(task)
 
     @abstractmethod
     def run(self, task: Any, turn: Turn) -> Any:
