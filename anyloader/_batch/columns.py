@@ -18,7 +18,8 @@ from anyloader._core.trees import Allocate, Sample
 from anyloader._dataset.reader import SampleReader
 from anyloader._dataset.views import ColumnsDiffer, column_forms
 from anyloader._media.image_batch import MAX_STACKED_PIXELS, ImageBatch
-from anyloader._media.pixels import Decoded, lookup_table
+from anyloader._media.pixel_source import Decoded
+from anyloader._media.pixels import lookup_table
 from anyloader._media.unnormalized import Unnormalized
 from anyloader._workers.work import Heartbeat
 from anyloader.sampler._plan import Plan

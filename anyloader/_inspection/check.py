@@ -13,7 +13,8 @@ from anyloader._dataset.dataset import Dataset
 from anyloader._jobs.job import Job, RowWork
 from anyloader._media.conversion import for_user
 from anyloader._media.image import EncodedImage
-from anyloader._media.pixels import Pixels, PixelSource, as_pixels
+from anyloader._media.pixel_source import PixelSource
+from anyloader._media.pixels import Pixels, as_pixels
 from anyloader._media.video.file import VideoClip, VideoFile
 from anyloader._media.video.frames import FrameFiles
 from anyloader._workers.options import Workers

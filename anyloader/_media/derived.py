@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from anyloader._media import kernels
-from anyloader._media.pixels import Across, Box, Pixels, PixelSource
+from anyloader._media.pixel_source import Across, Box, PixelSource
+from anyloader._media.pixels import Pixels
 from anyloader._media.unnormalized import Patch
 from anyloader._media.video.timing import Timing
 

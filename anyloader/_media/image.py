@@ -20,7 +20,8 @@ from anyloader._media.jpeg import decode as jpeg
 from anyloader._media.jpeg import header as jpeg_header
 from anyloader._media.jpeg.damage import find_damage
 from anyloader._media.orientation import EXIF_ORIENTATIONS, UPRIGHT
-from anyloader._media.pixels import Across, Box, Decoded, Pixels, PixelSource
+from anyloader._media.pixel_source import Across, Box, Decoded, PixelSource
+from anyloader._media.pixels import Pixels
 from anyloader._media.rgb import UnknownRangeError, in_srgb, to_rgb
 from anyloader._storage import read_file
 

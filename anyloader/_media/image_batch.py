@@ -6,7 +6,8 @@ import numpy as np
 
 from anyloader._core.stopwatch import RESIZE
 from anyloader._media import kernels
-from anyloader._media.pixels import FILTER_RADIUS, Box, Decoded, Pixels, look_up
+from anyloader._media.pixel_source import Box, Decoded
+from anyloader._media.pixels import FILTER_RADIUS, Pixels, look_up
 
 # A batch of larger images does not stay in the processor's cache from one step to the next, so
 # those are faster one at a time.

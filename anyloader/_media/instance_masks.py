@@ -8,7 +8,7 @@ import numpy as np
 
 from anyloader._core.errors import bad_sample, needs_extra
 from anyloader._media import kernels
-from anyloader._media.pixels import Box, PixelSource
+from anyloader._media.pixel_source import Box, PixelSource
 
 
 class InstanceMasks(PixelSource):

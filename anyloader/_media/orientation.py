@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 
 
 class Orientation(NamedTuple):

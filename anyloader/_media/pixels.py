@@ -5,7 +5,6 @@ decodes the region that is needed, resizes it and writes it out in one go. Work 
 merged without changing a pixel, such as a second resize, renders what is pending first.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,88 +17,16 @@ from anyloader._core.kinds import Kind
 from anyloader._core.stopwatch import DECODE, RESIZE, UNTIMED, Stopwatch
 from anyloader._core.trees import Sample, map_leaves
 from anyloader._media import kernels
-from anyloader._media.video.timing import Timing
+from anyloader._media.pixel_source import Box, Decoded, PixelSource
 
 if TYPE_CHECKING:
-    from anyloader._media.image_cache import ImageCache
+    pass
 
 # The code by which the kernels know each filter. From 0 up, it is how many pixels the filter
 # reaches to each side. The two plain averages have no fixed reach, and get negative codes.
 FILTER_RADIUS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "lanczos": 3, "area": -1, "box": -2}
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 _IDENTITY = np.zeros((2, 0), np.float32)
-# A change of width, as the arguments that `resize_across` takes after the frames.
-Across = tuple[tuple[int, ...], int, bool, bool]
-
-
-class Box(NamedTuple):
-    top: int
-    left: int
-    height: int
-    width: int
-
-    def cut(self, array: np.ndarray) -> np.ndarray:
-        """This box of (..., H, W, C), as a view."""
-        top, left, height, width = self
-        return array[..., top : top + height, left : left + width, :]
-
-
-class PixelSource(ABC):
-    """An upright image (H, W, C) or clip (T, H, W, C) whose shape is known before decoding."""
-
-    __slots__ = ()
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    @abstractmethod
-    def read(self, box: Box) -> np.ndarray:
-        """The pixels under `box`, with any strides. The caller does not write to them."""
-
-    def read_resized(self, box: Box, across: Across) -> np.ndarray | None:
-        """The RGB pixels under `box` with their width changed, or None to leave that to `read`.
-
-        A source defines this if it can resize as it reads, and so save work.
-        """
-        return None
-
-    def through(self, cache: "ImageCache") -> "PixelSource":
-        """The same pixels, from the cache's tiled copy if there can be one."""
-        return self
-
-    def as_kind(self, kind: Kind) -> "Pixels | None":
-        """The same file decoded as a field of this kind, or None if that would change nothing."""
-        return None
-
-    def take(self, frames: list[int], upcoming: list[int]) -> "PixelSource":
-        """These frames of a clip. `upcoming` are those that the next samples are likely to take."""
-        return Decoded(self.read(Box(0, 0, *self.shape[-3:-1]))[frames])
-
-    def timing(self) -> Timing | None:
-        """The frame rate of a clip that knows it."""
-        return None
-
-    def times(self) -> np.ndarray | None:
-        """When each frame is shown, in seconds after the video's first, if the clip knows."""
-        return None
-
-    def name(self) -> object:
-        """What to call it in an error."""
-        return "The clip" if len(self.shape) == 4 else "The image"
-
-
-class Decoded(PixelSource):
-    """An array as a `PixelSource`."""
-
-    __slots__ = ("array", "dtype", "shape")
-
-    def __init__(self, array: np.ndarray) -> None:
-        self.array = array
-        self.shape = array.shape
-        self.dtype = array.dtype
-
-    def read(self, box: Box) -> np.ndarray:
-        return box.cut(self.array)
 
 
 class _PendingResize(NamedTuple):

@@ -10,7 +10,8 @@ import numpy as np
 
 from anyloader._media import kernels
 from anyloader._media.derived import Derived
-from anyloader._media.pixels import Box, Pixels, PixelSource
+from anyloader._media.pixel_source import Box, PixelSource
+from anyloader._media.pixels import Pixels
 
 
 @dataclass(eq=False)

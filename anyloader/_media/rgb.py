@@ -10,7 +10,7 @@ from PIL import Image
 from anyloader._media import kernels
 from anyloader._media.decoding import Decoding
 from anyloader._media.formats.base import FEW_LEVELS, BadImageError, ImageReader
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 
 # The values that usually stand for white, by dtype. The lowest one that covers the image is used.
 _USUAL_WHITES = {

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 
 
 class Patch(NamedTuple):

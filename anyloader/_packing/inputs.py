@@ -13,7 +13,8 @@ from anyloader._core.digest import fingerprint
 from anyloader._core.kinds import FieldKinds, Kind, implied_kind
 from anyloader._core.trees import Record, Sample
 from anyloader._media.image import EncodedImage
-from anyloader._media.pixels import Pixels, PixelSource
+from anyloader._media.pixel_source import PixelSource
+from anyloader._media.pixels import Pixels
 from anyloader._media.video.file import VideoClip
 from anyloader._media.video.frames import FrameFiles
 from anyloader._packing.video_encoding import is_smaller_as_file

@@ -4,7 +4,8 @@ import io
 import math
 
 from anyloader._core.errors import needs_extra
-from anyloader._media.pixels import Box, Pixels
+from anyloader._media.pixel_source import Box
+from anyloader._media.pixels import Pixels
 from anyloader._media.video.file import VideoClip
 
 _GOP = 8

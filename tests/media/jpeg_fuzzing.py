@@ -21,7 +21,7 @@ from PIL import Image
 from anyloader._media.jpeg import decode, encode, workspace
 from anyloader._media.jpeg.header import read_header
 from anyloader._media.jpeg.tiles import find_jpegtran, tiled
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 from tests.media import jpeg_files
 
 PAGE, ROOM = mmap.PAGESIZE, 1 << 23

@@ -14,7 +14,7 @@ import anyloader as al
 from anyloader._media.conversion import for_user
 from anyloader._media.decoding import Decoding
 from anyloader._media.image import EncodedImage, from_pillow, open_image
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 from tests.helpers import encode, picture
 from tests.media.test_images import assert_crops_match, oriented, pillow
 from tests.png_files import png_of

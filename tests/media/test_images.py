@@ -11,7 +11,7 @@ from PIL import Image, ImageFile, ImageOps
 
 import anyloader as al
 from anyloader._media.image import open_image
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 from tests.helpers import encode, picture, run_script
 
 RGB = picture(45, 67)

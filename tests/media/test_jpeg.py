@@ -17,7 +17,8 @@ from anyloader._media.image import open_image
 from anyloader._media.jpeg.decode import decode_baseline, is_sound
 from anyloader._media.jpeg.header import read_header
 from anyloader._media.jpeg.tiles import find_jpegtran, tiled
-from anyloader._media.pixels import Box, Pixels
+from anyloader._media.pixel_source import Box
+from anyloader._media.pixels import Pixels
 from tests.helpers import encode, picture
 from tests.media.jpeg_files import SAMPLINGS, content, from_cjpeg, from_pillow, is_tiled
 from tests.media.test_images import assert_crops_match, oriented, pillow, random_box

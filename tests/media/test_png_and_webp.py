@@ -13,7 +13,7 @@ import anyloader as al
 from anyloader._media.formats import png, webp
 from anyloader._media.image import EncodedImage, open_image
 from anyloader._media.kernels import png as kernels
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 from tests.helpers import encode, picture
 from tests.media.test_images import assert_crops_match, oriented, pillow, random_box
 from tests.png_files import CHANNELS, chunk, png_of

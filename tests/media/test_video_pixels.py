@@ -8,7 +8,7 @@ import pytest
 
 import anyloader as al
 from anyloader import transforms as T
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 from anyloader._media.video import colors
 from anyloader._media.video import file as video
 from tests.media.test_video_decoding import PYRAMID, check_selections, remux

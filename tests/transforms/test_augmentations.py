@@ -17,7 +17,8 @@ from anyloader import transforms as T
 from anyloader._batch.collate import Collator
 from anyloader._core.errors import PipelineError
 from anyloader._core.randomness import Rng
-from anyloader._media.pixels import Box, Pixels, as_pixels
+from anyloader._media.pixel_source import Box
+from anyloader._media.pixels import Pixels, as_pixels
 from anyloader._media.unnormalized import Unnormalized
 from anyloader.transforms._image.auto_augment import OPERATIONS, Operation
 from anyloader.transforms._image.erasing import Erasure

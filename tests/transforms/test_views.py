@@ -9,7 +9,8 @@ from anyloader._core.errors import PipelineError
 from anyloader._core.randomness import Rng
 from anyloader._media.conversion import for_user
 from anyloader._media.image import EncodedImage, open_image
-from anyloader._media.pixels import Box, Decoded, Pixels
+from anyloader._media.pixel_source import Box, Decoded
+from anyloader._media.pixels import Pixels
 from anyloader.testing import assert_parity
 from tests.helpers import assert_same, encode, picture
 

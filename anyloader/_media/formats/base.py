@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from anyloader._core.limits import MAX_PIXELS
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 
 UINT8, UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
 # An image that keeps no more than this many of 256 levels has probably been scaled wrongly. It is

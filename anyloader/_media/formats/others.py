@@ -17,7 +17,7 @@ from anyloader._media.formats.base import (
     damaged,
 )
 from anyloader._media.formats.pillow import PillowFile, cut, open_lazily
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 
 # For each of Pillow's raw modes that takes the high bytes of 16-bit colour, the mode that takes the
 # low bytes.

@@ -21,7 +21,7 @@ from anyloader._media.formats.base import (
     damaged,
     with_alpha,
 )
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 
 # Only these are tried: some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")

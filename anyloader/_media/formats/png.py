@@ -21,7 +21,7 @@ from anyloader._media.formats.base import (
     damaged,
     with_alpha,
 )
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 
 START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _HEADER = struct.Struct(">IIBBBBBI")

@@ -13,7 +13,7 @@ import numpy as np
 from anyloader._media.formats import pillow
 from anyloader._media.formats.base import BadImageError, ImageReader, check_size, damaged
 from anyloader._media.formats.others import open_other
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 
 _ABI = 0x0209  # The version of the structures below. libwebp refuses one that it does not match.
 _MODES = {3: 0, 4: 1}  # By the number of channels: libwebp's RGB and RGBA.

@@ -8,7 +8,7 @@ import numpy as np
 import simplejpeg
 
 from anyloader._media.jpeg.header import JpegHeader
-from anyloader._media.pixels import Across, Box
+from anyloader._media.pixel_source import Across, Box
 
 
 def decode(data: bytes, header: JpegHeader, box: Box) -> np.ndarray | None:

@@ -16,7 +16,7 @@ from anyloader._media.jpeg.stream import next_interval, prepare_stream
 from anyloader._media.kernels.memory import get8, get16, get32, put16
 from anyloader._media.kernels.resize import across_table
 from anyloader._media.kernels.vectors import WIDEST, Code, Register, Value, operation
-from anyloader._media.pixels import Across, Box
+from anyloader._media.pixel_source import Across, Box
 
 _BYTE, _NO_TABLE = np.dtype(np.uint8), np.empty((0, 0, 0), np.int32)
 _OUT_PADDING = 3 * WIDEST

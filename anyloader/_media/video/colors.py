@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 from anyloader._media.video.container import av
 
 _PQ, _HLG = 16, 18  # FFmpeg's numbers for the two transfer functions of HDR video.

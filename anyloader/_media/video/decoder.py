@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from anyloader._core.errors import bad_sample
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 from anyloader._media.video import timeline as video_timeline
 from anyloader._media.video.colors import RgbConverter
 from anyloader._media.video.container import VideoBytes, av, demux

@@ -10,7 +10,8 @@ import numpy as np
 
 from anyloader._core.errors import PipelineError, bad_sample
 from anyloader._core.limits import MAX_CLIP_PIXELS
-from anyloader._media.pixels import Box, Pixels, PixelSource
+from anyloader._media.pixel_source import Box, PixelSource
+from anyloader._media.pixels import Pixels
 from anyloader._media.video.timing import Timing
 from anyloader._storage import read_file, read_range, resolve, stamp
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from anyloader._core.errors import bad_sample
 from anyloader._media.image import EncodedImage
-from anyloader._media.pixels import Box, Pixels, PixelSource
+from anyloader._media.pixel_source import Box, PixelSource
+from anyloader._media.pixels import Pixels
 from anyloader._media.video.file import check_clip_size
 from anyloader._media.video.timing import Timing
 

@@ -13,7 +13,8 @@ from anyloader._core.kinds import ANNOTATIONS, PIXEL_MAPS
 from anyloader._core.randomness import Rng, make_key
 from anyloader._core.trees import Sample
 from anyloader._media import kernels
-from anyloader._media.pixels import Box, as_pixels, is_float
+from anyloader._media.pixel_source import Box
+from anyloader._media.pixels import as_pixels, is_float
 from anyloader._media.unnormalized import PendingMix, Unnormalized
 from anyloader.transforms._base import Effects, Field, Transform, as_names, require_field
 from anyloader.transforms._batch.labels import check_smoothing, one_hot, smoothed

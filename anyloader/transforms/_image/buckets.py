@@ -8,7 +8,7 @@ import numpy as np
 
 from anyloader._core.errors import check_choice
 from anyloader._core.randomness import Rng
-from anyloader._media.pixels import Box
+from anyloader._media.pixel_source import Box
 from anyloader.transforms._base import Effects
 from anyloader.transforms._image.geometric import Geometric, Geometry, Interpolation, as_size
 

@@ -11,7 +11,8 @@ from anyloader._core.errors import PipelineError, check_integer, check_probabili
 from anyloader._core.randomness import Rng
 from anyloader._core.trees import Sample
 from anyloader._media import kernels
-from anyloader._media.pixels import Box, Pixels, as_pixels
+from anyloader._media.pixel_source import Box
+from anyloader._media.pixels import Pixels, as_pixels
 from anyloader.transforms._base import Effects, as_names, require_field
 from anyloader.transforms._image.coordinates import as_boxes
 from anyloader.transforms._image.geometric import (

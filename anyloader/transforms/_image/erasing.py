@@ -12,7 +12,8 @@ from anyloader._core.errors import PipelineError, check_probability, check_range
 from anyloader._core.randomness import Rng
 from anyloader._media import unnormalized
 from anyloader._media.derived import Patched
-from anyloader._media.pixels import Box, Pixels, is_float
+from anyloader._media.pixel_source import Box
+from anyloader._media.pixels import Pixels, is_float
 from anyloader.transforms._image.base import ImageTransform
 
 

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 from anyloader._core.errors import check_choice, check_integer
 from anyloader._core.randomness import Rng
 from anyloader._media.derived import Padded
-from anyloader._media.pixels import FILTER_RADIUS, Box, Pixels
+from anyloader._media.pixel_source import Box
+from anyloader._media.pixels import FILTER_RADIUS, Pixels
 from anyloader._media.regrid import Regridded
 from anyloader.transforms._image.base import ImageTransform
 from anyloader.transforms._image.coordinates import as_boxes, as_keypoints, hide_outside

@@ -13,7 +13,8 @@ from anyloader._core.errors import check_choice, check_probability, check_range
 from anyloader._core.kinds import FieldKinds, Pairs
 from anyloader._core.randomness import Rng
 from anyloader._media.derived import upside_down
-from anyloader._media.pixels import Box, Pixels
+from anyloader._media.pixel_source import Box
+from anyloader._media.pixels import Pixels
 from anyloader.transforms._image.base import ImageTransform
 from anyloader.transforms._image.coordinates import as_boxes, as_keypoints
 from anyloader.transforms._image.geometric import (

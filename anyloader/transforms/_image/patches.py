@@ -11,7 +11,8 @@ from anyloader._core.errors import PipelineError, check_choice, check_integer
 from anyloader._core.randomness import Rng
 from anyloader._core.trees import Sample, remove_field
 from anyloader._media.derived import Derived
-from anyloader._media.pixels import FILTER_RADIUS, Box, Pixels, as_pixels
+from anyloader._media.pixel_source import Box
+from anyloader._media.pixels import FILTER_RADIUS, Pixels, as_pixels
 from anyloader.transforms._base import Effects, Transform, require_field
 from anyloader.transforms._image.lists import as_several, map_items
 

@@ -7,7 +7,8 @@ import numpy as np
 from anyloader._core.errors import PipelineError, check_integer
 from anyloader._core.kinds import Kind
 from anyloader._core.randomness import Rng
-from anyloader._media.pixels import Box, Pixels
+from anyloader._media.pixel_source import Box
+from anyloader._media.pixels import Pixels
 from anyloader.transforms._image.base import ImageTransform
 from anyloader.transforms._image.geometric import (
     Geometric,

@@ -14,7 +14,8 @@ from anyloader._core.errors import PipelineError, check_choice, check_range
 from anyloader._core.randomness import Rng
 from anyloader._media import kernels
 from anyloader._media.derived import edited
-from anyloader._media.pixels import FILTER_RADIUS, Box, Pixels
+from anyloader._media.pixel_source import Box
+from anyloader._media.pixels import FILTER_RADIUS, Pixels
 from anyloader.transforms._image.color import ByteTransform
 from anyloader.transforms._image.coordinates import as_boxes, as_keypoints, hide_outside
 from anyloader.transforms._image.geometric import Interpolation, check_padding, filter_name
