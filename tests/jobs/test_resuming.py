@@ -21,37 +21,15 @@ from anyloader._orders.token_counts import _Counting, token_counts
 from anyloader._packing import indexing
 from anyloader._storage.disk_cache import disk_cache
 from tests.helpers import encode, numbers, picture, start_script
+from tests.jobs.helpers import SIZE, put
 from tests.packing.helpers import files
 from tests.servers import serve
 from tests.tars import write_shards
 
-SIZE, FAILING = 100, 90
+pytestmark = pytest.mark.usefixtures("short_runs")
+
+FAILING = 90
 LEAST = 3
-
-
-@pytest.fixture(autouse=True)
-def short_runs(tmp_path, monkeypatch):
-    """Even these small jobs then count as long ones, and have many runs."""
-    monkeypatch.setenv("ANYLOADER_CACHE", str(tmp_path / "cache"))
-    for name, value in {"_TRIAL_SECONDS": -1, "_WORTH_SECONDS": -1, "_MOST_ROWS": 8}.items():
-        monkeypatch.setattr(job, name, value)
-    monkeypatch.setattr(job, "_WORK_FOR_A_KEY", 0)
-
-
-@pytest.fixture
-def photos(tmp_path):
-    (root := tmp_path / "photos").mkdir()
-    for n in range(SIZE):
-        put(root / f"{n:03}.png", 4 + n % 7)
-    os.utime(root, (1e9, 1e9))
-    return root
-
-
-def put(path, height):
-    """Whatever it holds, the file has the same size and date. Without a height it is damaged."""
-    content = encode(picture(height, 6), "PNG") if height else b""
-    path.write_bytes(content.ljust(400, b"\0"))
-    os.utime(path, (1e9, 1e9))
 
 
 @contextmanager
@@ -257,15 +235,6 @@ def test_a_filter_starts_over_unless_all_that_it_uses_is_known(tmp_path, monkeyp
         assert rows(only_from(50, first_of_its_kind())) == [50, 51, 52, 53, 54]
 
 
-def test_by_default_a_filter_that_remembers_samples_gets_them_all(monkeypatch):
-    def is_new(sample):
-        return (half := int(sample["x"]) % 50) not in seen and not seen.add(half)
-
-    monkeypatch.setattr("anyloader._workers.options.default_workers", lambda: 2)
-    seen = set()
-    assert numbers(SIZE).filter(is_new).source.rows.tolist() == list(range(50))
-
-
 def test_a_filters_version_does_not_vouch_for_the_data(tmp_path):
     class Stored:
         def __len__(self):
@@ -422,22 +391,6 @@ def test_a_pack_reads_neither_its_finished_shards_nor_their_samples(photos, scan
     assert resumed == pack("whole")
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_filter_can_leave_out_bad_samples_and_says_so(photos, workers, caplog):
-    def is_large(sample):
-        return sample["image"].size > 0 and sample["path"][-5] != "0"
-
-    data = al.image_folder(photos).with_paths()
-    put(photos / "007.png", None)
-    (photos / "031.png").unlink()
-    with pytest.raises(al.BadSampleError, match=r"007\.png.*skip_bad=True") as raised:
-        data.filter(is_large, workers=workers)
-    assert "on_error" not in str(raised.value)
-    kept = data.filter(is_large, workers=workers, skip_bad=True).source.rows.tolist()
-    assert kept == [n for n in range(SIZE) if n % 10 and n not in (7, 31)]
-    assert f"left out 2 of {SIZE}" in caplog.text and "007.png" in caplog.text
-
-
 def test_a_long_job_that_cannot_resume_says_so_once(monkeypatch, caplog):
     def printing(sample):
         print(sample["x"], flush=True)
@@ -449,21 +402,6 @@ def test_a_long_job_that_cannot_resume_says_so_once(monkeypatch, caplog):
     assert not caplog.text
     numbers(SIZE).filter(lambda sample: os.path.exists("."), workers=0)
     assert caplog.text.count("Filtering will start over") == 1 and "exists" in caplog.text
-
-
-def test_skipping_bad_samples_hides_neither_a_mistake_nor_that_all_are_bad(photos):
-    def is_tall(sample):
-        height, width = sample["image"].shape
-        return height > width
-
-    data = al.image_folder(photos)
-    with pytest.raises(ValueError, match="too many values"):
-        data.filter(is_tall, workers=0, skip_bad=True)
-    with pytest.raises(ZeroDivisionError):
-        data.map(lambda sample: 1 / 0).filter(bool, workers=0, skip_bad=True)
-    shutil.rmtree(photos)
-    with pytest.raises(al.BadSampleError, match=f"None of the {SIZE} samples"):
-        data.filter(is_tall, workers=0, skip_bad=True)
 
 
 def test_an_error_says_that_the_job_will_go_on_only_if_it_will():
