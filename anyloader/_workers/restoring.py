@@ -195,7 +195,7 @@ class _Importer:
 
 
 def _digest(value: Any) -> Any:
-    found = None if value is _ABSENT else next(variables("", (), value), None)
+    found = None if value is _ABSENT else next(variables("", (), value, {}), None)
     return found and found.digest
 
 

@@ -54,6 +54,9 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 # From a module to a value. Each step is the name of an attribute, or a dict's key in a tuple.
 Route = tuple[Any, ...]
 Flags = dict[str, tuple[Any, str | None]]
+_Digest = tuple[bytes, frozenset[str]]
+# By the identity of a value: its digest, and the value itself, so that no other gets that identity.
+_Digests = dict[int, tuple[_Digest | None, Any]]
 
 
 class Variable(NamedTuple):
@@ -101,6 +104,7 @@ def collect(pipeline_modules: Iterable[str]) -> list[Variable]:
         return []
     packages = {name.partition(".")[0] for name in used}
     found: list[Variable] = []
+    digests: _Digests = {}
     for name, module in list(sys.modules.items()):
         if not issubclass(type(module), ModuleType) or name in ("__main__", "__mp_main__"):
             continue
@@ -123,20 +127,21 @@ def collect(pipeline_modules: Iterable[str]) -> list[Variable]:
         else:
             continue
         for route, value in list(values):
-            found += variables(name, route, value)
+            found += variables(name, route, value, digests)
     return found
 
 
-def variables(module: str, route: Route, value: Any) -> Iterator[Variable]:
+def variables(module: str, route: Route, value: Any, digests: _Digests) -> Iterator[Variable]:
     """`value` as a variable, or nothing if it cannot be sent.
 
-    A config that holds something unsendable, such as a log file, comes entry by entry.
+    A config that holds something unsendable, such as a log file, comes entry by entry. A value
+    that several modules have imported is hashed once, and then found in `digests`.
     """
     if _is_scalar(value):
         yield Variable(module, route, value, repr(value), frozenset())
     elif home := _home(value):
         yield Variable(module, route, _ByName(*home), home, frozenset(home[:1]))
-    elif digest := _digest(value):
+    elif digest := _digest_once(value, digests):
         yield Variable(module, route, value, *digest)
     elif len(route) < _MAX_DEPTH and (entries := _entries(value)) is not None:
         with suppress(Exception):
@@ -145,7 +150,7 @@ def variables(module: str, route: Route, value: Any) -> Iterator[Variable]:
             _, needs = pickle_digest((empty, list(entries)), SettingsPickler)
             yield Variable(module, route, empty, type(value).__qualname__, needs)
             for step, entry in entries.items():
-                for each in variables(module, (*route, step), entry):
+                for each in variables(module, (*route, step), entry, digests):
                     yield each._replace(needs=each.needs | needs)
 
 
@@ -194,7 +199,13 @@ def _home(value: Any) -> tuple[str, str] | None:
     return None
 
 
-def _digest(value: Any) -> tuple[bytes, frozenset[str]] | None:
+def _digest_once(value: Any, digests: _Digests) -> _Digest | None:
+    if id(value) not in digests:
+        digests[id(value)] = _digest(value), value
+    return digests[id(value)][0]
+
+
+def _digest(value: Any) -> _Digest | None:
     try:
         return pickle_digest(value, SettingsPickler)
     except Exception:  # Objects refuse pickling with errors of every kind.

@@ -6,6 +6,7 @@ import sys
 import textwrap
 import threading
 from itertools import islice
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -264,6 +265,29 @@ def test_settings_in_modules_reach_the_workers(write_modules, monkeypatch, tmp_p
             (batch,) = loader
             assert batch["seen"] == [data.Data()[0]["seen"]] * 2
             assert not batch["imported"].any()
+
+
+def test_a_value_that_many_modules_import_is_hashed_once_in_an_epoch(write_modules):
+    vocabulary = """
+        class Words:
+            def __reduce__(self):
+                with open(__file__ + ".pickled", "a") as file:
+                    file.write("x")
+                return Words, ()
+
+        words = Words()
+
+        def read(sample):
+            return sample
+    """
+    users = {f"my_user_{n}": "from my_vocabulary import words" for n in range(5)}
+    module, *_ = write_modules(my_vocabulary=vocabulary, **users)
+    pickled = Path(module.__file__ + ".pickled")
+    with al.Loader(numbers(2).map(module.read), 2, num_workers=1) as loader:
+        list(loader)
+        pickled.unlink()
+        list(loader)
+    assert pickled.read_text() == "x"
 
 
 def test_imports_can_read_settings_and_do_not_register_twice(write_modules):
