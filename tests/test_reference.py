@@ -5,6 +5,7 @@ import doctest
 import inspect
 import re
 import sys
+from functools import cache
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from types import ModuleType
@@ -18,17 +19,23 @@ from tests.docs_data import reference
 from tests.helpers import ROOT
 from tests.test_docs import PAGES, blocks
 
-DEFINED = dict(public_names())
+
+@cache
+def defined():
+    """The parsed source. As a variable, every other test's loader would hash it in each epoch."""
+    return dict(public_names())
+
+
 PUBLIC = {
     name: resolve_name(name)
-    for name in DEFINED
+    for name in defined()
     if ".transformers." not in name or find_spec("transformers")
 }
 CALLABLES = [name for name, value in PUBLIC.items() if callable(value)]
 METHODS = {
     f"{name}.{method.name}": getattr(PUBLIC[name], method.name)
     for name in PUBLIC
-    for method in public_methods(DEFINED[name])
+    for method in public_methods(defined()[name])
     if method.is_function
 }
 EVERYTHING = PUBLIC | METHODS
@@ -51,9 +58,9 @@ def described(value):
     return set(re.findall(r"^    \**(\w+):", "".join(sections), re.M))
 
 
-@pytest.mark.parametrize("name", DEFINED)
+@pytest.mark.parametrize("name", defined())
 def test_it_has_a_docstring_and_an_example(name):
-    docstring = DEFINED[name].docstring
+    docstring = defined()[name].docstring
     assert docstring
     assert name not in CALLABLES or "\nExamples:\n    >>> " in docstring.value
 
@@ -69,7 +76,7 @@ def test_it_describes_each_argument(name):
         assert not described(value) - named - set(dir(value))
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLIC if DEFINED[name].is_class])
+@pytest.mark.parametrize("name", [name for name in PUBLIC if defined()[name].is_class])
 def test_each_member_is_in_the_reference_or_has_an_underscore(name):
     """The entry may be that of a public base class, or of `Order`, which is a protocol."""
     value, offered = PUBLIC[name], set()
@@ -77,8 +84,8 @@ def test_each_member_is_in_the_reference_or_has_an_underscore(name):
         if base is Order and "schedule" in dir(value):
             offered.add("schedule")
         elif any(base is each for each in value.__mro__):
-            offered |= described(base) | {each.name for each in public_methods(DEFINED[other])}
-    visible = {member for member in DEFINED[name].all_members if not member.startswith("_")}
+            offered |= described(base) | {each.name for each in public_methods(defined()[other])}
+    visible = {member for member in defined()[name].all_members if not member.startswith("_")}
     assert not visible - offered
 
 
