@@ -7,7 +7,7 @@ merged without changing a pixel, such as a second resize, renders what is pendin
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,9 +18,6 @@ from anyloader._core.stopwatch import DECODE, RESIZE, UNTIMED, Stopwatch
 from anyloader._core.trees import Sample, map_leaves
 from anyloader._media import kernels
 from anyloader._media.pixel_source import Box, Decoded, PixelSource
-
-if TYPE_CHECKING:
-    pass
 
 # The code by which the kernels know each filter. From 0 up, it is how many pixels the filter
 # reaches to each side. The two plain averages have no fixed reach, and get negative codes.
